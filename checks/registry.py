@@ -1,0 +1,58 @@
+"""Finds the checks in this folder, and picks those that a stage runs."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import farm.checks
+from farm.checks.base import Check, Settings
+from farm.checks.context import Context
+from farm.checks.own import load_own_check
+from farm.errors import InputError, did_you_mean
+
+
+@cache
+def builtin_checks() -> dict[str, type[Check[Any]]]:
+    found = {}
+    for entry in pkgutil.iter_modules(farm.checks.__path__):
+        module = importlib.import_module(f"farm.checks.{entry.name}")
+        for member in vars(module).values():
+            if isinstance(member, type) and issubclass(member, Check) and "name" in vars(member):
+                found[member.name] = member
+    return dict(sorted(found.items(), key=lambda item: (item[1].order, item[0])))
+
+
+def find_check(name: str, own_checks: dict[str, str]) -> type[Check[Any]]:
+    """A built-in check by its name, or a user's as `path.py:Class`."""
+    if ":" in name:
+        return load_own_check(name, own_checks)
+    if name not in builtin_checks():
+        raise InputError(f"unknown check {name!r}{did_you_mean(name, builtin_checks())}")
+    return builtin_checks()[name]
+
+
+def parse_settings(check: type[Check[Any]], written: Any) -> Settings:
+    """Raises pydantic's ValidationError. `true` and nothing at all mean the default settings."""
+    return check.settings_model.model_validate({} if written is None or written is True else written)
+
+
+@dataclass(frozen=True)
+class Chosen:
+    check: type[Check[Any]]
+    settings: Settings
+    asked: bool
+
+
+def choose_checks(context: Context) -> dict[str, Chosen]:
+    """The kind's defaults, with the stage's `checks` on top."""
+    chosen = {}
+    for name in dict.fromkeys([*builtin_checks(), *context.checks]):
+        written, asked = context.checks.get(name), name in context.checks
+        check = find_check(name, context.own_checks)
+        if written is not False and (asked or check.on_by_default(context)):
+            chosen[name] = Chosen(check, parse_settings(check, written), asked)
+    return chosen

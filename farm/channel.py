@@ -1,0 +1,143 @@
+"""The way from a job's process to its runner. Standard library only, Python 3.9 and later.
+
+Events are appended to a file, so a writer never waits and a killed one loses nothing. A byte on a
+named pipe then wakes the runner.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+FOLDER_VARIABLE = "FARM_CHANNEL"
+EXIT_AFTER_VARIABLE = "FARM_EXIT_AFTER"
+FROM_STEP_VARIABLE = "FARM_FROM_STEP"
+EVENTS, BELL, STOP, COOPERATES = "events", "bell", "stop", "cooperates"
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def step_origin(first: int, second: int | None) -> int:
+    """The step before a stage's first, given the first two that it logged."""
+    interval = 1 if second is None else second - first
+    return max(first - interval, min(first - 1, 0))
+
+
+def rank() -> int | None:
+    """This process's global rank, where a launcher or torch has given it one."""
+    text = os.environ.get("RANK", "")
+    if text.isdecimal():
+        return int(text)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and getattr(distributed, "is_initialized", bool)():
+        return int(distributed.get_rank())
+    return None
+
+
+class _Channel:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.events = os.open(os.path.join(folder, EVENTS), os.O_WRONLY | os.O_APPEND)
+        # Opened for reading too, so that a write can never raise SIGPIPE.
+        self.bell = os.open(os.path.join(folder, BELL), os.O_RDWR | os.O_NONBLOCK)
+        self.first_steps: list[int] = []
+        self.last_step = 0
+        self.cooperates = False
+
+    def send(self, event: dict[str, Any]) -> None:
+        os.write(self.events, (_encode(event) + "\n").encode())
+        try:  # noqa: SIM105 - suppress() costs a tenth of the whole call
+            os.write(self.bell, b"!")
+        except BlockingIOError:
+            pass
+
+    def note_step(self, step: int) -> None:
+        self.last_step = step
+        if len(self.first_steps) < 2 and (not self.first_steps or step > self.first_steps[0]):
+            self.first_steps.append(step)
+
+    def should_stop(self) -> bool:
+        if not self.cooperates:
+            self.cooperates = True
+            os.close(os.open(os.path.join(self.folder, COOPERATES), os.O_WRONLY | os.O_CREAT))
+        limit = os.environ.get(EXIT_AFTER_VARIABLE)
+        if limit and self.first_steps:
+            # Counted here, so that every rank that reports gets the same answer at the same step.
+            first, second = [*self.first_steps, None][:2]
+            origin = os.environ.get(FROM_STEP_VARIABLE) or step_origin(first or 0, second)
+            return self.last_step - int(origin) >= int(limit)
+        return os.path.exists(os.path.join(self.folder, STOP))
+
+
+_channel: _Channel | None = None
+_opened = False
+
+
+def _open() -> _Channel | None:
+    global _channel, _opened
+    if not _opened:
+        _opened = True
+        if os.environ.get(FOLDER_VARIABLE):
+            try:
+                _channel = _Channel(os.environ[FOLDER_VARIABLE])
+            except OSError as error:
+                _give_up(error)
+    return _channel
+
+
+def _give_up(error: OSError) -> None:
+    global _channel
+    _channel = None
+    print(f"farm: this process cannot reach its runner and reports nothing more ({error})", file=sys.stderr)
+
+
+def send(event: dict[str, Any]) -> None:
+    """Sends one event of `farm.events` as its fields, with `type`. Adds `time` if it is absent."""
+    channel = _channel or _open()
+    if channel is not None:
+        if "time" not in event:
+            event["time"] = time.monotonic()
+        try:
+            channel.send(event)
+        except OSError as error:
+            _give_up(error)
+
+
+def numbers(metrics: dict[Any, Any], prefix: str = "") -> dict[str, float]:
+    """The values that are numbers. Nested names are joined with a slash."""
+    found = {}
+    for name, value in metrics.items():
+        if type(value) is float:
+            found[f"{prefix}{name}"] = value
+        elif isinstance(value, dict):
+            found.update(numbers(value, f"{prefix}{name}/"))
+        elif isinstance(value, str) and value.lower() in ("true", "false"):
+            found[f"{prefix}{name}"] = float(value.lower() == "true")
+        else:
+            try:
+                found[f"{prefix}{name}"] = float(value.item() if hasattr(value, "item") else value)
+            except (TypeError, ValueError, RuntimeError, OverflowError):
+                continue
+    return found
+
+
+def report(step: int, **metrics: Any) -> None:
+    """Gives the farm one step's metrics: numbers, flags or one-element tensors. A no-op outside it."""
+    channel = _channel or _open()
+    if channel is not None:
+        step = int(step)
+        channel.note_step(step)
+        send({"type": "Metrics", "source": "report", "step": step, "values": numbers(metrics), "rank": rank()})
+
+
+def should_stop() -> bool:
+    """True once the stage's `exit_after` is reached: save, then exit. Always False outside the farm."""
+    channel = _channel or _open()
+    try:
+        return channel is not None and channel.should_stop()
+    except OSError as error:
+        _give_up(error)
+        return False

@@ -1,0 +1,24 @@
+"""The errors that users see as a message, never as a traceback."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class FarmError(Exception):
+    """The farm or the cluster could not do its part."""
+
+    exit_status = 3
+
+
+class InputError(FarmError):
+    """The suite, a file or the call is wrong."""
+
+    exit_status = 2
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A clause that names the nearest choices, or nothing."""
+    near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.6)
+    return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""

@@ -1,0 +1,1 @@
+"""What was found in the checkpoints and outputs that a stage left."""

@@ -1,0 +1,87 @@
+"""The events that any source may give. Fields hold only what JSON can, and are stored by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+# Where a name comes from several of these, the earliest is followed. `framework` is a trainer's own
+# logging call, seen from inside. The probe's own readings are never merged with the others.
+Source = Literal["report", "framework", "file", "log", "wandb", "probe"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Event:
+    time: float | None = None
+    """Seconds since the stage began. None in a saved log."""
+    rank: int | None = None
+    """None where the writer is unknown, as on a launcher's shared pipe."""
+    line: int | None = None
+    """The line of the log that gave this event, from 1."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Metrics(Event):
+    """Named values for one step. Flags are 0 and 1."""
+
+    values: dict[str, float]
+    step: int | None = None
+    source: Source = "log"
+
+
+@dataclass(slots=True, kw_only=True)
+class Sync(Event):
+    """One micro-batch's accumulation flag. On an untagged pipe, every rank's copy is here."""
+
+    boundary: bool
+    step: int | None = None
+    epoch: float | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Load(Event):
+    """The result of loading one state dict."""
+
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
+    unlisted_missing: int = 0
+    """How many more keys were missing than the log names."""
+    unlisted_unexpected: int = 0
+    tied: list[str] = field(default_factory=list)
+    """Keys absent from the file whose tensor was loaded under another name. They are not in `missing`."""
+    failure: str = ""
+    """Why nothing was loaded at all, where the loader only warned."""
+    what: str = ""
+    """The model or file, for messages."""
+    source: Source = "log"
+
+
+@dataclass(slots=True, kw_only=True)
+class Tick(Event):
+    """The clock, about once a second, with the node's load since the previous tick, in cores."""
+
+    cores: float = 0.0
+    """How many the node has."""
+    used: float = 0.0
+    """Used by this stage."""
+    others: float = 0.0
+    """Used by everything else on the node, or stolen from it."""
+    waiting: float = 0.0
+    """Wanted by this stage's threads and not given."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Stacks(Event):
+    """One Python process's stacks, taken before a stalled stage is stopped."""
+
+    text: str
+    top: str = ""
+    """The innermost frame of the user's own code."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Notice(Event):
+    """Something that the user should know and that fails nothing."""
+
+    message: str

@@ -1,0 +1,1 @@
+"""Events that only the probe gives."""

@@ -1,0 +1,98 @@
+"""Every path of the farm's home and of a run folder."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import secrets
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from farm.errors import InputError
+from farm.result import FORMAT, RunResult
+
+
+def farm_home() -> Path:
+    return Path(os.environ.get("FARM_HOME") or ".farm").expanduser().absolute()
+
+
+def slug(name: str) -> str:
+    """A folder name that no other name gets, even where the file system ignores case."""
+    plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:60]
+    return plain if plain == name else f"{plain}.{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip(".")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@cache
+def _adapter() -> TypeAdapter[RunResult]:
+    return TypeAdapter(RunResult)
+
+
+def result_json(result: RunResult) -> bytes:
+    return _adapter().dump_json(result, indent=1) + b"\n"
+
+
+@dataclass(frozen=True)
+class StageFolder:
+    path: Path
+
+    def log(self, node: int = 0) -> Path:
+        return self.path / (f"log.node{node}.txt" if node else "log.txt")
+
+    def events(self, node: int = 0) -> Path:
+        return self.path / (f"events.node{node}.jsonl" if node else "events.jsonl")
+
+    @property
+    def charts(self) -> Path:
+        """JSON: what each check expected, by check and series."""
+        return self.path / "charts.json"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def under_home(cls, run: str) -> RunFolder:
+        return cls(farm_home() / "runs" / run)
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def junit(self) -> Path:
+        return self.path / "junit.xml"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def stage(self, job: str, stage: str) -> StageFolder:
+        return StageFolder(self.path / "stages" / slug(job) / slug(stage))
+
+    def write_result(self, result: RunResult) -> None:
+        write_atomically(self.result, result_json(result))
+
+    def read_result(self) -> RunResult:
+        try:
+            result = _adapter().validate_json(self.result.read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read {self.result}: {error.strerror}") from None
+        except ValidationError as error:
+            raise InputError(f"{self.result} is not a farm result: {error.errors()[0]['msg']}") from None
+        if result.format > FORMAT:
+            raise InputError(f"{self.result} has format {result.format}, from a newer farm; upgrade to read it")
+        return result

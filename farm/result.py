@@ -1,0 +1,96 @@
+"""result.json. Fields may be added; none may change meaning."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from farm.verdict import CheckReport, Finding, Status, worst
+
+FORMAT = 1
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(6)}"
+
+
+@dataclass(kw_only=True)
+class Attempt:
+    """One try at a stage. Times are seconds since the epoch."""
+
+    started: float
+    ended: float | None = None
+    status: Status = "running"
+    message: str = ""
+    nodes: list[str] = field(default_factory=list)
+    devices: list[list[str]] = field(default_factory=list)
+    """Each node's GPU ids."""
+
+
+@dataclass(kw_only=True)
+class StageResult:
+    name: str
+    kind: str = "train"
+    status: Status = "pending"
+    last_step: int | None = None
+    steps: int | None = None
+    """The last step that it was to reach."""
+    stopped_early: bool = False
+    steps_saved: int = 0
+    gpus: float = 0
+    """Over all its nodes."""
+    gpu_seconds_saved: float = 0
+    attempts: int = 0
+    attempt_log: list[Attempt] = field(default_factory=list)
+    flaky: bool = False
+    reason: str = ""
+    """Why it waits, or was skipped or cancelled."""
+    findings: list[Finding] = field(default_factory=list)
+    checks: list[CheckReport] = field(default_factory=list)
+    series: dict[str, str] = field(default_factory=dict)
+    """Which series was taken for what."""
+    notices: list[str] = field(default_factory=list)
+    last_good_run: str | None = None
+    changes: list[str] = field(default_factory=list)
+    """For a failed stage, the code and packages that differ from the last good run."""
+    hardware: str = ""
+    folder: str | None = None
+    """Where its log and events are, from the run folder."""
+    checkpoint: str | None = None
+    """Its path on the stage's first node."""
+    links: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class JobResult:
+    name: str
+    status: Status = "pending"
+    stages: list[StageResult] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class RunResult:
+    format: int = FORMAT
+    run: str = field(default_factory=new_run_id)
+    status: Status = "pending"
+    suite: str = ""
+    suite_path: str | None = None
+    commit: str | None = None
+    started: float = field(default_factory=time.time)
+    ended: float | None = None
+    interrupted: bool = False
+    notices: list[str] = field(default_factory=list)
+    jobs: list[JobResult] = field(default_factory=list)
+
+    def settle(self) -> None:
+        """Gives each job, and the run, its worst status."""
+        for job in self.jobs:
+            job.status = worst(stage.status for stage in job.stages)
+        self.status = worst(job.status for job in self.jobs)
+
+    @property
+    def exit_status(self) -> int:
+        if self.interrupted:
+            return 130
+        return {"passed": 0, "regressed": 1, "crashed": 1}.get(self.status, 3)

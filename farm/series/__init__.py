@@ -1,0 +1,1 @@
+"""Turns metric events into named series, and decides which series stands for what."""

@@ -1,0 +1,1 @@
+"""Bundled training, resume, conversion and inference programs."""

@@ -1,0 +1,28 @@
+"""Short ways to put events through the real judge."""
+
+from farm.checks.context import Baseline, Context, Ending, StageInfo
+from farm.events import Metrics
+from farm.judge import Judge
+
+
+def steps(start=1, every=1, source="log", **series):
+    """One event a step, from lists of equal length: steps(loss=[3, 2], lr=[0.1, 0.1])."""
+    return [
+        Metrics(step=start + index * every, source=source, values=dict(zip(series, map(float, row), strict=True)))
+        for index, row in enumerate(zip(*series.values(), strict=True))
+    ]
+
+
+def judge(events, checks=None, *, ending="finished", baseline=None, original=None, **stage):
+    context = Context(stage=StageInfo(**stage), checks=checks or {}, baseline=baseline or Baseline(), original=original)
+    judging = Judge(context)
+    judging.feed(events)
+    return judging.finish(Ending(ending))
+
+
+def findings(verdict, check):
+    return [finding for finding in verdict.findings if finding.check == check]
+
+
+def report(verdict, check):
+    return next(each for each in verdict.checks if each.name == check)
