@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict
 from typing import Any
 
 from farm.checks.base import Check
@@ -13,24 +13,11 @@ from farm.errors import did_you_mean
 from farm.events import Event, Metrics, Notice, Stacks, Tick
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series, Stream
-from farm.verdict import CheckReport, Finding, Status
+from farm.verdict import CheckReport, Finding, Status, Verdict
 
 MAX_NOTICES = 20
+MAX_FINGERPRINTS = 256
 _SHOWN_KINDS = (Kind.LOSS, Kind.EVAL_LOSS, Kind.GRAD_NORM, Kind.LR)
-
-
-@dataclass(kw_only=True)
-class Verdict:
-    status: Status
-    last_step: int | None
-    findings: list[Finding]
-    checks: list[CheckReport]
-    series: dict[str, str]
-    """Which series was taken for what."""
-    notices: list[str]
-    trace: Trace
-    charts: dict[str, dict[str, dict[str, list[float]]]]
-    """What each check expected, by check and series."""
 
 
 class Judge:
@@ -45,6 +32,7 @@ class Judge:
         self.stream = Stream(self._subscribe, self._notify, self.stage.from_step, named, self.stage.resumed_at)
         self._line: int | None = None
         self._pruned = 0
+        self._fingerprints: list[dict[str, Any]] = []
         self._owners: dict[Listener, Check[Any]] = {}
         self.checks = [
             each.check(each.settings, context, self.stream, each.asked, self._found) for each in chosen.values()
@@ -79,6 +67,8 @@ class Judge:
             self._notify(event.message)
         elif isinstance(event, Stacks):
             self._attach(event)
+        elif type(event).__name__ == "Fingerprint" and len(self._fingerprints) < MAX_FINGERPRINTS:
+            self._fingerprints.append(asdict(event))
         for check in self._hearers.get(type(event), ()):
             check.on_event(event)
 
@@ -127,6 +117,9 @@ class Judge:
             self._fail_on_silence()
         self._name_rivals()
         leads = {kind.value: lead.name for kind in Kind if (lead := self.stream.lead(kind))}
+        facts = {each.name: fact for each in self.checks if (fact := each.remember()) is not None}
+        if self._fingerprints:
+            facts["fingerprints"] = self._fingerprints
         return Verdict(
             status=self._status(ending, failed_live),
             last_step=self.stream.clock.step,
@@ -137,7 +130,7 @@ class Judge:
             trace=Trace(
                 curves={name: series.curve for name, series in self.stream.series.items() if series.curve.steps},
                 leads=leads,
-                facts={each.name: fact for each in self.checks if (fact := each.remember()) is not None},
+                facts=facts,
             ),
             charts={each.name: chart for each in self.checks if (chart := each.chart())},
         )

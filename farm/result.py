@@ -6,7 +6,7 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
-from farm.verdict import CheckReport, Finding, Status, worst
+from farm.verdict import CheckReport, Finding, Status, Verdict, worst
 
 FORMAT = 1
 
@@ -60,6 +60,11 @@ class StageResult:
     checkpoint: str | None = None
     """Its path on the stage's first node."""
     links: dict[str, str] = field(default_factory=dict)
+
+    def take(self, verdict: Verdict) -> None:
+        self.status, self.last_step, self.series = verdict.status, verdict.last_step, verdict.series
+        self.findings, self.checks = verdict.findings, verdict.checks
+        self.notices += [notice for notice in verdict.notices if notice not in self.notices]
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from farm.checks.context import Trace
 
 Status = Literal["pending", "running", "passed", "regressed", "crashed", "error", "skipped", "cancelled"]
 _WORST_FIRST: tuple[Status, ...] = ("regressed", "crashed", "error", "cancelled", "skipped", "passed")
@@ -41,3 +44,17 @@ class CheckReport:
     status: Literal["passed", "failed", "not run", "learning"]
     judged: int = 0
     note: str = ""
+
+
+@dataclass(kw_only=True)
+class Verdict:
+    status: Status
+    last_step: int | None
+    findings: list[Finding]
+    checks: list[CheckReport]
+    series: dict[str, str]
+    """Which series was taken for what."""
+    notices: list[str]
+    trace: Trace
+    charts: dict[str, dict[str, dict[str, list[float]]]]
+    """What each check expected, by check and series."""

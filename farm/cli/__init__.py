@@ -1,0 +1,27 @@
+"""The `farm` command. Each command imports what it needs only when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from farm.errors import FarmError
+
+
+def main() -> None:
+    from farm.cli.app import app
+
+    try:
+        app()
+    except FarmError as error:
+        print(f"farm: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"farm: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""), file=sys.stderr)
+        sys.exit(FarmError.exit_status)
+    except Exception as error:
+        if os.environ.get("FARM_DEBUG"):
+            raise
+        # Python's own exit status, 1, would read as a regression.
+        print(f"farm: internal error: {type(error).__name__}: {error} (FARM_DEBUG=1 shows where)", file=sys.stderr)
+        sys.exit(FarmError.exit_status)
