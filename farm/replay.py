@@ -1,0 +1,32 @@
+"""Judges saved files with the checks that judge a live stage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from farm.checks.context import Context, Ending, Trace
+from farm.events import Event
+from farm.judge import Judge, Verdict
+from farm.readers import read_file
+
+
+def open_source(source: Path | str, context: Context, patterns: Sequence[str] = ()) -> Iterator[Event]:
+    """The events of whatever a FILE argument names."""
+    stage = context.stage
+    return read_file(
+        source, patterns, step_name=stage.series.get("step"), from_step=stage.from_step, named=stage.series
+    )
+
+
+def judge_file(path: Path | str, context: Context, patterns: Sequence[str] = ()) -> Verdict:
+    judge = Judge(context)
+    judge.feed(open_source(path, context, patterns))
+    verdict = judge.finish(Ending())
+    verdict.trace.run = str(path)
+    return verdict
+
+
+def trace_of(path: Path | str, context: Context | None = None, patterns: Sequence[str] = ()) -> Trace:
+    """A file as something to compare with."""
+    return judge_file(path, context or Context(), patterns).trace
