@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from farm.checks.context import Context, Ending
+from farm.checks.context import Context, Ending, StageKind
 from farm.events import Event
 from farm.series.stream import Listener, Series, Stream
 from farm.verdict import Finding
@@ -17,6 +17,11 @@ class Settings(BaseModel):
     """What stands under a check's name in a suite."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True)
+
+
+def as_list(written: Any) -> Any:
+    """Lets one text stand for a list of one."""
+    return [written] if isinstance(written, str) else written
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -29,6 +34,8 @@ class Check(Generic[SettingsT]):
     settings_model: ClassVar[type[Settings]] = Settings
     events: ClassVar[tuple[type[Event], ...]] = ()
     """The types that `on_event` gets. `Metrics` here means every rank's and source's, before any series."""
+    kinds: ClassVar[tuple[StageKind, ...]] = ("train", "resume")
+    """The stages that inherit it, where a job or the suite's `defaults` names it."""
     keeps_going: ClassVar[bool] = False
     order: ClassVar[int] = 50
     """Lower goes first, so that a cause is reported before its symptoms."""

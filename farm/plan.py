@@ -94,3 +94,4 @@ class Plan:
     wandb: WandbPlan | None = None
     webhook: str | None = None
     """The name of the variable that holds a Slack-compatible URL."""
+    warnings: tuple[str, ...] = ()

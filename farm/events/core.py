@@ -69,6 +69,8 @@ class Tick(Event):
     """Used by everything else on the node, or stolen from it."""
     waiting: float = 0.0
     """Wanted by this stage's threads and not given."""
+    quiet: float = 0.0
+    """Seconds since the stage last printed anything."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Reads a suite file into a plan."""

@@ -1,0 +1,108 @@
+"""From a suite file to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from farm.errors import InputError, did_you_mean
+from farm.plan import JobPlan, Plan, WandbPlan
+from farm.suite.checks import read_checks
+from farm.suite.document import Document, Mistake, Place, read_document
+from farm.suite.matrix import expand, fill
+from farm.suite.model import Defaults, Header, Job, Shared, Suite
+from farm.suite.stages import kill_warning, plan_stages
+from farm.suite.validation import validate
+from farm.text import show_names
+
+MAX_JOBS = 10_000
+
+
+def load_plan(path: Path, *, select: Sequence[str] = (), cpu: bool = False) -> Plan:
+    document = read_document(path)
+    try:
+        plan = _Planner(document, path.absolute()).plan()
+    except Mistake as mistake:
+        raise InputError(document.describe(mistake.place, mistake.message)) from None
+    jobs = _selected(plan.jobs, select)
+    return replace(plan, jobs=tuple(map(_without_gpus, jobs)) if cpu else jobs)
+
+
+def _selected(jobs: tuple[JobPlan, ...], texts: Sequence[str]) -> tuple[JobPlan, ...]:
+    names = [job.name for job in jobs]
+    for text in texts:
+        if not any(text in name for name in names):
+            advice = did_you_mean(text, names) or f"; the jobs are {show_names(names, 12)}"
+            raise InputError(f"no job's name contains {text!r}{advice}")
+    return tuple(job for job in jobs if not texts or any(text in job.name for text in texts))
+
+
+def _without_gpus(job: JobPlan) -> JobPlan:
+    stages = (replace(stage, resources=replace(stage.resources, gpus=0, accelerator=None)) for stage in job.stages)
+    return replace(job, stages=tuple(stages))
+
+
+class _Planner:
+    def __init__(self, document: Document, path: Path) -> None:
+        self._document, self._path = document, path
+        self._sources: dict[str, str] = {}
+        self._warnings: dict[str, None] = {}
+
+    def plan(self) -> Plan:
+        data = self._document.data
+        if not isinstance(data, dict):
+            raise Mistake((), "a suite is a mapping with a list of `jobs`")
+        header = validate(Header, {key: data[key] for key in data if key not in ("jobs", "defaults")}, (), Suite)
+        if not data.get("jobs") or not isinstance(data["jobs"], list):
+            raise Mistake(("jobs",), "expected a list of at least one job")
+        jobs: dict[str, JobPlan] = {}
+        for index, written in enumerate(data["jobs"]):
+            for job in self._jobs(written, data.get("defaults") or {}, ("jobs", index)):
+                if jobs.setdefault(job.name, job) is not job:
+                    raise Mistake(("jobs", index, "name"), f"two jobs are called {job.name!r}")
+                if len(jobs) > MAX_JOBS:
+                    raise Mistake(("jobs", index), f"the suite has more than the limit of {MAX_JOBS:,} jobs")
+        return Plan(
+            name=header.name or self._path.stem,
+            folder=self._path.parent,
+            path=self._path,
+            jobs=tuple(jobs.values()),
+            own_checks=self._sources,
+            storage=header.storage,
+            concurrency=header.concurrency,
+            wandb=header.wandb and WandbPlan(**header.wandb.model_dump()),
+            webhook=header.webhook,
+            warnings=tuple(self._warnings),
+        )
+
+    def _jobs(self, written: Any, written_defaults: Any, place: Place) -> Iterator[JobPlan]:
+        if not isinstance(written, dict) or not isinstance(written.get("name"), str):
+            validate(Job, written, place)
+        body = {key: value for key, value in written.items() if key not in ("matrix", "name")}
+        for suffix, matrix in expand(written.get("matrix"), (*place, "matrix")):
+            values = {f"matrix.{key}": value for key, value in matrix.items()}
+            name = fill(written["name"], values, (*place, "name"))
+            values["job.name"] = name + ("" if name != written["name"] else suffix)
+            job = validate(Job, fill(body, values, place) | {"name": name}, place)
+            defaults = validate(Defaults, fill(written_defaults, values, ("defaults",)), ("defaults",))
+            self._review(defaults, ("defaults",), "setup")
+            self._review(job, place, "setup")
+            for index, stage in enumerate(job.stages):
+                self._review(stage, (*place, "stages", index), "run")
+            yield JobPlan(
+                name=values["job.name"],
+                stages=plan_stages(job, defaults, (*place, "stages"), self._sources),
+                matrix=matrix,
+                setup=job.setup or defaults.setup,
+                python=(job if "python" in job.model_fields_set else defaults).python or None,
+                packages=tuple((job if "packages" in job.model_fields_set else defaults).packages),
+                secrets=tuple(dict.fromkeys(defaults.secrets + job.secrets)),
+            )
+
+    def _review(self, level: Shared, place: Place, command_key: str) -> None:
+        if level.checks:
+            level.checks = read_checks(level.checks, (*place, "checks"), self._path.parent, self._sources)
+        if warning := kill_warning(getattr(level, command_key)):
+            self._warnings[self._document.describe((*place, command_key), warning)] = None

@@ -1,0 +1,180 @@
+"""The keys of a suite file."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+
+from farm.checks.base import as_list
+from farm.checks.context import StageKind
+from farm.text import parse_duration
+
+NOTHING = (None, "null", "~")
+
+
+def _whole_or_fraction(gpus: float) -> float:
+    if gpus > 1 and gpus % 1:
+        raise ValueError("above 1, GPUs come whole")
+    return gpus
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
+        raise ValueError(f"{name!r} is not the name of an environment variable")
+    return name
+
+
+def check_pattern(pattern: str) -> str:
+    try:
+        groups = set(re.compile(pattern).groupindex)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    if not groups - {"step"}:
+        raise ValueError(r"name each value's group, as in (?P<loss>\S+)")
+    return pattern
+
+
+def _pip_arguments(written: Any) -> Any:
+    if isinstance(written, str):
+        return shlex.split(written)
+    if isinstance(written, list) and all(isinstance(entry, str) for entry in written):
+        return [word for entry in written if entry for word in (shlex.split(entry) if entry[0] == "-" else [entry])]
+    return written
+
+
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Texts = Annotated[list[Text], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
+Variable = Annotated[str, AfterValidator(_variable)]
+Value = Annotated[
+    str,
+    Field(pattern=r"^[^\x00]*$"),
+    BeforeValidator(lambda value: value or "", json_schema_input_type=str | float | bool | None),
+]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration, json_schema_input_type=str | float)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nothings(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value
+            for key, value in data.items()
+            if not key.startswith("x-") and (key not in cls.model_fields or value not in NOTHING)
+        }
+
+
+class Resources(Section):
+    cpus: Annotated[float, Field(ge=0.001)] = 1
+    """On each node."""
+    gpus: Annotated[float, Field(ge=0), AfterValidator(_whole_or_fraction)] = 0
+    """On each node. Stages that ask for a fraction share a GPU."""
+    memory: ByteSize = ByteSize(0)
+    """Reserved on each node, such as 16GiB."""
+    accelerator: Text | None = None
+    """Ray's name for the GPU type, such as A100."""
+    nodes: Annotated[int, Field(ge=1, le=1024)] = 1
+
+
+class Shared(Section):
+    """May stand under `defaults`, on a job or on a stage. The nearest wins; mappings are merged."""
+
+    resources: Resources = Field(default_factory=Resources)
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Copies of the command on each node, each with RANK, WORLD_SIZE and the like."""
+    env: dict[Variable, Value] = {}
+    timeout: Duration | None = None
+    stall: Duration | None = None
+    """The longest wait for the next step."""
+    startup: Duration | None = None
+    """The longest wait for the first step."""
+    grace: Duration = 2.0
+    """Between SIGTERM and SIGKILL."""
+    retries: Annotated[int, Field(ge=0)] = 2
+    """After a lost node or actor, or a port clash."""
+    retry_failures: Annotated[int, Field(ge=0)] = 0
+    """After a regression or a crash. A pass is then labelled flaky."""
+    profile: Literal["supervised", "rl"] = "supervised"
+    checks: dict[str, Any] = {}
+    """On top of the kind's defaults. `name: false` turns one off."""
+    series: dict[Literal["loss", "eval_loss", "grad_norm", "lr", "step"], Text] = {}
+    """Which of the job's metrics stands for what."""
+    patterns: Annotated[
+        list[Annotated[str, AfterValidator(check_pattern)]],
+        BeforeValidator(as_list, json_schema_input_type=list[str] | str),
+    ] = []
+    """Regular expressions for log lines. Each named group is a metric."""
+    metrics: Texts = []
+    """Metric files to follow, as paths or globs."""
+    probe: bool = True
+
+
+class Stage(Shared):
+    kind: StageKind
+    run: Text
+    """The command, for bash."""
+    name: Text | None = None
+    """By default the kind."""
+    needs: Texts | None = None
+    """By default the stage before."""
+    steps: Count | None = None
+    """The last step that it must reach."""
+    from_step: Annotated[int, Field(ge=0)] | None = None
+    """The step whose checkpoint it resumes from."""
+    exit_after: Count | None = None
+    """End it after this many steps of its own."""
+    checkpoint: Text | None = None
+    """The final checkpoint that it must leave."""
+    outputs: Texts = []
+    """The files that inference must leave."""
+
+
+class Defaults(Shared):
+    setup: Text | None = None
+    """A command that runs once on each node, before the job's first stage there."""
+    python: str | None = None
+    """Another interpreter: a path, or a name on the node's PATH."""
+    packages: Annotated[list[Text], BeforeValidator(_pip_arguments, json_schema_input_type=list[str] | str)] = []
+    """Arguments for `pip install`, in an environment of their own."""
+    secrets: list[Variable] = []
+    """Variables that the job gets and no output shows."""
+
+
+class Job(Defaults):
+    name: Text
+    matrix: dict[str, Any] = {}
+    """A list of values for each name, with `include` and `exclude`."""
+    stages: Annotated[list[Stage], Field(min_length=1)]
+
+
+class Wandb(Section):
+    project: Text
+    entity: Text | None = None
+    mode: Literal["online", "offline"] | None = None
+    checkpoint: bool = False
+    """Upload each passing stage's final checkpoint, with the alias `final`."""
+
+
+class Header(Section):
+    name: Text | None = None
+    """By default the file's name."""
+    storage: Text | None = None
+    """A path or s3:// URI through which `job.dir` passes between nodes."""
+    concurrency: Text | None = None
+    """A new run cancels the running one of this group."""
+    wandb: Wandb | None = None
+    webhook: Variable | None = None
+    """The name of the variable that holds a Slack-compatible URL."""
+
+
+class Suite(Header):
+    defaults: Defaults = Field(default_factory=Defaults)
+    jobs: Annotated[list[Job], Field(min_length=1)]

@@ -1,0 +1,114 @@
+"""Fills in `${{ name }}`. A value stays one piece of text, whatever it holds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+PLACEHOLDER = re.compile(r"\$\{\{\s*('\$\{\{'|[^{}]*?)\s*\}\}")
+LITERAL = "'${{'"
+"""`${{ '${{' }}` stands for the three characters themselves."""
+NODE_NAMES = ("job.dir", "stage.port", "stage.master_addr", "stage.gpus", "stage.nodes", "node.rank")
+"""Known only once the stage is placed."""
+
+_HARMLESS = re.compile(r"[A-Za-z0-9_@%+:,./-]+")
+_HEREDOC = re.compile(r"<<-?[ \t]*(?:(['\"])(.+?)\1|(\\?)([A-Za-z_][\w.-]*))")
+_ENDS_IN_VARIABLE = re.compile(r"\$\w*\Z")
+_REFERENCE = {"plain": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'", "$'": "'\"${%s}\"$'", "heredoc": "${%s}"}
+
+
+def render_text(text: str, values: Mapping[str, str]) -> str:
+    return PLACEHOLDER.sub(lambda match: _value(match[1], values), text)
+
+
+def _value(name: str, values: Mapping[str, str]) -> str:
+    return "${{" if name == LITERAL else values[name]
+
+
+def render_command(command: str, values: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """The script, and the variables that it needs.
+
+    A value with any special character travels in a variable, so the shell never reads it as syntax.
+    """
+    shell = _Quoting()
+    script, variables, position = "", {}, 0
+    for number, match in enumerate(PLACEHOLDER.finditer(command)):
+        before, position = command[position : match.start()], match.end()
+        shell.read(before)
+        script += before
+        value, context = _value(match[1], values), shell.context
+        if context == "literal" or (_HARMLESS.fullmatch(value) and not _ENDS_IN_VARIABLE.search(before)):
+            script += value
+        elif context != "#":
+            variables[f"FARM_VALUE_{number}"] = value
+            script += _REFERENCE[context] % f"FARM_VALUE_{number}"
+        shell.read("_")
+    return script + command[position:], variables
+
+
+class _Quoting:
+    """Follows which kind of quotes bash is inside."""
+
+    def __init__(self) -> None:
+        self._open = ["plain"]
+        self._heredocs: list[tuple[str, str]] = []
+        self._line = ""
+
+    @property
+    def context(self) -> str:
+        return "plain" if self._open[-1] == "`" else self._open[-1]
+
+    def read(self, text: str) -> None:
+        index = 0
+        while index < len(text):
+            taken = self._take(text, index)
+            self._line = (self._line + text[index : index + taken]).rpartition("\n")[2]
+            index += taken
+
+    def _take(self, text: str, index: int) -> int:
+        character, inside = text[index], self._open[-1]
+        if inside in ("heredoc", "literal"):
+            if character == "\n" and self._line.strip() == self._heredocs[0][0]:
+                self._open.pop()
+                del self._heredocs[0]
+                self._begin_heredoc()
+        elif character == "\n" and inside in ("#", "plain"):
+            if inside == "#":
+                self._open.pop()
+            self._begin_heredoc()
+        elif character == "\\" and inside not in ("'", "#"):
+            return 2
+        elif inside != "plain" and character == inside[-1] and inside != "#":
+            self._open.pop()
+        elif inside in ("plain", "`", '"'):
+            return self._take_syntax(text, index)
+        return 1
+
+    def _take_syntax(self, text: str, index: int) -> int:
+        character = text[index]
+        if text.startswith("$(", index):
+            self._open.append("plain")
+            return 2
+        if character == "`":
+            self._open.append("`")
+        elif self._open[-1] == '"':
+            pass
+        elif text.startswith("$'", index):
+            self._open.append("$'")
+            return 2
+        elif text.startswith("<<<", index):
+            return 3
+        elif heredoc := _HEREDOC.match(text, index):
+            self._heredocs.append((heredoc[2] or heredoc[4], "literal" if heredoc[1] or heredoc[3] else "heredoc"))
+            return len(heredoc[0])
+        elif character in "'\"" or (character == "#" and self._line[-1:] in " \t;"):
+            self._open.append(character)
+        elif character == "(":
+            self._open.append("plain")
+        elif character == ")" and len(self._open) > 1:
+            self._open.pop()
+        return 1
+
+    def _begin_heredoc(self) -> None:
+        if self._heredocs:
+            self._open.append(self._heredocs[0][1])
