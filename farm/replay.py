@@ -7,16 +7,19 @@ from pathlib import Path
 
 from farm.checks.context import Context, Ending, Trace
 from farm.events import Event
-from farm.judge import Judge, Verdict
-from farm.readers import read_file
+from farm.judge import Judge
+from farm.readers.files import read_file
+from farm.verdict import Verdict
 
 
 def open_source(source: Path | str, context: Context, patterns: Sequence[str] = ()) -> Iterator[Event]:
     """The events of whatever a FILE argument names."""
     stage = context.stage
-    return read_file(
-        source, patterns, step_name=stage.series.get("step"), from_step=stage.from_step, named=stage.series
-    )
+    if str(source).startswith("wandb://"):
+        from farm.readers.wandb import read_wandb_run
+
+        return read_wandb_run(str(source), stage.series.get("step"))
+    return read_file(source, patterns, step_name=stage.series.get("step"), from_step=stage.from_step)
 
 
 def judge_file(path: Path | str, context: Context, patterns: Sequence[str] = ()) -> Verdict:

@@ -87,3 +87,10 @@ class Notice(Event):
     """Something that the user should know and that fails nothing."""
 
     message: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Unreadable(Event):
+    """Some of the stage's metrics could not be read, so it cannot pass."""
+
+    message: str

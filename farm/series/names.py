@@ -28,29 +28,118 @@ class Kind(str, Enum):
     OTHER = "other"
 
 
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+HELD_OUT = _set("eval evals evaluation evaluate evaluating val valid validate validation validating test testing dev")
+_SETTING = _set(
+    "weight weights coef coeff coefficient lambda alpha beta factor threshold interval every freq frequency type "
+    "clip clipping decay warmup patience size window target tolerance multiplier mult smoothing power"
+)
+_STATISTIC = _set("best std var variance min max delta diff change count num ratio initial base peak")
+_COST = _set(
+    "time runtime second seconds sec ms s duration elapsed throughput speed steps step samples iters iter batches "
+    "batch epoch epochs tokens memory mem mfu tps flops tflops examples episodes n seed workers split"
+)
+_LOSSES = _set("loss losses nll xent")
+_WHOLE_LOSS = (
+    "loss",
+    "train loss",
+    "training loss",
+    "total loss",
+    "train total loss",
+    "loss total",
+    "loss train",
+    "lm loss",
+    "train lm loss",
+    "train loss step",
+    "training loss step",
+    "loss step",
+    "step loss",
+    "batch loss",
+)
+_STEPS = (
+    "global step",
+    "trainer global step",
+    "train global step",
+    "training global step",
+    "step",
+    "train step",
+    "training step",
+    "iteration",
+    "iter",
+    "iter num",
+    "it",
+    "update",
+    "num updates",
+    "global steps",
+    "current steps",
+)
+_PATTERNS = [
+    (kind, re.compile(pattern))
+    for kind, pattern in (
+        (Kind.GRAD_NORM, r"\b(grad(ient)?s? (l )?norm|gradnorm|grdn|gnorm|grad norm total)\b|^(total )?norm$"),
+        (Kind.LR, r"\b(lr|learning rate)\b"),
+        (Kind.STEP_TIME, r"\b(step time|iter(ation)? time|time per (step|iteration)|updt s|timing s step)\b|^dt$"),
+        (Kind.SKIPPED, r"\b(skipped|overflow|found inf)\b"),
+        (Kind.SYNC, r"\b(sync gradients|sync grads?|grad sync|accumulation boundary)$|^(is |did |do )?sync$"),
+        (Kind.EPOCH, r"^(train )?(epoch|epch)$"),
+        (Kind.MEMORY, r"\b(memory|mem)\b"),
+    )
+]
+_HIGHER_IS_BETTER = _set(
+    "acc accuracy score reward rewards return success f precision recall auc auroc map iou miou bleu rouge psnr ssim "
+    "em match pass top dice"
+)
+_LOWER_IS_BETTER = _LOSSES | _set("error err ppl perplexity wer cer mse mae rmse fid bpb bpc")
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+@lru_cache(maxsize=4096)
+def step_place(name: str) -> int | None:
+    """For a name that means the step, its place among such names: the lowest is taken."""
+    text = " ".join(words_of(name))
+    return _STEPS.index(text) if text in _STEPS else None
+
+
+def direction(name: str) -> int:
+    """1 where higher is better, -1 where lower is, and 0 where the name does not say."""
+    words = set(words_of(name))
+    if words & {"reward", "rewards"}:
+        return 1
+    return -1 if words & _LOWER_IS_BETTER else int(bool(words & _HIGHER_IS_BETTER))
+
+
 @lru_cache(maxsize=4096)
 def classify(name: str) -> tuple[Kind, int]:
     """The name's kind, and its place among names of that kind: the lowest is taken for the whole."""
-    words = re.findall(r"[a-z]+", name.lower())
-    text = " ".join(words)
-    if {"reward", "rewards"} & set(words):
-        return Kind.REWARD, 0
-    if "loss scale" in text:
-        return Kind.LOSS_SCALE, 0
-    if {"eval", "val", "valid", "validation", "test"} & set(words):
-        return (Kind.EVAL_LOSS if "loss" in words else Kind.EVAL), len(words)
-    if "loss" in words:
-        whole = ["loss", "total loss", "train loss", "lm loss"]
-        return Kind.LOSS, whole.index(text) if text in whole else len(whole)
-    for kind, endings in (
-        (Kind.GRAD_NORM, ("grad norm", "grdn")),
-        (Kind.LR, ("lr", "learning rate")),
-        (Kind.STEP_TIME, ("step time", "iteration time")),
-        (Kind.SKIPPED, ("skipped",)),
-        (Kind.SYNC, ("sync gradients",)),
-        (Kind.EPOCH, ("epoch",)),
-        (Kind.MEMORY, ("memory",)),
-    ):
-        if text.endswith(endings):
-            return kind, len(words)
-    return Kind.OTHER, 0
+    ordered = words_of(name)
+    words, text = set(ordered), " ".join(ordered)
+    if words & _SETTING:
+        return Kind.OTHER, 0
+    if re.search(r"\b(loss|grad|amp) scal(e|er|ing)$", text) and not words & _STATISTIC:
+        return Kind.LOSS_SCALE, len(ordered)
+    rewards = bool(words & {"reward", "rewards"}) and ordered[-1] != "loss"
+    loss = bool(words & _LOSSES) and not rewards and not words & {"ppl", "perplexity", "time", "acc", "accuracy"}
+    for kind, pattern in _PATTERNS:
+        if pattern.search(text) and not words & HELD_OUT and not (loss and ordered[-1] in _LOSSES):
+            is_setting = kind in (Kind.GRAD_NORM, Kind.LR) and words & (_STATISTIC | {"steps", "end", "final"})
+            return (Kind.OTHER, 0) if is_setting else (kind, len(ordered))
+    if words & _STATISTIC:
+        return Kind.OTHER, 0
+    if words & HELD_OUT:
+        if loss:
+            return Kind.EVAL_LOSS, len(ordered) + ("test" in words)
+        return (Kind.OTHER, 0) if words & _COST and not direction(name) else (Kind.EVAL, len(ordered))
+    if rewards or text.endswith(("score mean", "episode return", "episodic return")):
+        return Kind.REWARD, len(ordered)
+    if not loss:
+        return Kind.OTHER, 0
+    if text in _WHOLE_LOSS:
+        return Kind.LOSS, _WHOLE_LOSS.index(text)
+    is_whole = words <= _LOSSES | _set("train training total avg average mean running global metrics epoch smoothed")
+    return Kind.LOSS, len(_WHOLE_LOSS) + (not is_whole)

@@ -1,0 +1,61 @@
+"""Files that are one JSON value: trainer_state.json, Megatron-LM's golden values, or plain lists."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from farm.errors import InputError
+from farm.events import Event
+from farm.readers.records import record_event
+
+MAX_BYTES = 256_000_000
+
+
+class JsonDocumentReader:
+    def __init__(self, step_name: str | None) -> None:
+        self._step_name, self._data = step_name, bytearray()
+
+    def feed(self, data: bytes) -> list[Event]:
+        self._data += data
+        if len(self._data) > MAX_BYTES:
+            raise InputError(f"it is larger than the limit of {MAX_BYTES:,} bytes for JSON; use JSON Lines")
+        return []
+
+    def close(self) -> list[Event]:
+        try:
+            records = _records(json.loads(self._data.decode(errors="replace")))
+            return [event for record in records for event in record_event(record, self._step_name, None)]
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"it is not valid JSON of a known layout: {error}") from None
+
+
+def _records(document: Any) -> list[dict[str, Any]]:
+    if isinstance(document, dict):
+        document = document.get("log_history", document)
+    if isinstance(document, list):
+        return [record for record in document if isinstance(record, dict)]
+    if not isinstance(document, dict):
+        raise ValueError("expected a list or a mapping")
+    golden = {name: each for name, each in document.items() if isinstance(each, dict) and "values" in each}
+    if golden:
+        return _golden_records(golden)
+    columns = {name: each for name, each in document.items() if isinstance(each, list)}
+    if not columns:
+        return [document]
+    length = max(map(len, columns.values()))
+    return [{name: each[row] for name, each in columns.items() if row < len(each)} for row in range(length)]
+
+
+def _golden_records(golden: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    rows: dict[int, dict[str, Any]] = {}
+    for name, series in golden.items():
+        values = series["values"]
+        if isinstance(values, list):
+            start, interval = series.get("start_step", 0), series.get("step_interval", 1)
+            values = {start + index * interval: value for index, value in enumerate(values)}
+        for step, value in dict(values).items():
+            # Here the text "nan" means that the step was not logged.
+            if value != "nan":
+                rows.setdefault(int(step), {"step": int(step)})[name] = value
+    return [rows[step] for step in sorted(rows)]

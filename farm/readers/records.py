@@ -1,0 +1,82 @@
+"""Metric records: a mapping of names to values, from JSON, a table or `wandb.log`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from farm.channel import numbers
+from farm.errors import InputError
+from farm.events import Event, Metrics, Notice
+from farm.events.core import Source
+from farm.series.names import HELD_OUT, Kind, classify, step_place
+
+MAX_STEP = 2**53
+MAX_RECORD = 4_000_000
+SPLIT_NAMES = ("split", "phase", "mode", "stage")
+
+
+def step_name_among(names: Any, step_name: str | None) -> str | None:
+    if step_name is not None:
+        return step_name if step_name in names else None
+    # W&B's `_step` counts calls, so any other name for the step is better.
+    places = {name: place + 100 * name.startswith("_") for name in names if (place := step_place(name)) is not None}
+    return min(places, key=places.__getitem__, default="steps" if "steps" in names else None)
+
+
+def held_out_name(name: str) -> str:
+    return name if classify(name)[0] in (Kind.EVAL, Kind.EVAL_LOSS, Kind.EPOCH) else f"eval/{name}"
+
+
+def record_event(record: dict[str, Any], step_name: str | None, line: int | None, source: Source = "file") -> list[Event]:
+    if isinstance(record.get("metrics"), dict):
+        record = {name: value for name, value in record.items() if name != "metrics"} | record["metrics"]
+    values = {name.strip(): value for name, value in numbers(record).items()}
+    step = values.pop(step_name_among(values, step_name) or "", -1.0)
+    rank = values.pop("rank", -1.0)
+    values = {name: value for name, value in values.items() if not name.startswith("_")}
+    if any(str(record.get(name)).lower() in HELD_OUT for name in SPLIT_NAMES):
+        values = {held_out_name(name): value for name, value in values.items()}
+    if not values:
+        return []
+    return [
+        Metrics(
+            values=values,
+            step=int(step) if 0 <= step <= MAX_STEP else None,
+            rank=int(rank) if 0 <= rank < 1e6 else None,
+            source=source,
+            line=line,
+        )
+    ]
+
+
+class JsonLinesReader:
+    def __init__(self, step_name: str | None) -> None:
+        self._step_name, self._rest, self._line = step_name, b"", 0
+
+    def feed(self, data: bytes) -> list[Event]:
+        *lines, rest = (self._rest + data).replace(b"\r\n", b"\n").split(b"\n")
+        self._rest = rest[: MAX_RECORD + 1]
+        return [event for line in lines for piece in self._pieces(line) for event in self._read(piece)]
+
+    def close(self) -> list[Event]:
+        try:
+            return self.feed(b"\n")
+        except InputError:
+            return [Notice(message=f"the last line, {self._line}, is cut short and was not read")]
+
+    def _pieces(self, line: bytes) -> Iterator[bytes]:
+        for piece in line.rstrip(b"\r").split(b"\r"):
+            self._line += 1
+            yield piece.strip().removeprefix(b"\xef\xbb\xbf")
+
+    def _read(self, line: bytes) -> list[Event]:
+        if len(line) > MAX_RECORD:
+            raise InputError(f"line {self._line} is longer than the limit of {MAX_RECORD:,} bytes")
+        if not line.startswith(b"{"):
+            return []
+        try:
+            return record_event(json.loads(line.decode(errors="replace").rstrip(",")), self._step_name, self._line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"line {self._line} is not valid JSON: {error}") from None
