@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from farm.checks.context import Context, Ending, StageKind
 from farm.events import Event
@@ -22,6 +23,14 @@ class Settings(BaseModel):
 def as_list(written: Any) -> Any:
     """Lets one text stand for a list of one."""
     return [written] if isinstance(written, str) else written
+
+
+Patterns = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """`*` stands for any text."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)

@@ -8,6 +8,9 @@ from typing import Any, Literal
 from farm.series.curve import Curve
 
 StageKind = Literal["train", "resume", "convert", "infer", "command"]
+MIN_RUNS = 3
+"""How many trusted runs make a baseline."""
+RECENT_RUNS = 10
 DEFAULT_STALL, DEFAULT_STARTUP = 600.0, 1800.0
 
 
@@ -61,6 +64,11 @@ class Baseline:
     """The latest accepted run. It may have been stopped part-way."""
     earlier: list[Trace] = field(default_factory=list)
     """Up to ten from one normal before the accepted run: their spread still holds, their level does not."""
+
+    @classmethod
+    def of(cls, traces: list[Trace]) -> Baseline:
+        """From runs that are all trusted, oldest first."""
+        return cls(recent=traces[-RECENT_RUNS:], anchor=traces[:MIN_RUNS])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from farm.checks.context import Context, Ending, Trace
 from farm.checks.registry import choose_checks
 from farm.errors import did_you_mean
 from farm.events import Event, Metrics, Notice, Stacks, Tick
+from farm.events.probe import Fingerprint, Link
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series, Stream
 from farm.verdict import CheckReport, Finding, Status, Verdict
@@ -32,6 +33,7 @@ class Judge:
         self.stream = Stream(self._subscribe, self._notify, self.stage.from_step, named, self.stage.resumed_at)
         self._line: int | None = None
         self._pruned = 0
+        self._links: dict[str, str] = {}
         self._fingerprints: list[dict[str, Any]] = []
         self._owners: dict[Listener, Check[Any]] = {}
         self.checks = [
@@ -67,7 +69,9 @@ class Judge:
             self._notify(event.message)
         elif isinstance(event, Stacks):
             self._attach(event)
-        elif type(event).__name__ == "Fingerprint" and len(self._fingerprints) < MAX_FINGERPRINTS:
+        elif isinstance(event, Link):
+            self._links[event.name] = event.url
+        elif isinstance(event, Fingerprint) and len(self._fingerprints) < MAX_FINGERPRINTS:
             self._fingerprints.append(asdict(event))
         for check in self._hearers.get(type(event), ()):
             check.on_event(event)
@@ -127,6 +131,7 @@ class Judge:
             checks=[_report(each) for each in self.checks],
             series={kind.value: leads[kind.value] for kind in _SHOWN_KINDS if kind.value in leads},
             notices=self.notices,
+            links=self._links,
             trace=Trace(
                 curves={name: series.curve for name, series in self.stream.series.items() if series.curve.steps},
                 leads=leads,

@@ -64,6 +64,7 @@ class StageResult:
     def take(self, verdict: Verdict) -> None:
         self.status, self.last_step, self.series = verdict.status, verdict.last_step, verdict.series
         self.findings, self.checks = verdict.findings, verdict.checks
+        self.links |= verdict.links
         self.notices += [notice for notice in verdict.notices if notice not in self.notices]
 
 

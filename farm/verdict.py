@@ -55,6 +55,7 @@ class Verdict:
     series: dict[str, str]
     """Which series was taken for what."""
     notices: list[str]
+    links: dict[str, str]
     trace: Trace
     charts: dict[str, dict[str, dict[str, list[float]]]]
     """What each check expected, by check and series."""

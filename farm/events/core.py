@@ -50,6 +50,10 @@ class Load(Event):
     unlisted_unexpected: int = 0
     tied: list[str] = field(default_factory=list)
     """Keys absent from the file whose tensor was loaded under another name. They are not in `missing`."""
+    continues: bool = False
+    """A further shard of the load before. `missing` is what both together lack."""
+    whole: bool = False
+    """No further shard can follow."""
     failure: str = ""
     """Why nothing was loaded at all, where the loader only warned."""
     what: str = ""

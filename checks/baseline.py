@@ -1,0 +1,199 @@
+"""The run stays inside the band that its trusted past runs span."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import exp, isfinite
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from farm.checks.base import Check, Settings
+from farm.checks.context import MIN_RUNS, Context, Ending, Trace
+from farm.errors import did_you_mean
+from farm.series.curve import Curve
+from farm.series.names import Kind, direction
+from farm.series.stream import Listener, Series
+from farm.text import plural, show_names, show_number
+
+if TYPE_CHECKING:
+    from farm.series.drift import Departure, Drift
+
+Direction = Literal["higher", "lower", "both"]
+_DIRECTIONS: dict[int, Direction] = {1: "higher", -1: "lower", 0: "both"}
+_LOSSES = (Kind.LOSS, Kind.EVAL_LOSS)
+_MAX_WATCHED = 64
+
+
+class BaselineSettings(Settings):
+    metrics: dict[str, Literal["higher", "lower", "both", "off"]] = {}
+    """Further metrics, each with its good direction. `both` fails any change, and `off` leaves one out."""
+    rule: Literal["band", "envelope"] = "band"
+    """`envelope` holds the final value to the worst of the last ten."""
+    allowance: float = Field(0.05, ge=0)
+    """For `envelope`, as a share of that value's size."""
+    tolerance: float | None = Field(None, ge=0)
+    """A change up to this share of the value always passes."""
+    sigmas: float = Field(3.5, gt=0, le=8)
+    """How unlikely a deviation must be."""
+
+
+class BaselineCheck(Check[BaselineSettings]):
+    name = "baseline"
+    settings_model = BaselineSettings
+    order = 55
+    looks_for = "a series that its past runs have too"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        return context.stage.trains
+
+    def start(self) -> None:
+        self._watched: dict[str, tuple[Series, list[Drift]]] = {}
+        self._past = self.context.baseline
+
+    def _good(self, series: Series) -> Direction | None:
+        kind, named = series.kind, self.settings.metrics.get(series.name)
+        if named is not None:
+            return None if named == "off" else named
+        if series.probe and not self._past.recent[-1].leads.get(kind.value, "probe/").startswith("probe/"):
+            return None
+        if kind in (Kind.EVAL, Kind.EVAL_LOSS):
+            return _DIRECTIONS[direction(series.name)]
+        if not series.leads:
+            return None
+        if self.stage.profile == "rl":
+            return "higher" if kind is Kind.REWARD else "both" if kind is Kind.LR else None
+        return "lower" if kind is Kind.LOSS else "both" if kind in (Kind.GRAD_NORM, Kind.LR) else None
+
+    def _curves(self, traces: Sequence[Trace], series: Series) -> list[Curve]:
+        curves = []
+        for trace in traces:
+            curve = trace.curves.get(series.name)
+            renamed = trace.leads.get(series.kind.value, "probe/")
+            if curve is None and series.leads and not series.probe and series.kind in (*_LOSSES, Kind.GRAD_NORM, Kind.LR):
+                curve = None if renamed.startswith("probe/") else trace.curves.get(renamed)
+            if curve and curve.steps:
+                curves.append(curve)
+        return curves
+
+    def follow(self, series: Series) -> Listener | None:
+        self._watched.pop(series.name, None)
+        good = self._good(series) if self._past.recent else None
+        if good is None or (len(self._watched) >= _MAX_WATCHED and not series.leads):
+            return None
+        drifts = self._drifts(series, good) if self.settings.rule == "band" else []
+        self._watched[series.name] = series, drifts
+        repeats = any(curve.repeats for curve in self._curves(self._past.recent, series))
+
+        def add(step: int, value: float) -> None:
+            if isfinite(value):
+                for drift in drifts:
+                    if (departure := drift.add(step, value)) is not None:
+                        self._departed(series, drift, departure)
+
+        def add_the_step_before(step: int, value: float) -> None:
+            """Its mean over ranks or micro-batches is whole only now."""
+            curve = series.curve
+            if len(curve.steps) > 1:
+                add(curve.steps[-2], curve.values[-2])
+
+        return None if not drifts else add_the_step_before if repeats else add
+
+    def _drifts(self, series: Series, good: Direction) -> list[Drift]:
+        from farm.series.band import Leeway, learn_band
+        from farm.series.drift import Drift, Side
+
+        past, tolerance, sigmas = self._past, self.settings.tolerance, self.settings.sigmas
+        if series.kind is Kind.GRAD_NORM:
+            leeway = Leeway(tolerance or 0.05, 2e-4, logarithmic=True)
+        elif series.kind is Kind.LR:
+            leeway = Leeway(tolerance or 0.005, 1e-6, last_digit=False)
+        else:
+            leeway = Leeway(tolerance or (0.0012 if series.kind in _LOSSES else 0.004), 2e-4)
+        too_good = Side(slack=1.2, share=0.02) if series.kind in _LOSSES else None
+        above, below = None if good == "higher" else Side(), too_good if good == "lower" else Side()
+        recent, anchor = self._curves(past.recent, series), self._curves(past.anchor, series)
+        earlier = self._curves(past.earlier, series)[: max(0, 10 - len(recent))]
+        accepted = self._curves([past.accepted] if past.accepted else [], series)
+        reach = accepted[0].steps[-1] if accepted else -1
+        bands = [learn_band(recent, [recent, earlier], leeway, sigmas=sigmas, reach=reach)]
+        drifts = [Drift(band, above, below) for band in bands if band]
+        if drifts and len(recent) > MIN_RUNS:
+            # Creep widens the recent runs' spread as fast as it moves them, so their trend is taken out.
+            creep = learn_band(anchor, [recent, earlier], leeway, sigmas=sigmas + 0.5, reach=reach, detrend=True)
+            drifts += [Drift(creep, above, None if good == "lower" else below)] if creep else []
+        return drifts
+
+    def _departed(self, series: Series, drift: Drift, found: Departure) -> None:
+        creep = drift is not self._watched[series.name][1][0]
+        against = "the last accepted level" if creep else f"its baseline of {plural(drift.band.runs, 'run')}"
+        side = "above" if found.value > found.expected else "below"
+        amount = f"{abs(found.share):.2%} " if 0 < abs(found.share) < 1000 else ""
+        over = f" over its last {found.values} values" if found.values > 1 else ""
+        remark = ": implausibly good" if side == "below" and series.kind in _LOSSES else ""
+        self.fail(
+            f"{series.name} {'has crept' if creep else 'is'} {amount}{side} {against}{over}{remark}; at step "
+            f"{found.step} it is {show_number(found.value)}, expected {show_number(found.expected)} "
+            f"± {found.allowed:.2g}",
+            step=found.step,
+            series=series.name,
+        )
+
+    def finish(self, ending: Ending) -> None:
+        for series, drifts in self._watched.values():
+            if ending.complete and series.curve.steps:
+                self._judge_end(series, drifts)
+            self.judged += drifts[0].compared if drifts else 0
+        names, runs = self.stream.series, len(self._past.recent)
+        for name, good in self.settings.metrics.items():
+            if ending.complete and good != "off" and name not in names:
+                self.fail(f"the stage never gave {name!r}, named under `baseline`{did_you_mean(name, names)}")
+        if not self.judged:
+            self.learning = True
+            self.note = f"{runs} of {MIN_RUNS} runs so far" if runs < MIN_RUNS else "no series is in enough past runs"
+        elif ending.complete and (gone := self._vanished()):
+            self.note = f"past runs gave {show_names(gone)}, and this one does not"
+
+    def _vanished(self) -> list[str]:
+        leads = self._past.recent[-1].leads
+        kinds = (*_LOSSES, Kind.EVAL, Kind.GRAD_NORM, Kind.LR)
+        return [leads[kind.value] for kind in kinds if kind.value in leads and not self.stream.lead(kind)]
+
+    def _judge_end(self, series: Series, drifts: list[Drift]) -> None:
+        step, value = series.curve.steps[-1], series.curve.values[-1]
+        for drift in drifts:
+            # A lone value, such as a final score, is compared whatever step it came at.
+            at = drift.band.steps[0] if len(drift.band.steps) == 1 == len(series.curve.steps) else step
+            if departure := drift.add(at, value) or drift.close():
+                self._departed(series, drift, departure)
+        finals = [curve.values[-1] for curve in self._curves(self._past.recent, series)]
+        good = self._good(series)
+        unnamed = good == "both" and series.name not in self.settings.metrics
+        if self.settings.rule != "envelope" or unnamed or len(finals) < (1 if self._past.accepted else MIN_RUNS):
+            return
+        self.judged += 1
+        for worst, sign, word in ((max(finals), 1, "lower"), (min(finals), -1, "higher")):
+            limit = worst + sign * self.settings.allowance * (abs(worst) or max(map(abs, finals)))
+            if good in (word, "both") and sign * (value - limit) > 0:
+                self.fail(
+                    f"{series.name} ends at {show_number(value)} at step {step}; expected at "
+                    f"{'most' if sign > 0 else 'least'} {show_number(limit)}, which is the worst of the last "
+                    f"{len(finals)} runs with a {self.settings.allowance:.0%} allowance",
+                    step=step,
+                    series=series.name,
+                )
+
+    def chart(self) -> dict[str, dict[str, list[float]]]:
+        charts = {}
+        for name, (_, drifts) in self._watched.items():
+            for band in [drift.band for drift in drifts[:1]]:
+                kept = range(0, len(band.steps), len(band.steps) // 400 + 1)
+                edges = {
+                    edge: [band.centre[index] + sign * max(band.limit[index], band.floor[index]) for index in kept]
+                    for edge, sign in (("low", -1), ("high", 1))
+                }
+                if band.logarithmic:
+                    edges = {edge: [exp(min(value, 700)) for value in values] for edge, values in edges.items()}
+                charts[name] = {"steps": [float(band.steps[index]) for index in kept], **edges}
+        return charts

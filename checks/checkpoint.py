@@ -1,0 +1,71 @@
+"""The stage's final checkpoint is whole and sound, and a converted one equals its source."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from farm.checks.base import Check, Patterns, Settings, matches
+from farm.checks.context import Context, Ending
+from farm.events.artifacts import Checkpoint, Difference
+from farm.text import plural, show_names
+
+
+class CheckpointSettings(Settings):
+    source: str | None = None
+    """What a converted checkpoint must equal. By default that of the nearest earlier stage."""
+    tolerance: float = Field(0, ge=0)
+    """For converted values, beyond the rounding of their dtype, as a share of the tensor's size."""
+    ignore: Patterns = []
+    """Tensors that may be empty, non-finite, dropped or added, with `*` for any text."""
+
+
+def describe(difference: Difference, ignore: list[str]) -> str:
+    """What is wrong, or nothing."""
+    faults = [difference.problem] if difference.problem else []
+    for names, what in ((difference.missing, "lacks"), (difference.extra, "adds")):
+        if kept := [name for name in names if not matches(name, ignore)]:
+            faults.append(f"it {what} {show_names(kept)}")
+    unequal = [f"{name} {how}".strip() for name, how in difference.unequal.items() if not matches(name, ignore)]
+    return "; ".join([*faults, *filter(None, [show_names(unequal, 3)])])
+
+
+class CheckpointCheck(Check[CheckpointSettings]):
+    name = "checkpoint"
+    settings_model = CheckpointSettings
+    events = (Checkpoint, Difference)
+    kinds = ("train", "resume", "convert")
+    looks_for = "a checkpoint (name it with the stage's `checkpoint` key)"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        return context.stage.checkpoint is not None or context.stage.kind == "convert"
+
+    def on_event(self, event: Checkpoint | Difference) -> None:
+        step = self.stream.clock.step
+        if isinstance(event, Difference):
+            if event.of == "checkpoint" and (faults := describe(event, self.settings.ignore)):
+                self.fail(f"the checkpoint differs from its source, {event.against}: {faults}; expected the same")
+            elif event.of == "checkpoint":
+                self.note = f"{plural(event.compared, 'tensor')} equal their source"
+            return
+        self.judged += max(event.tensors, 1)
+        when = "" if step is None else f" after step {step}"
+        if event.problem:
+            self.fail(f"the checkpoint {event.path} {event.problem}{when}; expected a whole one", step=step)
+        for names, what in ((event.empty, "empty"), (event.non_finite, "non-finite")):
+            if kept := [name for name in names if not matches(name, self.settings.ignore)]:
+                hint = " (saved under ZeRO-3 or FSDP without gathering?)" if what == "empty" else ""
+                said = f"the checkpoint {event.path} has {plural(len(kept), f'{what} tensor')}{when}"
+                self.fail(f"{said}: {show_names(kept)}{hint}; expected none", step=step)
+        # Scripts that count from 0 save one less, and those that log micro-batches save their updates.
+        updates = self.stream.series.get("probe/backwards")
+        last = min(step or 0, updates.last_step if updates else step or 0)
+        if event.step is not None and self.stage.trains and 0 < event.step < last - 1:
+            self.fail(f"the checkpoint {event.path} is of step {event.step}; expected the last, {step}", step=step)
+
+    def finish(self, ending: Ending) -> None:
+        if ending.how == "bounded" and not self.judged:
+            self.learning = self.asked
+            self.note = "`exit_after` ended the stage before its final checkpoint; see farm.should_stop()"
+        elif ending.how == "finished" and not self.judged and self.stage.kind == "convert":
+            self.fail("the convert stage names no `checkpoint`, so nothing shows what it wrote")

@@ -1,0 +1,104 @@
+"""The gradient norm is neither stuck at zero nor exploding."""
+
+from __future__ import annotations
+
+from math import isfinite
+
+from pydantic import Field
+
+from farm.checks.base import Check, Settings
+from farm.checks.context import Context, Ending
+from farm.series.names import Kind
+from farm.series.stream import Listener, Series
+from farm.text import show_number
+
+_SETTLING_VALUES = 5
+_HIGH_IN_A_ROW = 5
+
+
+class GradNormSettings(Settings):
+    zeros: int | None = Field(None, ge=1)
+    """How many zeros in a row fail: 3 by default, and no number under `profile: rl`."""
+    growth: float = Field(50, gt=1)
+    """It explodes if it stays this many times above its usual level."""
+    max: float | None = Field(None, gt=0)
+    """No single value may exceed this."""
+
+
+class GradNorm(Check[GradNormSettings]):
+    name = "grad_norm"
+    settings_model = GradNormSettings
+    order = 30
+    looks_for = "a gradient norm"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        return context.stage.trains
+
+    def start(self) -> None:
+        self.zeros_allowed = self.settings.zeros or (None if self.stage.profile == "rl" else 3)
+
+    def follow(self, series: Series) -> Listener | None:
+        return _Norm(self, series).add if series.leads and series.kind is Kind.GRAD_NORM else None
+
+    def finish(self, ending: Ending) -> None:
+        series = self.stream.lead(Kind.GRAD_NORM)
+        never_moved = series is not None and series.curve.values and not any(series.curve.values)
+        if series and never_moved and ending.complete and self.zeros_allowed and not self.settings.zeros:
+            message = f"{series.name} is 0 at every step up to {series.last_step}; expected a norm above 0"
+            self.fail(message, step=series.last_step, series=series.name)
+
+
+class _Norm:
+    def __init__(self, check: GradNorm, series: Series) -> None:
+        self._check, self._series = check, series
+        self._step = -1
+        self._zeros = self._highs = self._since = self._count = 0
+        self._first_level = self._level = 0.0
+        self._last: tuple[int, float] | None = None
+
+    def add(self, step: int, value: float) -> None:
+        if step <= self._step or self._series.shadowed or not isfinite(value):
+            return
+        self._step = step
+        settings = self._check.settings
+        self._check.judged += 1
+        if value == 0:
+            self._on_zero(step)
+            return
+        self._zeros = 0
+        self._count += 1
+        if settings.max is not None and value > settings.max:
+            self._fail(f"is {show_number(value)} at step {step}; expected at most {settings.max:g}", step)
+        elif self._count <= _SETTLING_VALUES:
+            self._first_level = self._level = max(self._level, value)
+        elif value > settings.growth * self._level and value > settings.growth * self._first_level / 10:
+            self._on_high(step, value)
+            return
+        else:
+            self._highs = 0
+            # Slow to rise, so that a steady explosion outruns it.
+            self._level += 0.02 * (min(value, 2 * self._level) - self._level)
+        self._last = step, value
+
+    def _on_zero(self, step: int) -> None:
+        self._since = self._since if self._zeros else step
+        self._zeros += 1
+        if self._zeros != self._check.zeros_allowed or self._printed_too_coarsely():
+            return
+        before = f"it was {show_number(self._last[1])} at step {self._last[0]}" if self._last else "expected above 0"
+        self._fail(f"has been 0 since step {self._since}; {before}", step)
+
+    def _printed_too_coarsely(self) -> bool:
+        """A norm that sank to 0.001 and then to 0.000 has only left the log's last digit."""
+        return self._last is not None and not self._series.probe and self._last[1] in (1e-3, 1e-4, 1e-5, 1e-6)
+
+    def _on_high(self, step: int, value: float) -> None:
+        self._since = self._since if self._highs else step
+        self._highs += 1
+        if self._highs >= _HIGH_IN_A_ROW and self._last:
+            usual = f"its usual level was {self._level:.3g}"
+            self._fail(f"has exploded since step {self._since}: it is {value:.3g} at step {step}, and {usual}", step)
+
+    def _fail(self, what: str, step: int) -> None:
+        self._check.fail(f"{self._series.name} {what}", step=step, series=self._series.name)

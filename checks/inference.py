@@ -1,0 +1,108 @@
+"""Inference leaves outputs that are finite, vary, and match a reference or past runs."""
+
+from __future__ import annotations
+
+from math import sqrt
+from typing import Any
+
+from pydantic import Field
+
+from farm.checks.base import Check, Patterns, Settings, matches
+from farm.checks.checkpoint import describe
+from farm.checks.context import MIN_RUNS, Context, Ending
+from farm.events.artifacts import Difference, Output
+from farm.text import show_names
+
+# Weights trained on another night or machine differ more than two reads of the same weights.
+_DRIFT = 0.02
+
+
+class InferenceSettings(Settings):
+    matches: Patterns = []
+    """A reference file for each of the stage's `outputs`. With none, past runs are the reference."""
+    tolerance: float = Field(1e-3, ge=0)
+    """As a share of the value, or of the array's typical size."""
+    repeat: bool = False
+    """Run the command again, and expect the same outputs."""
+    constant: bool = False
+    """Allow outputs that are all alike."""
+    baseline: bool = True
+    ignore: Patterns = []
+    """Fields that may differ, such as timings, with `*` for any text."""
+
+
+class Inference(Check[InferenceSettings]):
+    name = "inference"
+    settings_model = InferenceSettings
+    events = (Output, Difference)
+    kinds = ("infer",)
+    looks_for = "an output (name them with the stage's `outputs` key)"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        return context.stage.kind == "infer" or bool(context.stage.outputs)
+
+    def start(self) -> None:
+        self._outputs: dict[str, Output] = {}
+
+    def on_event(self, event: Output | Difference) -> None:
+        if isinstance(event, Difference):
+            if event.of != "checkpoint" and (faults := describe(event, self.settings.ignore)):
+                what = "a second run's (is dropout or sampling on?)" if event.of == "repeat" else event.against
+                self.fail(f"the output differs from {what}: {faults}; expected within {self.settings.tolerance:g}")
+            return
+        self.judged += max(event.values, 1)
+        self._outputs[event.name] = event
+        if event.problem:
+            self.fail(f"the output {event.problem}; expected {event.name} to hold the stage's results")
+        if names := [name for name in event.non_finite if not matches(name, self.settings.ignore)]:
+            self.fail(f"{event.name} has NaN or infinite values in {show_names(names)}; expected finite ones")
+        if event.constant and not self.settings.constant:
+            self.fail(f"{event.name} is constant: {event.constant}; expected outputs that depend on their inputs")
+
+    def finish(self, ending: Ending) -> None:
+        if not ending.complete or self.settings.matches or not self.settings.baseline:
+            return
+        past = self.context.baseline
+        for name, output in self._outputs.items():
+            recent, earlier = (
+                [fact for trace in traces if (fact := trace.facts.get(self.name, {}).get(name))]
+                for traces in (past.recent, past.earlier)
+            )
+            noise = recent if len(recent) >= MIN_RUNS else earlier
+            if recent and len(noise) >= MIN_RUNS:
+                self._compare(output, recent[-1], noise)
+            else:
+                self.learning = True
+                self.note = f"no reference, and {len(recent)} of {MIN_RUNS} past runs to compare with"
+
+    def _compare(self, output: Output, last: dict[str, Any], past: list[dict[str, Any]]) -> None:
+        if len({fact["text"] for fact in past}) == 1 and output.text_digest != last["text"]:
+            self.fail(f"the text in {output.name} differs from that of past runs, which all gave the same")
+        for key, expected in last["samples"].items():
+            shapes = [fact["shapes"].get(key) for fact in past]
+            if matches(key, self.settings.ignore) or shapes.count(shapes[0]) < len(shapes):
+                continue
+            if output.shapes.get(key) != last["shapes"][key]:
+                now = f"has shape {output.shapes[key]}" if key in output.shapes else "is gone"
+                self.fail(f"{key} in {output.name} {now}; past runs had shape {last['shapes'][key]}")
+                return
+            samples = [fact["samples"].get(key, []) for fact in past]
+            usual = max(map(_distance, samples, samples[1:]))
+            # A few values say little about their own spread.
+            allowed = max((3 if len(expected) > 8 else 20) * usual, _DRIFT, self.settings.tolerance)
+            if (distance := _distance(output.samples[key], expected)) > allowed:
+                said = f"{key} in {output.name} is {distance:.1%} away from the last good run's"
+                self.fail(f"{said}; expected at most {allowed:.1%}")
+
+    def remember(self) -> Any:
+        facts = {
+            name: {"samples": output.samples, "shapes": output.shapes, "text": output.text_digest}
+            for name, output in self._outputs.items()
+        }
+        return facts or None
+
+
+def _distance(values: list[float], expected: list[float]) -> float:
+    gap = sum((a - b) * (a - b) for a, b in zip(values, expected, strict=False))
+    return sqrt(gap / (sum(value * value for value in expected) or 1e-12))

@@ -1,0 +1,106 @@
+"""Memory does not keep growing after warm-up, and its peak is near that of past runs."""
+
+from __future__ import annotations
+
+from collections import deque
+from math import inf
+from typing import Any
+
+from pydantic import ByteSize, Field
+
+from farm.checks.base import Check, Settings
+from farm.checks.context import MIN_RUNS, Context
+from farm.series.stream import Listener, Series
+from farm.text import show_bytes
+
+_NAMES = {"probe/host_memory": "host memory", "probe/gpu_memory": "GPU memory"}
+_WARM_UP = 3
+_WINDOWS = 9
+_MIB = 1 << 20
+
+
+class MemorySettings(Settings):
+    growth: ByteSize = ByteSize(64 * _MIB)
+    """Steady growth fails once it exceeds this, and a twentieth of the memory in use."""
+    peak: float = Field(1.25, gt=1)
+    """The peak may be this many times the highest of past runs."""
+
+
+class Memory(Check[MemorySettings]):
+    name = "memory"
+    settings_model = MemorySettings
+    order = 45
+    looks_for = "memory readings, which need the probe"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        return context.stage.trains
+
+    def start(self) -> None:
+        self._usages: dict[str, _Usage] = {}
+
+    def follow(self, series: Series) -> Listener | None:
+        if series.name not in _NAMES:
+            return None
+        past = self.context.baseline
+        peaks = [peak for trace in past.recent if (peak := trace.facts.get(self.name, {}).get(series.name))]
+        known = len(peaks) >= (1 if past.accepted else MIN_RUNS)
+        self._usages[series.name] = _Usage(self, series.name, max(peaks) if known else inf)
+        return self._usages[series.name].add
+
+    def remember(self) -> Any:
+        return {name: usage.peak for name, usage in self._usages.items()} or None
+
+
+class _Usage:
+    """A leak lifts the lowest reading of window after window. Windows of every length are watched."""
+
+    def __init__(self, check: Memory, name: str, usual_peak: float) -> None:
+        self._check, self._name, self._usual_peak = check, name, usual_peak
+        self.peak = 0.0
+        self._seen = 0
+        self._pending: list[tuple[int, float] | None] = []
+        self._floors: list[deque[tuple[int, float]]] = []
+
+    def add(self, step: int, value: float) -> None:
+        self._seen += 1
+        self._check.judged += 1
+        if value > self.peak:
+            self.peak = value
+            if value > self._check.settings.peak * self._usual_peak and value > self._usual_peak + 64 * _MIB:
+                usual = f"the highest in past runs is {show_bytes(self._usual_peak)}"
+                self._fail(f"reaches {show_bytes(value)} at step {step}; {usual}", step)
+        if self._seen > _WARM_UP:
+            self._add_floor(0, step, value)
+
+    def _add_floor(self, level: int, step: int, value: float) -> None:
+        if level == len(self._pending):
+            self._pending.append(None)
+            self._floors.append(deque(maxlen=_WINDOWS))
+        first = self._pending[level]
+        self._pending[level] = None if first else (step, value)
+        if first is None:
+            return
+        floors = self._floors[level]
+        floors.append((step, min(first[1], value)))
+        grown = floors[-1][1] - floors[0][1]
+        if len(floors) == _WINDOWS and grown > self._check.settings.growth and grown > floors[0][1] / 20:
+            self._judge(floors, grown)
+        self._add_floor(level + 1, *floors[-1])
+
+    def _judge(self, floors: deque[tuple[int, float]], grown: float) -> None:
+        values = [value for _, value in floors][::2]
+        rises = [later - earlier for earlier, later in zip(values, values[1:], strict=False)]
+        # A cache that fills slows down, and an allocator grows in a jump or two.
+        steady = min(rises) > grown / 10 and sum(rises[2:]) > 0.7 * sum(rises[:2])
+        # What a run has always grown to is not a leak.
+        if steady and not (self._usual_peak < inf and self.peak <= self._usual_peak):
+            (since, start), (step, end) = floors[0], floors[-1]
+            self._fail(
+                f"grows by {show_bytes(grown / max(step - since, 1))} a step, from {show_bytes(start)} at step {since} "
+                f"to {show_bytes(end)} at step {step}; expected it to level off after warm-up",
+                step,
+            )
+
+    def _fail(self, what: str, step: int) -> None:
+        self._check.fail(f"{_NAMES[self._name]} {what}", step=step, series=self._name)

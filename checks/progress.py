@@ -1,0 +1,134 @@
+"""The stage reaches its last step, never stalls, and gives the values that it should."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from farm.checks.base import Check, Settings
+from farm.checks.context import DEFAULT_STALL, DEFAULT_STARTUP, Context, Ending
+from farm.errors import did_you_mean
+from farm.events import Tick, Unreadable
+from farm.series.names import Kind
+from farm.series.stream import Listener, Series
+from farm.text import plural, show_duration
+
+
+def _by_name(written: Any) -> Any:
+    return written if isinstance(written, dict) else {"": written}
+
+
+class ProgressSettings(Settings):
+    values: Annotated[
+        dict[str, Annotated[int, Field(ge=1)]],
+        BeforeValidator(_by_name, json_schema_input_type=int | dict[str, int]),
+    ] = {}
+    """How many values the loss must have; or a count for each metric named."""
+
+
+class _Count:
+    """Ranks on one pipe repeat each other, so a step's values count once, or once for each that differs."""
+
+    def __init__(self) -> None:
+        self.steps = self.different = 0
+        self._step = -1
+        self._values: set[float] = set()
+
+    def add(self, step: int, value: float) -> None:
+        if step > self._step:
+            self._step, self._values = step, set()
+            self.steps += 1
+        if step == self._step and value not in self._values and len(self._values) < 4096:
+            self._values.add(value)
+            self.different += 1
+
+
+class Progress(Check[ProgressSettings]):
+    name = "progress"
+    settings_model = ProgressSettings
+    events = (Tick, Unreadable)
+    order = 20
+    looks_for = "a step"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        stage = context.stage
+        return stage.trains or any(each is not None for each in (stage.steps, stage.stall, stage.startup))
+
+    def start(self) -> None:
+        self._counts: dict[str, _Count] = {}
+
+    def follow(self, series: Series) -> Listener | None:
+        if series.name in self.settings.values or ("" in self.settings.values and series.kind is Kind.LOSS):
+            self._counts[series.name] = _Count()
+            return self._counts[series.name].add
+        return None
+
+    def on_event(self, event: Tick | Unreadable) -> None:
+        clock, stage = self.stream.clock, self.stage
+        if isinstance(event, Unreadable):
+            self.fail(event.message, step=clock.step)
+            return
+        now = event.time or 0
+        stall = stage.stall or (DEFAULT_STALL if stage.trains else None)
+        startup = stage.startup or (DEFAULT_STARTUP if stage.trains or stage.steps else None)
+        if clock.moved_at is not None:
+            waited = now - clock.moved_at
+            if stage.steps is not None and (clock.step or 0) >= stage.steps and stall:
+                # Saving and evaluating after the last step may take as long as starting did.
+                stall = max(stall, stage.startup or 0) if stage.stall else DEFAULT_STARTUP
+                waited = min(waited, event.quiet or waited)
+            if stall and waited > stall:
+                self._stalled(f"no step for {show_duration(waited)} after step {clock.step}", "stall", stall)
+        elif startup and now > startup:
+            self._stalled(f"no first step after {show_duration(now)}", "startup", startup)
+        elif stall and not stage.trains and not stage.steps and event.quiet > stall:
+            self._stalled(f"no output for {show_duration(event.quiet)}", "stall", stall)
+
+    def _stalled(self, what: str, key: str, limit: float) -> None:
+        self.fail(f"stalled: {what}; `{key}` allows {show_duration(limit)}", step=self.stream.clock.step, stall=True)
+
+    def finish(self, ending: Ending) -> None:
+        clock, steps = self.stream.clock, self.stage.steps
+        self.judged = max(clock.steps_run, clock.step is not None, not self.stage.trains and steps is None)
+        if ending.how == "finished" and steps is not None and (clock.step is None or clock.step < steps):
+            reached = "without a single step" if clock.step is None else f"at step {clock.step}"
+            self.fail(f"the stage ended {reached}; expected it to reach step {steps}{self._hint()}", step=clock.step)
+        if ending.how == "finished":
+            self._count_values()
+        if ending.complete and (loss := self.stream.lead(Kind.LOSS)):
+            self._follow_loss(loss)
+
+    def _hint(self) -> str:
+        clock, loss = self.stream.clock, self.stream.lead(Kind.LOSS)
+        if clock.basis == "counted":
+            return " (its lines have no step numbers, so they were counted)"
+        if loss and loss.first_step == 0 and clock.step == (self.stage.steps or 0) - 1:
+            return f" (it counts from 0; if that is meant, write `steps: {clock.step}`)"
+        return ""
+
+    def _count_values(self) -> None:
+        for name, expected in self.settings.values.items():
+            series = self.stream.series.get(name) if name else self.stream.lead(Kind.LOSS)
+            count = self._counts.get(series.name if series else "", _Count())
+            if series is None or expected not in (series.count, count.steps, count.different):
+                advice = "" if series else did_you_mean(name, self.stream.series)
+                said = f"{series.name if series else name or 'the loss'} has {plural(count.different, 'value')}"
+                self.fail(f"{said}; expected {expected}{advice}", step=self.stream.clock.step)
+
+    def _follow_loss(self, loss: Series) -> None:
+        steps, clock = loss.curve.steps, self.stream.clock
+        if len(steps) == 1 and loss.count >= 5 and loss.last_step < loss.first_step:
+            message = f"the steps run backwards, from {loss.first_step} to {loss.last_step}; expected them to rise"
+            self.fail(message, step=loss.last_step, series=loss.name)
+        if len(steps) < 3 or loss.counted or loss.probe or clock.basis != "script":
+            return
+        interval = max(later - earlier for earlier, later in zip(steps, steps[1:], strict=False))
+        for other in (self.stream.lead(Kind.GRAD_NORM), self.stream.lead(Kind.LR)):
+            if other and not other.probe and other.giver == loss.giver and other.last_step - steps[-1] > 3 * interval:
+                message = (
+                    f"{loss.name} vanishes after step {steps[-1]}, while {other.name} goes on to step "
+                    f"{other.last_step}; expected a loss to the end (some trainers leave out one that is NaN)"
+                )
+                self.fail(message, step=steps[-1] + interval, series=loss.name)

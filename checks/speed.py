@@ -1,0 +1,152 @@
+"""Steady step time is no worse than in past runs, once the node's other work is allowed for."""
+
+from __future__ import annotations
+
+from collections import deque
+from math import exp, isfinite, log
+from statistics import median, stdev
+from typing import Any
+
+from pydantic import Field
+
+from farm.checks.base import Check, Settings
+from farm.checks.context import MIN_RUNS, Context, Ending
+from farm.events import Metrics, Tick
+from farm.series.names import Kind
+from farm.series.stream import Listener, Series
+
+_WARM_UP = 3
+_MIN_STEPS = 5
+_BLOCK_STEPS, _BLOCK_SECONDS = 10, 3.0
+_MAX_KEPT = 512
+# Below these, a difference is the clock's and the pipe's.
+_LEAST_PER_STEP, _LEAST_IN_ALL = 0.002, 0.25
+# Neighbours also slow a job through shared caches and cores, which no wait time shows.
+_CROWDING = 0.35
+
+
+class SpeedSettings(Settings):
+    slowdown: float = Field(1.4, gt=1)
+    """The least factor that fails. Noisy history raises it."""
+
+
+class _Pace:
+    """Medians leave out warm-up, evaluation and saves."""
+
+    def __init__(self) -> None:
+        self.seen = 0
+        self.block: list[float] = []
+        self.kept: deque[float] = deque(maxlen=_MAX_KEPT)
+        self.slowest = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.seen += 1
+        if self.seen > _WARM_UP and len(self.block) < _MAX_KEPT:
+            self.block.append(seconds)
+
+
+class Speed(Check[SpeedSettings]):
+    name = "speed"
+    settings_model = SpeedSettings
+    events = (Metrics, Tick)
+    order = 65
+    looks_for = f"the times of {_WARM_UP + _MIN_STEPS} steps"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        return context.stage.trains
+
+    def start(self) -> None:
+        self._paces = {"probe": _Pace(), "clock": _Pace(), "logged": _Pace()}
+        self._step: int | None = None
+        self._time = self._block_began = 0.0
+        self._loads: list[Tick] = []
+        self._crowding: deque[float] = deque(maxlen=_MAX_KEPT)
+        self._live = False
+
+    def follow(self, series: Series) -> Listener | None:
+        if series.kind is not Kind.STEP_TIME or not series.leads:
+            return None
+        pace = self._paces["probe" if series.probe else "logged"]
+        return lambda step, value: pace.add(value) if isfinite(value) and value > 0 else None
+
+    def on_event(self, event: Metrics | Tick) -> None:
+        if event.time is None:
+            return
+        clock = self.stream.clock
+        if type(event) is Tick:
+            self._on_tick(event, event.time)
+        elif clock.step != self._step and clock.step is not None:
+            self._live = True
+            if self._step is not None and clock.step > self._step:
+                self._paces["clock"].add((event.time - self._time) / (clock.step - self._step))
+            self._step, self._time = clock.step, event.time
+
+    def _source(self) -> str:
+        return "probe" if self._paces["probe"].seen else "clock" if self._live else "logged"
+
+    def _on_tick(self, tick: Tick, now: float) -> None:
+        pace = self._paces[self._source()]
+        self._loads = [*self._loads[-63:], tick]
+        if not pace.block:
+            self._block_began, self._loads = now, [tick]
+        elif len(pace.block) >= _BLOCK_STEPS and now - self._block_began >= _BLOCK_SECONDS:
+            steps, seconds = len(pace.block), self._close_block(pace)
+            pace.slowest = max(pace.slowest, seconds)
+            self._judge(seconds, "slowest", steps, self._crowding[-1])
+            self._block_began, self._loads = now, [tick]
+
+    def _close_block(self, pace: _Pace) -> float:
+        busy = [tick for tick in self._loads if tick.cores]
+        crowding = sum(min(tick.others / tick.cores * 2, 1) for tick in busy) / len(busy) if busy else 0.0
+        # Waiting for a core is the neighbours' doing only as far as they are there.
+        lost = [min(tick.waiting, 4 * tick.others) / max(tick.used + tick.waiting, 1) for tick in busy]
+        own = 1 - min(sum(lost) / len(lost), 0.95) if lost else 1.0
+        times = [seconds * own for seconds in pace.block]
+        pace.block = []
+        pace.kept.extend(times[:: len(times) // 32 + 1])
+        self._crowding.append(crowding)
+        return median(times)
+
+    def _history(self, key: str) -> tuple[list[float], list[float]]:
+        """The runs that set the level, and those that show the noise."""
+        past = self.context.baseline
+        recent, earlier = (
+            [fact[key] for trace in traces if (fact := trace.facts.get(self.name)) and fact["source"] == self._source()]
+            for traces in (past.recent, past.earlier)
+        )
+        return recent, recent if len(recent) >= MIN_RUNS else earlier
+
+    def _judge(self, seconds: float, key: str, steps: int, crowding: float) -> None:
+        level, noise = self._history(key)
+        if not level or len(noise) < MIN_RUNS:
+            return
+        self.judged += steps
+        usual = median(level)
+        factor = max(self.settings.slowdown, exp(3 * stdev(map(log, noise)))) * (1 + _CROWDING * crowding)
+        excess = seconds - usual
+        noticeable = self._source() == "logged" or (excess > _LEAST_PER_STEP and excess * steps > _LEAST_IN_ALL)
+        if seconds > factor * usual and noticeable:
+            unit, step = "" if self._source() == "logged" else " s", self.stream.clock.step
+            self.fail(
+                f"a step takes {seconds:.3g}{unit} by step {step}, {seconds / usual:.2f} times the usual "
+                f"{usual:.3g}{unit}; expected at most {factor:.2f} times",
+                step=step,
+            )
+
+    def finish(self, ending: Ending) -> None:
+        pace = self._paces[self._source()]
+        if pace.block:
+            self._close_block(pace)
+        if pace.seen < _WARM_UP + _MIN_STEPS or not pace.kept:
+            return
+        if ending.complete:
+            self._judge(median(pace.kept), "steady", pace.seen - _WARM_UP, median(self._crowding or [0]))
+        self.learning = not self.judged and ending.complete
+
+    def remember(self) -> Any:
+        pace = self._paces[self._source()]
+        if pace.seen < _WARM_UP + _MIN_STEPS or not pace.kept:
+            return None
+        steady = max(median(pace.kept), 1e-9)
+        return {"source": self._source(), "steady": steady, "slowest": max(pace.slowest, steady)}

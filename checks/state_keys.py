@@ -1,0 +1,109 @@
+"""Every state-dict load is whole, bar the keys that the stage expects to differ."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from farm.checks.base import Check, Patterns, Settings, matches
+from farm.checks.context import Context, Ending
+from farm.events import Load, Metrics
+from farm.text import plural, show_names
+
+
+class StateKeysSettings(Settings):
+    missing: Patterns = []
+    """Keys that a load may lack, with `*` for any text. Each pattern must match in at least one load."""
+    unexpected: Patterns = []
+    """Keys that a file may have and the model not."""
+
+
+class StateKeys(Check[StateKeysSettings]):
+    name = "state_keys"
+    settings_model = StateKeysSettings
+    events = (Load, Metrics)
+    kinds = ("train", "resume", "infer")
+    order = 5
+    looks_for = "the result of a state-dict load"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        return context.stage.kind in cls.kinds
+
+    def start(self) -> None:
+        self._unmatched = list(self.settings.missing)
+        self._tied: set[str] = set()
+        self._probed: set[str] = set()
+        self._open: dict[tuple[str, int | None], Load] = {}
+
+    def on_event(self, event: Load | Metrics) -> None:
+        if type(event) is Metrics:
+            if self._open and event.step:
+                self._settle()
+        elif isinstance(event, Load):
+            self._on_load(event)
+
+    def _on_load(self, load: Load) -> None:
+        self.judged += 1
+        if load.source == "probe":
+            self._tied.update(load.tied)
+            self._probed.update(load.missing, load.unexpected)
+        earlier = self._open.pop((load.source, load.rank), None)
+        if earlier and not load.continues:
+            self._judge(earlier)
+        # A further shard may bring the keys that are missing so far.
+        if load.source == "probe" and load.missing and not (load.unexpected or load.mismatched or load.whole):
+            self._open[load.source, load.rank] = load
+        else:
+            self._judge(load)
+
+    def _settle(self) -> None:
+        while self._open:
+            self._judge(self._open.popitem()[1])
+
+    def _judge(self, load: Load) -> None:
+        self._unmatched = [each for each in self._unmatched if not any(matches(key, [each]) for key in load.missing)]
+        missing = [key for key in load.missing if key not in self._tied and not matches(key, self.settings.missing)]
+        unexpected = [key for key in load.unexpected if not matches(key, self.settings.unexpected)]
+        faults = [f"nothing was loaded ({load.failure})"] if load.failure else []
+        if prefix := (missing or unexpected) and _prefix_mismatch(load.missing, load.unexpected):
+            faults.append(prefix)
+        for keys, what in ((load.mismatched, "mismatched"), (missing, "missing"), (unexpected, "unexpected")):
+            if keys:
+                faults.append(f"{plural(len(keys), f'{what} key')}: {show_names(keys)}")
+        for hidden, listed, patterns, what in (
+            (load.unlisted_missing, load.missing, self.settings.missing, "missing"),
+            (load.unlisted_unexpected, load.unexpected, self.settings.unexpected, "unexpected"),
+        ):
+            if hidden and not patterns:
+                faults.append(f"{hidden} more {what} that the log does not name")
+            elif hidden and not (listed and self._probed.issuperset(listed)):
+                self.note = f"{hidden} {what} keys are not named in the log, and could not be held to the patterns"
+        if faults:
+            step = self.stream.clock.step
+            when = "before the first step" if step is None else f"at step {step}"
+            self.fail(
+                f"loading {load.what or 'a state dict'} {when}: {'; '.join(faults)}; expected every key to match "
+                "(allow some with `state_keys: {missing: [...], unexpected: [...]}`)",
+                step=step,
+                detail="\n".join([*load.mismatched, *missing, *unexpected][:500] if len(missing) > 5 else ()),
+            )
+
+    def finish(self, ending: Ending) -> None:
+        self._settle()
+        if ending.complete and self.judged and self._unmatched:
+            self.fail(f"no load had a missing key like {show_names(map(repr, self._unmatched))}; expected at least one")
+
+
+def _prefix_mismatch(missing: Sequence[str], unexpected: Sequence[str]) -> str | None:
+    for longer, shorter, side in ((unexpected, set(missing), "file"), (missing, set(unexpected), "model")):
+        prefixes = Counter(
+            key[: index + 1]
+            for key in longer
+            for index, character in enumerate(key)
+            if character == "." and key[index + 1 :] in shorter
+        )
+        for prefix, count in prefixes.most_common(1):
+            if 2 * count >= len(longer):
+                return f"a prefix mismatch: the {side}'s keys begin with {prefix!r}"
+    return None

@@ -1,0 +1,125 @@
+"""Every trainable parameter gets gradients and moves, and the model is the one that past runs trained."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pydantic import Field
+
+from farm.checks.base import Check, Patterns, Settings, matches
+from farm.checks.context import Context, Ending
+from farm.events.probe import Parameters, Unstepped
+from farm.text import plural, show_names
+
+_ROUTED = re.compile(r"expert|moe|router", re.IGNORECASE)
+_UPDATES_FOR_ROUTED, _UPDATES_AT_THE_END = 50, 3
+
+
+class WeightsSettings(Settings):
+    ignore: Patterns = []
+    """Parameters that are idle on purpose, with `*` for any text."""
+    patience: int = Field(6, ge=1)
+    """How many updates a parameter may go without its first gradient."""
+
+
+class Weights(Check[WeightsSettings]):
+    name = "weights"
+    settings_model = WeightsSettings
+    events = (Parameters, Unstepped)
+    order = 35
+    looks_for = "an optimizer step that the probe could see"
+
+    @classmethod
+    def on_by_default(cls, context: Context) -> bool:
+        return context.stage.trains
+
+    def start(self) -> None:
+        self._latest: dict[int, Parameters] = {}
+        self._model: dict[str, Any] | None = None
+        self._unstepped: Unstepped | None = None
+
+    def on_event(self, event: Parameters | Unstepped) -> None:
+        self.judged += 1
+        if isinstance(event, Unstepped):
+            self._unstepped = event
+            if event.cleared >= (3 if not event.update else 20):
+                self._fail_unstepped(event)
+            return
+        self._latest[event.rank or 0] = event
+        if not event.rank and self._model is None and event.learning_updates:
+            self._model = {"trainable": event.trainable, "dtypes": event.dtypes}
+            self._compare_model(event)
+        self._judge(event, at_the_end=False)
+
+    def _fail_unstepped(self, event: Unstepped) -> None:
+        since = f"has not stepped since step {self._step(event.update)}" if event.update else "never steps"
+        message = f"the optimizer {since}: {event.backwards} backward passes, and no update from them; expected one"
+        self.fail(message, step=self.stream.clock.step)
+
+    def _step(self, update: int) -> int:
+        return (self.stage.from_step or 0) + update
+
+    def _compare_model(self, event: Parameters) -> None:
+        past = next((t.facts[self.name] for t in reversed(self.context.baseline.recent) if self.name in t.facts), None)
+        if past is None:
+            return
+        step = self._step(event.update)
+        if past["trainable"] != event.trainable:
+            counts = f"{event.trainable:,} trainable values at step {step}; its baseline has {past['trainable']:,}"
+            self.fail(f"the model has {counts}", step=step)
+        for what, dtypes in event.dtypes.items():
+            if (usual := past["dtypes"].get(what)) and dtypes and usual != dtypes:
+                said = f"the dtype of the {what} is {' and '.join(dtypes)} at step {step}"
+                self.fail(f"{said}; in the baseline it is {' and '.join(usual)}", step=step)
+
+    def _judge(self, event: Parameters, at_the_end: bool) -> None:
+        ranks = list(self._latest.values()) if event.sharded else [event]
+        if event.sharded and len(ranks) < event.world:
+            return
+        updates = min(rank.learning_updates for rank in ranks)
+
+        def everywhere(names_of: Callable[[Parameters], Iterable[str]]) -> list[str]:
+            common = set.intersection(*(set(names_of(rank)) for rank in ranks))
+            return [name for name in names_of(event) if name in common and not matches(name, self.settings.ignore)]
+
+        idle = everywhere(lambda rank: rank.no_gradient)
+        if not (at_the_end and updates >= _UPDATES_FOR_ROUTED):
+            conditional = any(rank.conditional for rank in ranks)
+            idle = [name for name in idle if not conditional and not _ROUTED.search(name)]
+        settled = min(rank.settled_for for rank in ranks)
+        if self.stage.profile == "rl" and settled >= updates:
+            # Rewards have tied at every step so far.
+            idle = []
+        if updates >= (_UPDATES_AT_THE_END if at_the_end else self.settings.patience) and settled >= 2:
+            self._fail_for(idle, f"had no gradient in {updates} updates", event)
+        if updates >= 2:
+            self._fail_for(everywhere(lambda rank: rank.no_optimizer), "never moved: no optimizer holds them", event)
+        anywhere = {name for rank in ranks for name in rank.unmoved}
+        still = everywhere(lambda rank: [*rank.unmoved, *rank.stuck, *rank.no_gradient])
+        unmoved = [name for name in still if name in anywhere]
+        self._fail_for(unmoved, f"never moved in {updates} updates, with gradients and a learning rate above 0", event)
+        if at_the_end and updates >= 10 and (stuck := everywhere(lambda rank: rank.stuck)):
+            self._fail_for(stuck, f"never moved in {updates} updates: {event.stuck[stuck[0]]}", event)
+
+    def _fail_for(self, names: list[str], what: str, event: Parameters) -> None:
+        if names:
+            step = self._step(event.update)
+            self.fail(
+                f"by step {step}, {plural(len(names), 'trainable parameter')} {what}: {show_names(names)}; expected "
+                "each to train (if that is meant, freeze them or list them under `weights: {ignore: [...]}`)",
+                step=step,
+                detail="\n".join(names[:500]) if len(names) > 5 else "",
+            )
+
+    def finish(self, ending: Ending) -> None:
+        if not ending.complete:
+            return
+        if self._unstepped and not self._latest:
+            self._fail_unstepped(self._unstepped)
+        for event in self._latest.values():
+            self._judge(event, at_the_end=True)
+
+    def remember(self) -> Any:
+        return self._model
