@@ -110,7 +110,7 @@ class BaselineCheck(Check[BaselineSettings]):
         elif series.kind is Kind.LR:
             leeway = Leeway(tolerance or 0.005, 1e-6, last_digit=False)
         else:
-            leeway = Leeway(tolerance or (0.0012 if series.kind in _LOSSES else 0.004), 2e-4)
+            leeway = Leeway(tolerance or (0.0018 if series.kind in _LOSSES else 0.004), 2e-4)
         too_good = Side(slack=1.2, share=0.02) if series.kind in _LOSSES else None
         above, below = None if good == "higher" else Side(), too_good if good == "lower" else Side()
         recent, anchor = self._curves(past.recent, series), self._curves(past.anchor, series)

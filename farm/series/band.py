@@ -12,7 +12,7 @@ from farm.checks.context import MIN_RUNS
 from farm.series.curve import Curve
 from farm.series.precision import Precision
 
-WINDOWS = (1, 4, 16, 64, 256)
+WINDOWS = (1, 4, 8, 16, 64, 256)
 DENSE = 50
 """From this many points on, a series is dense."""
 

@@ -11,6 +11,8 @@ from farm.series.band import DENSE, Band
 
 # One wild value may add no more than this many limits to a window's mean.
 _CAP = 1.5
+# In a sparse series, each value of a window must be this far towards the bar.
+_EACH = 0.6
 _LASTING_SPIKE = 8
 
 
@@ -118,7 +120,9 @@ class Drift:
             earlier = totals[-1 - window]
             mean = sign * (score - earlier[0]) / window
             bar = max(shrink[index] * limit / unit, (floors - earlier[1]) / window)
-            if mean > side.slack * bar and sign * (shares - earlier[2]) / window > side.share:
+            if mean <= side.slack * bar or sign * (shares - earlier[2]) / window <= side.share:
+                continue
+            if self._dense or min(sign * (totals[-i][0] - totals[-i - 1][0]) for i in range(1, window + 1)) > _EACH * bar:
                 return self._departure(step, value, expected, max(side.slack * bar * unit, side.share * size), window)
         return None
 
