@@ -1,0 +1,1 @@
+"""Past runs, and the baselines that they make."""

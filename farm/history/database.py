@@ -1,0 +1,87 @@
+"""Opens the store, SQLite or PostgreSQL, and brings it to this release's schema."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, create_engine, inspect, make_url, text
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+
+from farm.errors import FarmError, InputError
+from farm.folders import farm_home
+from farm.history.tables import REVISION
+
+_MIGRATION_LOCK = 0x6661726D
+
+
+def history_url(where: str | None) -> URL:
+    where = where or os.environ.get("FARM_HISTORY") or str(farm_home() / "history.db")
+    if "://" not in where:
+        return URL.create("sqlite", database=str(Path(where).expanduser().absolute()))
+    try:
+        url = make_url(where)
+    except (ArgumentError, ValueError):
+        raise InputError("the history's URL is malformed; expected postgresql://USER:PASSWORD@HOST/NAME") from None
+    if url.get_backend_name() not in ("sqlite", "postgres", "postgresql"):
+        raise InputError(f"history is kept in SQLite or PostgreSQL, not {url.get_backend_name()}")
+    return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
+
+
+class Database:
+    def __init__(self, where: str | None, create: bool) -> None:
+        url = history_url(where)
+        self._sqlite = url.get_backend_name() == "sqlite"
+        self.name = str(url.database) if self._sqlite else url.set(query={}).render_as_string(hide_password=True)
+        if self._sqlite and not create and not Path(self.name).exists():
+            raise InputError(f"there is no history at {self.name} yet; `farm run` makes it")
+        if self._sqlite:
+            Path(self.name).parent.mkdir(parents=True, exist_ok=True)
+        arguments = {"timeout": 60, "isolation_level": None} if self._sqlite else {"connect_timeout": 10}
+        try:
+            self._engine = create_engine(url, connect_args=arguments, pool_pre_ping=not self._sqlite)
+        except ImportError:
+            raise InputError("PostgreSQL history needs its driver: pip install 'regression-farm[postgres]'") from None
+        with self.transaction(write=False) as connection:
+            current = self._revision(connection)
+        if current != REVISION:
+            self._migrate()
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def transaction(self, write: bool) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                if self._sqlite:
+                    # Writers queue for the lock at once; one that upgraded a read lock would fail instead.
+                    connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield connection
+        except SQLAlchemyError as error:
+            cause = str(getattr(error, "orig", None) or error).splitlines()[0]
+            raise FarmError(f"cannot {'write' if write else 'read'} the history at {self.name}: {cause}") from None
+
+    def _revision(self, connection: Connection) -> str | None:
+        if not inspect(connection).has_table("farm_version"):
+            return None
+        revision: str | None = connection.scalar(text("SELECT version_num FROM farm_version"))
+        if revision is not None and not (revision.isdecimal() and int(revision) <= int(REVISION)):
+            raise InputError(
+                f"the history at {self.name} has schema {revision}, from a newer farm (this one knows {REVISION}); "
+                "it was left untouched, so upgrade the farm"
+            )
+        return revision
+
+    def _migrate(self) -> None:
+        from alembic import command
+        from alembic.config import Config
+
+        with self.transaction(write=True) as connection:
+            if not self._sqlite:
+                connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+            command.upgrade(config, REVISION)

@@ -1,0 +1,115 @@
+"""What the store takes and gives, as plain data."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+
+from pydantic_core import from_json, to_json
+
+from farm.checks.context import Baseline, Trace
+from farm.plan import JobPlan, StagePlan
+from farm.series.curve import Curve
+
+_KEY_PARTS = {"hardware": "the hardware", "run": "the command", "processes": "the process count", "gpus": "the GPU count"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageKey:
+    """What a baseline belongs to."""
+
+    suite: str
+    job: str
+    stage: str
+    hardware: str
+    run: str
+    processes: int
+    gpus: float
+
+    @classmethod
+    def of(cls, suite: str, job: JobPlan, stage: StagePlan, hardware: str) -> StageKey:
+        nodes = stage.resources.nodes
+        return cls(
+            suite=suite,
+            job=job.name,
+            stage=stage.name,
+            hardware=hardware,
+            run=stage.run.strip(),
+            processes=(stage.processes or 1) * nodes,
+            gpus=float(stage.resources.gpus * nodes),
+        )
+
+    @property
+    def identity(self) -> str:
+        return json.dumps(asdict(self), sort_keys=True)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.identity.encode()).hexdigest()[:32]
+
+    def changes_from(self, identity: str) -> str:
+        old, new = json.loads(identity), asdict(self)
+        return " and ".join(
+            f"{what} changed" + ("" if part == "run" else f" from {old[part]} to {new[part]}")
+            for part, what in _KEY_PARTS.items()
+            if old[part] != new[part]
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    run: str = ""
+    commit: str | None = None
+    dirty: bool = False
+    packages: dict[str, str] = field(default_factory=dict)
+
+    def changes_since(self, good: Provenance) -> list[str]:
+        changes = []
+        if self.commit and good.commit and self.commit != good.commit:
+            changes.append(f"commit {good.commit[:10]} -> {self.commit[:10]}")
+        if self.dirty or good.dirty:
+            changes.append(f"{'this run' if self.dirty else 'that run'} had uncommitted changes")
+        for name in sorted(self.packages | good.packages) if self.packages and good.packages else ():
+            if (then := good.packages.get(name, "absent")) != (now := self.packages.get(name, "absent")):
+                changes.append(f"{name} {then} -> {now}")
+        return changes
+
+
+@dataclass(kw_only=True)
+class Past:
+    baseline: Baseline = field(default_factory=Baseline)
+    last_good: Provenance | None = None
+    reset: str = ""
+    """Why the stage has no baseline though it ran before."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredStage:
+    run: str
+    suite: str
+    started: float
+    commit: str | None
+    job: str
+    stage: str
+    status: str
+    trusted: bool
+    accepted: bool
+    seconds: float
+    last_step: int | None
+    final_loss: float | None
+
+
+def pack(value: object) -> bytes:
+    return zlib.compress(to_json(value, inf_nan_mode="constants"), 1)
+
+
+def unpack_trace(data: bytes, run: str) -> Trace:
+    fields = from_json(zlib.decompress(data))
+    curves = {name: Curve(**curve) for name, curve in fields["curves"].items()}
+    return Trace(run=run, curves=curves, leads=fields["leads"], facts=fields["facts"])
+
+
+def unpack_packages(data: bytes) -> dict[str, str]:
+    return dict(from_json(zlib.decompress(data)))

@@ -1,0 +1,192 @@
+"""Reads and writes runs. Each write is one transaction."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, func, insert, select, true, update
+
+from farm.checks.context import MIN_RUNS, RECENT_RUNS, Baseline, Trace
+from farm.errors import InputError, did_you_mean
+from farm.history.database import Database
+from farm.history.records import Past, Provenance, StageKey, StoredStage, pack, unpack_packages, unpack_trace
+from farm.history.tables import runs, stages
+from farm.result import RunResult, StageResult
+
+_TRUSTED = stages.c.trusted == true()
+
+
+class History:
+    def __init__(self, where: str | None = None, create: bool = True) -> None:
+        self._database = Database(where, create)
+        self.name = self._database.name
+
+    def close(self) -> None:
+        self._database.close()
+
+    def start_run(self, result: RunResult, dirty: bool = False) -> None:
+        row = {"id": result.run, "suite": result.suite, "started": result.started, "status": "running"}
+        with self._database.transaction(write=True) as connection:
+            connection.execute(insert(runs), row | {"git_commit": result.commit, "dirty": dirty})
+
+    def finish_run(self, result: RunResult) -> None:
+        with self._database.transaction(write=True) as connection:
+            connection.execute(update(runs).where(runs.c.id == result.run), {"status": result.status, "ended": result.ended})
+
+    def record(
+        self, run: str, key: StageKey, result: StageResult, trace: Trace, packages: dict[str, str], seconds: float
+    ) -> None:
+        loss = trace.curves.get(trace.leads.get("loss") or trace.leads.get("eval_loss", ""))
+        row = {
+            "run": run,
+            "suite": key.suite,
+            "job": key.job,
+            "stage": key.stage,
+            "baseline": key.digest,
+            "identity": key.identity,
+            "status": result.status,
+            "trusted": result.status == "passed" and not result.flaky,
+            "seconds": seconds,
+            "last_step": result.last_step,
+            "final_loss": loss.values[-1] if loss else None,
+            "findings": json.dumps([asdict(finding) for finding in result.findings]),
+            "packages": pack(packages),
+            "trace": pack(trace),
+        }
+        with self._database.transaction(write=True) as connection:
+            connection.execute(insert(stages), row)
+
+    def past(self, key: StageKey) -> Past:
+        mine = stages.c.baseline == key.digest
+        with self._database.transaction(write=False) as connection:
+            marks = select(stages.c.id).where(mine, stages.c.accepted.is_not(None))
+            accepted = connection.scalar(marks.order_by(stages.c.accepted.desc()).limit(1))
+            normal = [mine, _TRUSTED, stages.c.id >= (accepted or 0)]
+            recent = _ids(connection, normal, RECENT_RUNS)
+            if not recent:
+                return Past(reset=_reset_cause(connection, key))
+            anchor = _ids(connection, normal, MIN_RUNS, newest=False)
+            earlier = _earlier_normal(connection, mine, accepted, sorted(connection.scalars(marks))) if accepted else []
+            wanted = select(stages.c.id, stages.c.run, stages.c.trace).where(stages.c.id.in_({*recent, *anchor, *earlier}))
+            traces = {row.id: unpack_trace(row.trace, row.run) for row in connection.execute(wanted)}
+            baseline = Baseline(
+                recent=[traces[each] for each in recent],
+                anchor=[traces[each] for each in anchor],
+                accepted=traces.get(accepted),
+                earlier=[traces[each] for each in earlier],
+            )
+            return Past(baseline=baseline, last_good=_provenance(connection, stages.c.id == recent[-1]))
+
+    def durations(self, suite: str, names: Sequence[tuple[str, str]]) -> dict[tuple[str, str], float]:
+        """How long each job's stage took when it last passed."""
+        found = {}
+        with self._database.transaction(write=False) as connection:
+            if connection.scalar(select(stages.c.id).where(stages.c.suite == suite).limit(1)) is None:
+                return {}
+            for job, stage in names:
+                query = select(stages.c.seconds).where(*_named(suite, job, stage), stages.c.status == "passed")
+                if (seconds := connection.scalar(query.order_by(stages.c.id.desc()).limit(1))) is not None:
+                    found[job, stage] = seconds
+        return found
+
+    def recent(self, count: int, suite: str | None = None, jobs: Sequence[str] = ()) -> list[StoredStage]:
+        """The stages of the last `count` runs, oldest first. `jobs` are parts of names."""
+        chosen = select(runs.c.id).where(true() if suite is None else runs.c.suite == suite)
+        with self._database.transaction(write=False) as connection:
+            ids = list(connection.scalars(chosen.order_by(runs.c.started.desc()).limit(count)))
+            found = _stored(connection, stages.c.run.in_(ids))
+        return [stage for stage in found if not jobs or any(text in stage.job for text in jobs)]
+
+    def stages_of(self, run: str) -> list[StoredStage]:
+        with self._database.transaction(write=False) as connection:
+            return _stored(connection, stages.c.run == _find_run(connection, run))
+
+    def last_good_before(self, stage: StoredStage) -> Provenance | None:
+        named = _named(stage.suite, stage.job, stage.stage)
+        with self._database.transaction(write=False) as connection:
+            own = connection.scalar(select(stages.c.id).where(*named, stages.c.run == stage.run))
+            good = _ids(connection, [*named, _TRUSTED, stages.c.id < own], 1)
+            return _provenance(connection, stages.c.id == good[0]) if good else None
+
+    def accept(self, run: str, jobs: Sequence[str] = ()) -> list[StoredStage]:
+        """With no `jobs`, those stages that failed a comparison; failing those, all that passed."""
+        with self._database.transaction(write=True) as connection:
+            rows = _rows_of(connection, run, jobs)
+            chosen = [row for row in rows if row.status in ("passed", "regressed")]
+            failed_jobs = {row.job for row in chosen if row.status == "regressed"}
+            chosen = [row for row in chosen if jobs or not failed_jobs or row.job in failed_jobs]
+            if not chosen:
+                raise InputError(f"nothing in run {run} can be accepted: its stages crashed or were not judged")
+            where = stages.c.id.in_([row.id for row in chosen])
+            connection.execute(update(stages).where(where), {"trusted": True, "accepted": time.time()})
+            return _stored(connection, where)
+
+    def distrust(self, run: str, jobs: Sequence[str] = ()) -> list[StoredStage]:
+        with self._database.transaction(write=True) as connection:
+            where = stages.c.id.in_([row.id for row in _rows_of(connection, run, jobs)])
+            connection.execute(update(stages).where(where), {"trusted": False, "accepted": None})
+            return _stored(connection, where)
+
+
+def _named(suite: str, job: str, stage: str) -> list[ColumnElement[bool]]:
+    return [stages.c.suite == suite, stages.c.job == job, stages.c.stage == stage]
+
+
+def _ids(connection: Connection, where: list[ColumnElement[bool]], count: int, newest: bool = True) -> list[int]:
+    order = stages.c.id.desc() if newest else stages.c.id
+    return sorted(connection.scalars(select(stages.c.id).where(*where).order_by(order).limit(count)))
+
+
+def _earlier_normal(connection: Connection, mine: ColumnElement[bool], accepted: int, marks: list[int]) -> list[int]:
+    """The latest stretch between two acceptances that is long enough to show a spread."""
+    edges = [0, *(mark for mark in marks if mark <= accepted)]
+    for start, end in reversed(list(zip(edges, edges[1:], strict=False))):
+        found = _ids(connection, [mine, _TRUSTED, stages.c.id >= start, stages.c.id < end], RECENT_RUNS)
+        if len(found) >= MIN_RUNS:
+            return found
+    return []
+
+
+def _reset_cause(connection: Connection, key: StageKey) -> str:
+    last = select(stages.c.identity).where(*_named(key.suite, key.job, key.stage), _TRUSTED)
+    identity = connection.scalar(last.order_by(stages.c.id.desc()).limit(1))
+    return key.changes_from(identity) if identity else ""
+
+
+def _provenance(connection: Connection, where: ColumnElement[bool]) -> Provenance:
+    query = select(runs.c.id, runs.c.git_commit, runs.c.dirty, stages.c.packages).join_from(stages, runs).where(where)
+    row = connection.execute(query).one()
+    return Provenance(run=row.id, commit=row.git_commit, dirty=row.dirty, packages=unpack_packages(row.packages))
+
+
+def _stored(connection: Connection, where: ColumnElement[bool]) -> list[StoredStage]:
+    names = ("run", "suite", "job", "stage", "status", "trusted", "seconds", "last_step", "final_loss")
+    columns = [*(stages.c[name] for name in names), runs.c.started, runs.c.git_commit.label("commit")]
+    query = select(*columns, stages.c.accepted.is_not(None).label("accepted")).join_from(stages, runs)
+    return [StoredStage(**row._asdict()) for row in connection.execute(query.where(where).order_by(stages.c.id))]
+
+
+def _find_run(connection: Connection, run: str) -> str:
+    """From its id, the start of its id, or `last`."""
+    query = select(runs.c.id).order_by(runs.c.started.desc())
+    if run != "last":
+        query = query.where(func.substr(runs.c.id, 1, len(run)) == run)
+    found: list[str] = list(connection.scalars(query.limit(1 if run == "last" else 2)))
+    if not found or not run:
+        raise InputError(f"the history has no run {run!r}; `farm history` lists them, and --no-record keeps one out")
+    if found[1:]:
+        raise InputError(f"several runs begin with {run!r}, such as {found[0]} and {found[1]}")
+    return found[0]
+
+
+def _rows_of(connection: Connection, run: str, jobs: Sequence[str]) -> list[Row[Any]]:
+    query = select(stages.c.id, stages.c.job, stages.c.status).where(stages.c.run == _find_run(connection, run))
+    rows: list[Row[Any]] = list(connection.execute(query))
+    for job in jobs:
+        if not any(job in (row.job, row.job.partition("[")[0]) for row in rows):
+            raise InputError(f"run {run} has no job {job!r}{did_you_mean(job, {row.job for row in rows})}")
+    return [row for row in rows if not jobs or row.job in jobs or row.job.partition("[")[0] in jobs]
