@@ -48,6 +48,8 @@ class CheckpointCheck(Check[CheckpointSettings]):
             elif event.of == "checkpoint":
                 self.note = f"{plural(event.compared, 'tensor')} equal their source"
             return
+        if event.absent and self.stage.is_cut_short(self.stream.clock):
+            return
         self.judged += max(event.tensors, 1)
         when = "" if step is None else f" after step {step}"
         if event.problem:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from farm.series.clock import Clock
 from farm.series.curve import Curve
 
 StageKind = Literal["train", "resume", "convert", "infer", "command"]
@@ -38,6 +39,11 @@ class StageInfo:
     @property
     def trains(self) -> bool:
         return self.kind in ("train", "resume")
+
+    def is_cut_short(self, clock: Clock) -> bool:
+        """`exit_after` is reached before the last step."""
+        unfinished = self.steps is None or (clock.step or 0) < self.steps
+        return self.exit_after is not None and clock.steps_run >= self.exit_after and unfinished
 
 
 @dataclass(kw_only=True)

@@ -16,6 +16,9 @@ FOLDER_VARIABLE = "FARM_CHANNEL"
 EXIT_AFTER_VARIABLE = "FARM_EXIT_AFTER"
 FROM_STEP_VARIABLE = "FARM_FROM_STEP"
 EVENTS, BELL, STOP, COOPERATES = "events", "bell", "stop", "cooperates"
+STACKS, REFUSAL = "stacks", "refusal"
+# A real-time signal, which no trainer or launcher uses.
+STACKS_SIGNAL = 49
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 

@@ -18,6 +18,10 @@ class InputError(FarmError):
     exit_status = 2
 
 
+class Lost(FarmError):
+    """A node, an actor or a port was lost. The stage is tried again."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A clause that names the nearest choices, or nothing."""
     near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.6)

@@ -46,7 +46,7 @@ class Judge:
 
     @property
     def reached_bound(self) -> bool:
-        return self.stage.exit_after is not None and self.stream.clock.steps_run >= self.stage.exit_after
+        return self.stage.is_cut_short(self.stream.clock)
 
     def feed(self, events: Iterable[Event]) -> None:
         stream, hearers = self.stream, self._hearers
@@ -111,6 +111,8 @@ class Judge:
         self._line = None
         self.stream.release()
         failed_live = bool(self.findings)
+        if ending.how == "finished" and self.reached_bound:
+            ending = Ending("bounded")
         if ending.how in ("crashed", "timeout"):
             check = "exit" if ending.how == "crashed" else "timeout"
             self._found(Finding(check=check, step=self.stream.clock.step, message=ending.message))

@@ -79,6 +79,14 @@ class WandbPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Copy:
+    """The plan's folder lies in a copy of a repository, which must win over the original."""
+
+    root: Path
+    original: Path
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     name: str
     folder: Path
@@ -94,4 +102,5 @@ class Plan:
     wandb: WandbPlan | None = None
     webhook: str | None = None
     """The name of the variable that holds a Slack-compatible URL."""
+    copy_of: Copy | None = None
     warnings: tuple[str, ...] = ()

@@ -28,6 +28,7 @@ class Checkpoint(Event):
     path: str
     problem: str = ""
     """It is absent, old, damaged or incomplete."""
+    absent: bool = False
     tensors: int = 0
     empty: list[str] = field(default_factory=list)
     non_finite: list[str] = field(default_factory=list)

@@ -13,7 +13,7 @@ from farm.checks.context import Baseline, Trace
 from farm.plan import JobPlan, StagePlan
 from farm.series.curve import Curve
 
-_KEY_PARTS = {"hardware": "the hardware", "run": "the command", "processes": "the process count", "gpus": "the GPU count"}
+_KEY_PARTS = {"suite": "the suite's name", "hardware": "the hardware", "run": "the command", "processes": "the process count", "gpus": "the GPU count"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -85,7 +85,7 @@ class History:
         """How long each job's stage took when it last passed."""
         found = {}
         with self._database.transaction(write=False) as connection:
-            if connection.scalar(select(stages.c.id).where(stages.c.suite == suite).limit(1)) is None:
+            if connection.scalar(select(stages.c.id).limit(1)) is None:
                 return {}
             for job, stage in names:
                 query = select(stages.c.seconds).where(*_named(suite, job, stage), stages.c.status == "passed")
@@ -152,8 +152,9 @@ def _earlier_normal(connection: Connection, mine: ColumnElement[bool], accepted:
 
 
 def _reset_cause(connection: Connection, key: StageKey) -> str:
-    last = select(stages.c.identity).where(*_named(key.suite, key.job, key.stage), _TRUSTED)
-    identity = connection.scalar(last.order_by(stages.c.id.desc()).limit(1))
+    last = select(stages.c.identity).where(stages.c.job == key.job, stages.c.stage == key.stage, _TRUSTED)
+    last = last.order_by(stages.c.id.desc()).limit(1)
+    identity = connection.scalar(last.where(stages.c.suite == key.suite)) or connection.scalar(last)
     return key.changes_from(identity) if identity else ""
 
 

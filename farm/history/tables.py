@@ -41,5 +41,5 @@ stages = Table(
     Column("trace", LargeBinary, nullable=False),
     Index("farm_stages_by_baseline", "baseline", "trusted", "id"),
     Index("farm_stages_by_acceptance", "baseline", "accepted"),
-    Index("farm_stages_by_name", "suite", "job", "stage", "id"),
+    Index("farm_stages_by_name", "job", "stage", "suite", "id"),
 )

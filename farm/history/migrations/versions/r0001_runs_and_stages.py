@@ -34,4 +34,4 @@ def upgrade() -> None:
     )
     op.create_index("farm_stages_by_baseline", "farm_stages", ["baseline", "trusted", "id"])
     op.create_index("farm_stages_by_acceptance", "farm_stages", ["baseline", "accepted"])
-    op.create_index("farm_stages_by_name", "farm_stages", ["suite", "job", "stage", "id"])
+    op.create_index("farm_stages_by_name", "farm_stages", ["job", "stage", "suite", "id"])

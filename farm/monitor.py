@@ -1,0 +1,102 @@
+"""The central actor that judges every stage.
+
+It keeps nothing that the runners' event files do not, so after a restart they replay and it reaches the same verdicts.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from dataclasses import dataclass, field
+
+from farm.checks.context import Ending
+from farm.checks.registry import builtin_checks
+from farm.events import Tick
+from farm.events.codec import decode
+from farm.judge import Judge
+from farm.series.names import Kind
+from farm.verdict import Verdict
+
+UNKNOWN = -1
+_SPARKLINE = 16
+# A script that asks `farm.should_stop()` gets this many steps to act on it.
+_OVERRUN = 10
+
+
+@dataclass
+class _Stage:
+    judge: Judge | None = None
+    offsets: dict[int, int] = field(default_factory=dict)
+    error: str = ""
+    changed: bool = False
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self._stages: dict[str, _Stage] = {}
+        self._closed: deque[str] = deque(maxlen=256)
+        builtin_checks()
+
+    def ingest(self, key: str, node: int, offset: int, data: bytes, context: bytes | None) -> tuple[int, str | None]:
+        """Gives how far this node's events are judged, and an order. On UNKNOWN, send them again with the context."""
+        stage = self._stages.get(key)
+        if stage is None and key in self._closed:
+            return offset + len(data), "stop"
+        if stage is None and context is None:
+            return UNKNOWN, None
+        try:
+            if stage is None:
+                stage = self._stages[key] = _Stage()
+                stage.judge = Judge(pickle.loads(context or b""))
+            if offset == stage.offsets.setdefault(node, 0) and data:
+                stage.offsets[node] += len(data)
+                stage.changed = True
+                if stage.judge and not stage.error:
+                    events = decode(data)
+                    stage.judge.feed([event for event in events if type(event) is not Tick] if node else events)
+        except Exception as error:
+            stage = self._stages[key]
+            stage.error = _failure(error)
+        return stage.offsets.setdefault(node, 0), _order(stage)
+
+    def close(self, key: str, sizes: dict[int, int], ending: Ending) -> Verdict | str | None:
+        """The verdict, or why there is none. None means that a restart lost some of the stage's events."""
+        stage = self._stages.pop(key, None)
+        self._closed.append(key)
+        if stage is not None and stage.error:
+            return stage.error
+        if stage is None or stage.judge is None or any(stage.offsets.get(n, 0) != size for n, size in sizes.items()):
+            return None
+        try:
+            return stage.judge.finish(ending)
+        except Exception as error:
+            return _failure(error)
+
+    def progress(self) -> dict[str, tuple[int | None, list[float]]]:
+        """The step and a sketch of the loss, for each stage with news."""
+        news = {}
+        for key, stage in self._stages.items():
+            if stage.changed and stage.judge:
+                stage.changed = False
+                loss = stage.judge.stream.lead(Kind.LOSS)
+                news[key] = stage.judge.stream.clock.step, sketch(loss.curve.values if loss else [])
+        return news
+
+
+def sketch(values: list[float]) -> list[float]:
+    return values[:: -(len(values) // _SPARKLINE + 1)][::-1]
+
+
+def _failure(error: Exception) -> str:
+    return f"a check broke, so the stage was not judged: {type(error).__name__}: {error}"
+
+
+def _order(stage: _Stage) -> str | None:
+    judge = stage.judge
+    if judge is None or stage.error:
+        return "stop"
+    if judge.findings:
+        return "stall" if judge.findings[0].stall else "stop"
+    if judge.reached_bound:
+        return "overrun" if judge.stream.clock.steps_run > (judge.stage.exit_after or 0) + _OVERRUN else "bound"
+    return None

@@ -1,0 +1,1 @@
+"""What runs on a node: the actor that holds a stage's resources and supervises its command."""

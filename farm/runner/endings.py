@@ -1,0 +1,36 @@
+"""Says how a command died."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from farm.excerpts import printable
+from farm.runner.orders import Outcome
+
+_PORT_CLASH = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can(?:'t|not) allocate memory", re.IGNORECASE)
+_EXCEPTION = re.compile(r"^(?:\[\w+\]:? )*((?:[\w.]+(?:Error|Exception)|error): .*)$", re.MULTILINE)
+
+
+def describe_death(who: str, code: int, tail: bytes, oom_killed: bool) -> Outcome:
+    text = printable(tail[-16_000:].decode(errors="replace").replace("\r", "\n"))
+    if _PORT_CLASH.search(text):
+        return Outcome(how="lost", message="its port was taken (if the command names one, use ${{ stage.port }})")
+    number = -code if code < 0 else code - 128
+    try:
+        name = signal.Signals(number).name
+        message = f"{who} was killed by {name}" if code < 0 else f"{who} exited with status {code} ({name})"
+    except ValueError:
+        message = f"{who} exited with status {code}"
+    killed = number == signal.SIGKILL or "SIGKILL" in text
+    causes = [cause for cause in _EXCEPTION.findall(text) if "ChildFailedError" not in cause]
+    if killed and oom_killed:
+        message += ": the node ran out of memory, and the kernel killed it"
+    elif number == signal.SIGKILL:
+        message += ", which is most often an out-of-memory kill"
+    elif _OUT_OF_MEMORY.search(text):
+        message += ": it ran out of memory"
+    elif "No space left on device" in text:
+        message += ": the disk is full"
+    return Outcome(how="crashed", message=message + (f" ({causes[-1][:300]})" if causes else ""))

@@ -1,0 +1,94 @@
+"""The Python that a job runs with: the farm's, another, or one with packages of its own."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from farm.errors import FarmError
+from farm.plan import JobPlan
+from farm.runner.workspace import Workspace, once
+
+
+def choose_interpreter(job: JobPlan, workspace: Workspace, search_path: str, run: Callable[[str], bool]) -> Path:
+    """Builds the job's environment if this node lacks it. `run` runs a script into the stage's log."""
+    python = Path(sys.executable)
+    if job.python:
+        name = os.path.expanduser(job.python)
+        name = f"python{name}" if re.fullmatch(r"[\d.]+", name) else name
+        found = shutil.which(workspace.cwd / name if "/" in name else name, path=search_path)
+        if found is None:
+            raise FarmError(f"this node has no interpreter {job.python!r}")
+        python = Path(found)
+    if not job.packages:
+        return python
+    folder = workspace.scratch / "environments" / _digest(python, job.packages, workspace.cwd)
+    with once(folder.with_suffix(".done")) as needed:
+        create = shlex.join([str(python), "-m", "venv", "--clear", str(folder)])
+        install = shlex.join([str(folder / "bin" / "python"), "-m", "pip", "install", "--no-input", *job.packages])
+        if needed and not run(f"{create} && {install}"):
+            raise FarmError(f"the environment with {' '.join(job.packages)} could not be built; see the log")
+    return folder / "bin" / "python"
+
+
+def _digest(python: Path, packages: tuple[str, ...], cwd: Path) -> str:
+    parts = [str(python.resolve()), *packages]
+    for word in packages:
+        local = cwd / word.partition("[")[0]
+        with suppress(OSError):
+            if local.is_file():
+                parts.append(hashlib.sha256(local.read_bytes()).hexdigest())
+            elif word[0] in "./" and local.is_dir():
+                # Source that pip copies goes stale, so it is built for each run.
+                parts.append(str(local.resolve()) if "-e" in packages else str(time.time()))
+    if "--pre" in packages:
+        parts.append(time.strftime("%F", time.gmtime()))
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]
+
+
+def first_on_path(python: Path, workspace: Workspace) -> list[str]:
+    """Folders that make `python` this interpreter, and bring its scripts."""
+    with suppress(OSError):
+        if (python.parent / "python").samefile(python):
+            return [str(python.parent)]
+    shims = workspace.channel / "bin"
+    shims.mkdir(exist_ok=True)
+    for name in ("python", "python3"):
+        (shims / name).write_text(f'#!/bin/sh\nexec {shlex.quote(str(python))} "$@"\n')
+        (shims / name).chmod(0o755)
+    return [str(shims), str(python.parent)]
+
+
+@cache
+def _import_path(python: Path) -> list[str]:
+    if python == Path(sys.executable):
+        return sys.path
+    try:
+        script = "import json, sys; print(json.dumps(sys.path))"
+        printed = subprocess.run([python, "-E", "-c", script], capture_output=True, timeout=60, check=True).stdout
+        return list(json.loads(printed.splitlines()[-1]))
+    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
+        return []
+
+
+def installed_packages(python: Path) -> dict[str, str]:
+    """From the names of their metadata folders, which is far quicker than reading them."""
+    packages: dict[str, str] = {}
+    for folder in _import_path(python):
+        if "thirdparty_files" not in folder and os.path.isdir(folder):
+            for entry in os.listdir(folder):
+                if entry.endswith(".dist-info"):
+                    name, _, version = entry.removesuffix(".dist-info").partition("-")
+                    packages.setdefault(name.lower().replace("_", "-"), version)
+    return packages

@@ -1,0 +1,111 @@
+"""A stage's pipes: into its log, and through the readers."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+
+from farm.events import Event, Metrics, Notice, Sync
+from farm.readers.log import MAX_LINE, LogReader
+from farm.runner.masking import Masker
+from farm.runner.orders import Order
+
+MAX_LOG_BYTES = 256 << 20
+_TAIL = 64 << 10
+_READ = 64 << 10
+
+
+class Log:
+    """Keeps the first MAX_LOG_BYTES and the end. What lies between is still read for metrics."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb", buffering=0)
+        self._size = 0
+        self.line = 1
+        self.tail = b""
+
+    @property
+    def full(self) -> bool:
+        return self._size > MAX_LOG_BYTES
+
+    def write(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-_TAIL:]
+        if not self.full:
+            self._size += len(data)
+            self.line += data.count(b"\n")
+            while data:
+                data = data[self._file.write(data) :]
+
+    def close(self) -> None:
+        with self._file:
+            if self.full:
+                self._file.write(b"\n[farm: the log is cut here, and its end follows]\n" + self.tail)
+
+
+class Pipe:
+    def __init__(self, descriptor: int, log: Log, order: Order, rank: int | None, read: bool = True) -> None:
+        self.descriptor, self._log = descriptor, log
+        stage = order.stage
+        self._reader = LogReader(
+            stage.patterns, step_name=stage.info.series.get("step"), rank=rank, from_step=stage.info.from_step
+        )
+        self._reads = read
+        self._masker = Masker(order.secrets.values())
+        self._prefix = b"[rank%d] " % rank if rank is not None and (stage.processes or 1) > 1 else b""
+        self._node = order.node_rank
+        self._partial = b""
+        self.closed = False
+        self.heard_at: float | None = None
+        """When it last gave bytes, until the reader has been told of the silence since."""
+
+    def read(self) -> list[Event] | None:
+        """None where nothing waits."""
+        try:
+            data = os.read(self.descriptor, _READ)
+        except BlockingIOError:
+            return None
+        if not data:
+            return self.close()
+        self.heard_at = time.monotonic()
+        return self._take(self._masker.stream(data))
+
+    def idle(self) -> list[Event]:
+        self.heard_at = None
+        return self._placed(self._reader.idle())
+
+    def close(self) -> list[Event]:
+        if self.closed:
+            return []
+        self.closed, self.heard_at = True, None
+        os.close(self.descriptor)
+        events = self._take(self._masker.stream(b"", last=True))
+        if self._partial:
+            self._log.write(self._prefix + self._partial + b"\n")
+        return events + self._placed(self._reader.close())
+
+    def _take(self, data: bytes) -> list[Event]:
+        was_full = self._log.full
+        self._reader.line = self._log.line
+        if self._prefix:
+            # Ranks share the log, so each writes only whole lines.
+            *lines, self._partial = (self._partial + data).split(b"\n")
+            if len(self._partial) > MAX_LINE:
+                lines, self._partial = [*lines, self._partial], b""
+            self._log.write(b"".join(self._prefix + line + b"\n" for line in lines))
+        else:
+            self._log.write(data)
+        events = self._placed(self._reader.feed(data)) if self._reads else []
+        if self._log.full and not was_full:
+            events.append(Notice(message=f"the log keeps its first {MAX_LOG_BYTES >> 20} MiB and its end; all is judged"))
+        return events
+
+    def _placed(self, events: list[Event]) -> list[Event]:
+        if not (self._node or self._log.full):
+            return events
+        for event in events:
+            event.line = None
+            if self._node and event.rank is None and isinstance(event, Metrics):
+                event.rank = self._node
+        # Untagged flags of two nodes cannot be told apart; the first node's speak for all.
+        return [event for event in events if not (self._node and event.rank is None and isinstance(event, Sync))]

@@ -1,0 +1,106 @@
+"""The runner's side of the supervisor."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from farm.errors import FarmError, Lost
+from farm.runner import supervisor
+
+MARK_VARIABLE = "FARM_SUPERVISOR"
+
+
+class Processes:
+    """Everything that one runner has started. `stop` may be called from any thread."""
+
+    def __init__(self) -> None:
+        self.link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            subprocess.run(
+                [sys.executable, "-I", "-S", supervisor.__file__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+                cwd="/",
+                check=True,
+            )
+        self._pid: int = json.loads(self.link.recv(4096))["supervisor"]
+        self._mark = f"{self._pid}-{os.urandom(8).hex()}"
+        self._bash = shutil.which("bash") or "/bin/bash"
+        self._started: list[int] = []
+        self.exits: dict[int, int] = {}
+        """By the command's index, in the order in which they came."""
+        self.empty = True
+
+    def reset(self) -> None:
+        self._started, self.exits = [], {}
+
+    @property
+    def all_exited(self) -> bool:
+        return len(self.exits) == len(self._started)
+
+    def start(self, script: str, env: dict[str, str], cwd: Path) -> int:
+        """Gives the pipe that carries its output and errors."""
+        argv = [self._bash, "-o", "pipefail", "-c", script]
+        message = json.dumps({"argv": argv, "env": env | {MARK_VARIABLE: self._mark}, "cwd": str(cwd)}).encode()
+        output, theirs = os.pipe()
+        try:
+            socket.send_fds(self.link, [message], [theirs])
+            count = len(self._started)
+            while len(self._started) == count:
+                self.listen()
+        except BaseException:
+            os.close(output)
+            raise
+        finally:
+            os.close(theirs)
+        os.set_blocking(output, False)
+        return output
+
+    def listen(self) -> None:
+        """Takes one message, and waits for it if need be."""
+        data = b""
+        with suppress(ConnectionError):
+            data = self.link.recv(4096)
+        if not data:
+            self._kill_orphans()
+            raise Lost("the stage's supervisor process was killed")
+        message = json.loads(data)
+        if "refused" in message:
+            raise FarmError(f"the command could not be started: {message['refused']}")
+        if "started" in message:
+            self._started.append(message["started"])
+        elif "exited" in message:
+            self.exits[self._started.index(message["exited"])] = message["code"]
+        self.empty = "empty" in message
+
+    def stop(self, grace: float) -> None:
+        with suppress(OSError):
+            self.link.send(json.dumps({"grace": grace}).encode())
+
+    def clear(self) -> None:
+        """Returns once nothing is left."""
+        self.stop(0)
+        while not self.empty:
+            self.listen()
+
+    def pids(self) -> list[int]:
+        return supervisor.descendants(self._pid)
+
+    def _kill_orphans(self) -> None:
+        self.empty = True
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get(MARK_VARIABLE) == self._mark:
+                    process.send_signal(signal.SIGKILL)

@@ -1,0 +1,99 @@
+"""The environment that a stage's command sees."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from pathlib import Path
+
+import farm
+from farm import channel
+from farm.runner.orders import Order
+from farm.runner.workspace import Workspace
+from farm.suite.template import render_text
+
+BOOT_FOLDER = Path(farm.__file__).with_name("probe") / "boot"
+QUIET_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+"""Keeps a one-node Ray on loopback, with no usage reports."""
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "CROSS_RANK")
+
+
+def inherited(order: Order) -> dict[str, str]:
+    """The driver's on its own node and the node's elsewhere, without what belongs to Ray, a launcher or the farm."""
+    source = order.here.environment if order.here else os.environ
+    env = {
+        name: value
+        for name, value in source.items()
+        if not name.startswith(("RAY_", "FARM_", "TORCHELASTIC_")) and name not in (*_RANK_VARIABLES, *order.secrets)
+    }
+    return env | {name: order.secrets[name] for name in order.job.secrets}
+
+
+def placeholders(order: Order, workspace: Workspace, address: str, port: int) -> dict[str, str]:
+    resources = order.stage.resources
+    return {
+        **{f"matrix.{name}": value for name, value in order.job.matrix.items()},
+        "job.name": order.job.name,
+        "job.dir": str(workspace.job_dir),
+        "stage.port": str(port),
+        "stage.master_addr": address,
+        "stage.gpus": str(math.ceil(resources.gpus)),
+        "stage.nodes": str(resources.nodes),
+        "node.rank": str(order.node_rank),
+    }
+
+
+def stage_variables(
+    order: Order, workspace: Workspace, values: dict[str, str], devices: list[str], path: list[str]
+) -> dict[str, str]:
+    stage, resources = order.stage, order.stage.resources
+    env = inherited(order)
+    # Thread pools would otherwise size themselves by the whole node.
+    threads = str(max(int(resources.cpus) // (stage.processes or 1), 1))
+    env["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS", threads) if order.here else threads
+    env |= QUIET_RAY | {"RAY_TMPDIR": str(workspace.channel), "RAY_DEDUP_LOGS": "0", "PYTHONUNBUFFERED": "1"}
+    env |= {"MASTER_ADDR": values["stage.master_addr"], "MASTER_PORT": values["stage.port"]}
+    env["PET_MASTER_PORT"] = values["stage.port"]
+    if resources.nodes > 1:
+        env |= {"PET_NNODES": str(resources.nodes), "PET_NODE_RANK": str(order.node_rank)}
+        env["PET_MASTER_ADDR"] = values["stage.master_addr"]
+    env |= {name: render_text(value, values) for name, value in stage.env.items()}
+    env["PATH"] = os.pathsep.join([*path, env.get("PATH", os.defpath)])
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT_FOLDER), env.get("PYTHONPATH")]))
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    info = stage.info
+    env["FARM_STAGE"] = json.dumps(
+        {
+            "probe": stage.probe and (info.kind not in ("command", "convert") or bool(stage.checks or info.steps)),
+            "from_step": info.from_step if info.kind == "resume" else None,
+            "resumed_at": info.resumed_at,
+            "devices": devices,
+            "cpus": resources.cpus,
+            "nodes": resources.nodes,
+            "home": env.get("HOME"),
+            "copy": order.original and [order.original, str(workspace.root)],
+        }
+    )
+    env[channel.FOLDER_VARIABLE] = str(workspace.channel)
+    for name, number in ((channel.EXIT_AFTER_VARIABLE, info.exit_after), (channel.FROM_STEP_VARIABLE, info.from_step)):
+        if number is not None:
+            env[name] = str(number)
+    return env
+
+
+def rank_variables(order: Order) -> list[dict[str, str]]:
+    """One mapping a process. A lone command gets none: a stray LOCAL_RANK puts Accelerate into distributed mode."""
+    processes, nodes = order.stage.processes, order.stage.resources.nodes
+    if processes is None and nodes == 1:
+        return [{}]
+    count = processes or 1
+    numbers = [
+        (order.node_rank * count + local, local, nodes * count, count, *[order.node_rank] * 3) for local in range(count)
+    ]
+    return [dict(zip(_RANK_VARIABLES, map(str, row), strict=True)) for row in numbers]

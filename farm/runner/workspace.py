@@ -1,0 +1,115 @@
+"""Every path of a stage on its node, and the rule by which old ones go."""
+
+from __future__ import annotations
+
+import fcntl
+import io
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import ray
+
+from farm.folders import StageFolder, slug
+from farm.runner import archives
+from farm.runner.orders import Order
+from farm.runner.storage import open_stored
+
+KEEP_PASSED_DAYS, KEEP_FAILED_DAYS = 2, 14
+_PASSED = "passed"
+
+
+@contextmanager
+def once(marker: Path) -> Iterator[bool]:
+    """True for whoever must do the work; others wait for it. An error leaves it undone."""
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    with marker.with_name(marker.name + ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield not marker.exists()
+        marker.touch()
+
+
+def node_scratch() -> Path:
+    return Path(os.environ.get("FARM_SCRATCH") or Path.home() / ".cache" / "regression-farm").absolute()
+
+
+class Workspace:
+    def __init__(self, order: Order, node: str) -> None:
+        self._order = order
+        self.scratch = order.here.home if order.here else node_scratch()
+        # Nodes may share a disk without knowing it.
+        self._run = self.scratch / "jobs" / (order.run if order.here else f"{order.run}.{node[:8]}")
+        self._job = self._run / slug(order.job.name)
+        self.job_dir = self._job / f"dir{order.generation or ''}"
+        self._marks = self._job / f"marks{order.generation or ''}"
+        self.root = order.here.folder if order.here else self._run / ".suite"
+        self.cwd = self.root / order.subfolder
+        self.records = StageFolder(order.here.stage_folder if order.here else self._job / "stages" / slug(order.key))
+        for folder in (self.job_dir, self.records.path):
+            folder.mkdir(parents=True, exist_ok=True)
+        (self._job / _PASSED).unlink(missing_ok=True)
+        # Short, since a private Ray's sockets go here; local, since it holds a named pipe.
+        self.channel = Path(tempfile.mkdtemp(prefix="farm", dir="/tmp"))
+
+    def marker(self, name: str) -> Path:
+        return self._marks / slug(name)
+
+    def receive(self) -> bool:
+        """Brings the suite's folder and the job's files. False if an earlier attempt has spoilt them."""
+        order = self._order
+        if order.here is None:
+            with once(self._run / ".suite.done") as needed:
+                if needed:
+                    archives.unpack(io.BytesIO(ray.get(order.shipment)), self.root)
+        if order.roll_back_to is not None and not archives.roll_back(self.job_dir, order.roll_back_to):
+            return False
+        for name in order.stored if order.storage else ():
+            with once(self.marker(name)) as needed:
+                if needed:
+                    with open_stored(str(order.storage), name, "rb") as file:
+                        archives.unpack(file, self.job_dir)
+        return True
+
+    def store(self, names: list[str]) -> str | None:
+        order = self._order
+        if not order.storage or not names:
+            return None
+        name = f"{order.run}/{slug(order.job.name)}/{slug(order.stage.name)}.{order.generation}.tar"
+        with once(self.marker(name)), open_stored(order.storage, name, "wb") as file:
+            archives.pack(self.job_dir, names, file)
+        return name
+
+    def close(self, passed: bool) -> None:
+        shutil.rmtree(self.channel, ignore_errors=True)
+        with suppress(OSError):
+            (self._job / (_PASSED if passed else "failed")).touch()
+
+
+def prune(scratch: Path) -> None:
+    """Removes job folders by age, failed ones later, and environments that have not been used as long."""
+    now = time.time()
+
+    def older(path: Path, days: float) -> bool:
+        return now - path.stat().st_mtime > days * 86400
+
+    for run in (scratch / "jobs").glob("*"):
+        with suppress(OSError):
+            if not older(run, KEEP_PASSED_DAYS):
+                continue
+            for job in run.glob("[!.]*"):
+                passed = (job / _PASSED).exists() and not (job / "failed").exists()
+                if older(job, KEEP_PASSED_DAYS if passed else KEEP_FAILED_DAYS):
+                    status = run.stat()
+                    shutil.rmtree(job, ignore_errors=True)
+                    os.utime(run, ns=(status.st_atime_ns, status.st_mtime_ns))
+            if not any(run.glob("[!.]*")):
+                shutil.rmtree(run, ignore_errors=True)
+    for marker in (scratch / "environments").glob("*.done"):
+        with suppress(OSError):
+            if older(marker, KEEP_FAILED_DAYS):
+                marker.unlink()
+                shutil.rmtree(marker.with_suffix(""), ignore_errors=True)
