@@ -57,6 +57,10 @@ class Trace:
     facts: dict[str, Any] = field(default_factory=dict)
     """What each check's `remember` returned, by the check's name."""
 
+    @property
+    def loss(self) -> Curve | None:
+        return self.curves.get(self.leads.get("loss") or self.leads.get("eval_loss", ""))
+
 
 @dataclass(kw_only=True)
 class Baseline:

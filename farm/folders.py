@@ -56,7 +56,7 @@ class StageFolder:
 
     @property
     def charts(self) -> Path:
-        """JSON: what each check expected, by check and series."""
+        """JSON: the stage's curves, thinned, with what each was compared with."""
         return self.path / "charts.json"
 
 
@@ -80,8 +80,21 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
+    @property
+    def stages(self) -> Path:
+        return self.path / "stages"
+
+    @property
+    def lock(self) -> Path:
+        """Held by the driver for as long as it lives."""
+        return self.path / "driver.lock"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / "stop-requested"
+
     def stage(self, job: str, stage: str) -> StageFolder:
-        return StageFolder(self.path / "stages" / slug(job) / slug(stage))
+        return StageFolder(self.stages / slug(job) / slug(stage))
 
     def write_result(self, result: RunResult) -> None:
         write_atomically(self.result, result_json(result))

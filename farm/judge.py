@@ -129,6 +129,7 @@ class Judge:
         return Verdict(
             status=self._status(ending, failed_live),
             last_step=self.stream.clock.step,
+            step_seconds=self.stream.clock.step_seconds,
             findings=self.findings,
             checks=[_report(each) for each in self.checks],
             series={kind.value: leads[kind.value] for kind in _SHOWN_KINDS if kind.value in leads},

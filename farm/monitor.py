@@ -18,7 +18,6 @@ from farm.series.names import Kind
 from farm.verdict import Verdict
 
 UNKNOWN = -1
-_SPARKLINE = 16
 # A script that asks `farm.should_stop()` gets this many steps to act on it.
 _OVERRUN = 10
 
@@ -72,19 +71,15 @@ class Monitor:
         except Exception as error:
             return _failure(error)
 
-    def progress(self) -> dict[str, tuple[int | None, list[float]]]:
+    def progress(self, keys: list[str]) -> dict[str, tuple[int | None, list[float]]]:
         """The step and a sketch of the loss, for each stage with news."""
         news = {}
-        for key, stage in self._stages.items():
-            if stage.changed and stage.judge:
+        for key in keys:
+            if (stage := self._stages.get(key)) and stage.changed and stage.judge:
                 stage.changed = False
                 loss = stage.judge.stream.lead(Kind.LOSS)
-                news[key] = stage.judge.stream.clock.step, sketch(loss.curve.values if loss else [])
+                news[key] = stage.judge.stream.clock.step, loss.curve.sketch() if loss else []
         return news
-
-
-def sketch(values: list[float]) -> list[float]:
-    return values[:: -(len(values) // _SPARKLINE + 1)][::-1]
 
 
 def _failure(error: Exception) -> str:

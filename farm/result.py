@@ -52,6 +52,9 @@ class StageResult:
     """Which series was taken for what."""
     notices: list[str] = field(default_factory=list)
     last_good_run: str | None = None
+    last_good_commit: str | None = None
+    first_bad: str | None = None
+    """The commit that bisecting named."""
     changes: list[str] = field(default_factory=list)
     """For a failed stage, the code and packages that differ from the last good run."""
     hardware: str = ""
@@ -60,11 +63,18 @@ class StageResult:
     checkpoint: str | None = None
     """Its path on the stage's first node."""
     links: dict[str, str] = field(default_factory=dict)
+    sketch: list[float] = field(default_factory=list)
+    """A few values of the loss, for a sparkline."""
+
+    @property
+    def seconds(self) -> float:
+        return sum((attempt.ended or time.time()) - attempt.started for attempt in self.attempt_log)
 
     def take(self, verdict: Verdict) -> None:
         self.status, self.last_step, self.series = verdict.status, verdict.last_step, verdict.series
         self.findings, self.checks = verdict.findings, verdict.checks
-        self.links |= verdict.links
+        self.links = self.links | verdict.links
+        self.sketch = loss.sketch() if (loss := verdict.trace.loss) else []
         self.notices += [notice for notice in verdict.notices if notice not in self.notices]
 
 
@@ -83,16 +93,31 @@ class RunResult:
     suite: str = ""
     suite_path: str | None = None
     commit: str | None = None
+    dirty: bool = False
+    """Tracked files differed from the commit."""
+    recorded: bool = False
+    """It is in the history."""
     started: float = field(default_factory=time.time)
     ended: float | None = None
     interrupted: bool = False
     notices: list[str] = field(default_factory=list)
     jobs: list[JobResult] = field(default_factory=list)
 
-    def settle(self) -> None:
-        """Gives each job, and the run, its worst status."""
+    def close_unfinished(self, status: Status, reason: str) -> None:
+        for stage in (stage for job in self.jobs for stage in job.stages):
+            if stage.status in ("pending", "running"):
+                stage.status, stage.reason = status, reason
+                for attempt in stage.attempt_log[-1:]:
+                    if attempt.ended is None:
+                        attempt.status, attempt.ended = status, time.time()
+
+    def settle_jobs(self) -> None:
         for job in self.jobs:
             job.status = worst(stage.status for stage in job.stages)
+
+    def settle(self) -> None:
+        """Gives each job, and the run, its worst status."""
+        self.settle_jobs()
         self.status = worst(job.status for job in self.jobs)
 
     @property

@@ -46,16 +46,24 @@ class CheckReport:
     note: str = ""
 
 
+def _empty_trace() -> Trace:
+    from farm.checks.context import Trace
+
+    return Trace()
+
+
 @dataclass(kw_only=True)
 class Verdict:
     status: Status
-    last_step: int | None
-    findings: list[Finding]
-    checks: list[CheckReport]
-    series: dict[str, str]
+    last_step: int | None = None
+    step_seconds: float = 0.0
+    """The mean, where the steps had times."""
+    findings: list[Finding] = field(default_factory=list)
+    checks: list[CheckReport] = field(default_factory=list)
+    series: dict[str, str] = field(default_factory=dict)
     """Which series was taken for what."""
-    notices: list[str]
-    links: dict[str, str]
-    trace: Trace
-    charts: dict[str, dict[str, dict[str, list[float]]]]
+    notices: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)
+    trace: Trace = field(default_factory=_empty_trace)
+    charts: dict[str, dict[str, dict[str, list[float]]]] = field(default_factory=dict)
     """What each check expected, by check and series."""

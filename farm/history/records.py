@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 from farm.checks.context import Baseline, Trace
 from farm.plan import JobPlan, StagePlan
 from farm.series.curve import Curve
+from farm.verdict import Status
 
 _KEY_PARTS = {"suite": "the suite's name", "hardware": "the hardware", "run": "the command", "processes": "the process count", "gpus": "the GPU count"}
 
@@ -93,7 +94,7 @@ class StoredStage:
     commit: str | None
     job: str
     stage: str
-    status: str
+    status: Status
     trusted: bool
     accepted: bool
     seconds: float

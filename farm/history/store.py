@@ -28,10 +28,10 @@ class History:
     def close(self) -> None:
         self._database.close()
 
-    def start_run(self, result: RunResult, dirty: bool = False) -> None:
+    def start_run(self, result: RunResult) -> None:
         row = {"id": result.run, "suite": result.suite, "started": result.started, "status": "running"}
         with self._database.transaction(write=True) as connection:
-            connection.execute(insert(runs), row | {"git_commit": result.commit, "dirty": dirty})
+            connection.execute(insert(runs), row | {"git_commit": result.commit, "dirty": result.dirty})
 
     def finish_run(self, result: RunResult) -> None:
         with self._database.transaction(write=True) as connection:
@@ -40,7 +40,6 @@ class History:
     def record(
         self, run: str, key: StageKey, result: StageResult, trace: Trace, packages: dict[str, str], seconds: float
     ) -> None:
-        loss = trace.curves.get(trace.leads.get("loss") or trace.leads.get("eval_loss", ""))
         row = {
             "run": run,
             "suite": key.suite,
@@ -52,7 +51,7 @@ class History:
             "trusted": result.status == "passed" and not result.flaky,
             "seconds": seconds,
             "last_step": result.last_step,
-            "final_loss": loss.values[-1] if loss else None,
+            "final_loss": trace.loss.values[-1] if trace.loss else None,
             "findings": json.dumps([asdict(finding) for finding in result.findings]),
             "packages": pack(packages),
             "trace": pack(trace),

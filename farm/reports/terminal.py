@@ -6,7 +6,8 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from farm.excerpts import printable
-from farm.result import JobResult, RunResult, StageResult
+from farm.result import RunResult, StageResult
+from farm.text import show_names
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -40,14 +41,19 @@ def progress(stage: StageResult) -> str:
     return f"step {stage.last_step}" + (f"/{stage.steps}" if stage.steps else "")
 
 
-def headline(job: JobResult, stage: StageResult) -> str:
+def sparkline(values: list[float]) -> str:
+    low, high = min(values, default=0), max(values, default=0)
+    return "".join("▁▂▃▄▅▆▇█"[round(7 * (value / 2 - low / 2) / (high / 2 - low / 2 or 1))] for value in values)
+
+
+def headline(job: str, stage: StageResult) -> str:
     facts = [progress(stage), stage.reason]
     if stage.stopped_early:
         facts.append("stopped early" + (f", {stage.steps_saved} steps saved" if stage.steps_saved else ""))
     if stage.flaky:
         facts.append("flaky: it passed only on a retry")
     said = ", ".join(filter(None, facts))
-    return printable(f"{stage.status:<9} {job.name} / {stage.name}" + (f"  ({said})" if said else ""))
+    return printable(f"{stage.status:<9} {job} / {stage.name}" + (f"  ({said})" if said else ""))
 
 
 def _stage_lines(stage: StageResult) -> list[tuple[str, str]]:
@@ -63,7 +69,9 @@ def _stage_lines(stage: StageResult) -> list[tuple[str, str]]:
             lines += [(f"  | {line}", "dim") for line in finding.log]
             shown = finding.log
     if stage.changes:
-        lines.append((f"changed since the last good run, {stage.last_good_run}: {'; '.join(stage.changes)}", ""))
+        lines.append((f"changed since the last good run, {stage.last_good_run}: {show_names(stage.changes, 12)}", ""))
+    if stage.first_bad:
+        lines.append((f"first bad commit: {stage.first_bad}", "bold"))
     if stage.series:
         taken = ", ".join(f"{name} as the {_KIND_NAMES[kind]}" for kind, name in stage.series.items())
         lines.append((f"took {taken}", "dim"))
@@ -82,7 +90,7 @@ def print_summary(result: RunResult, folder: Path | None = None) -> None:
     # Failures come last, where the eye lands.
     for job in sorted(result.jobs, key=lambda job: job.status != "passed"):
         for stage in job.stages:
-            console.print(headline(job, stage), style=STYLES[stage.status])
+            console.print(headline(job.name, stage), style=STYLES[stage.status])
             for line, style in _stage_lines(stage):
                 console.print("    " + printable(line).replace("\n", "\n    "), style=style)
     for notice in result.notices:

@@ -9,18 +9,12 @@ from pathlib import Path
 
 import farm
 from farm import channel
+from farm.driver.connection import QUIET_RAY
 from farm.runner.orders import Order
 from farm.runner.workspace import Workspace
 from farm.suite.template import render_text
 
 BOOT_FOLDER = Path(farm.__file__).with_name("probe") / "boot"
-QUIET_RAY = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-}
-"""Keeps a one-node Ray on loopback, with no usage reports."""
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "CROSS_RANK")
 
 

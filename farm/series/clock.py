@@ -21,6 +21,8 @@ class Clock:
         """When any source last gave a new step."""
         self._from_step = from_step
         self._second_step: int | None = None
+        self._first_at: float | None = None
+        self._last_at: float | None = None
         self._followed: int | None = None
         self._latest: dict[int, int] = {}
 
@@ -32,10 +34,16 @@ class Clock:
         if self._followed is None or preference < self._followed:
             self._followed, self.basis = preference, basis
             self.step, self.first_step, self._second_step = step, step, None
+            self._first_at = self._last_at = time
         elif preference == self._followed and self.step is not None and step > self.step:
-            self.step = step
+            self.step, self._last_at = step, time
             if self._second_step is None:
                 self._second_step = step
+
+    @property
+    def step_seconds(self) -> float:
+        steps = (self.step or 0) - (self.first_step or 0)
+        return ((self._last_at or 0) - (self._first_at or 0)) / steps if steps > 0 else 0.0
 
     @property
     def steps_run(self) -> int:

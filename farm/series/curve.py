@@ -23,6 +23,10 @@ class Curve:
         index = bisect_left(self.steps, step)
         return self.values[index] if index < len(self.steps) and self.steps[index] == step else None
 
+    def sketch(self, points: int = 16) -> list[float]:
+        """Evenly spaced values, ending with the last."""
+        return self.values[:: -(len(self.values) // points + 1)][::-1]
+
 
 class CurveRecorder:
     """Past MAX_POINTS it keeps the first point of every `stride` steps, so equal runs keep equal steps.

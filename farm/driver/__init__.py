@@ -1,0 +1,1 @@
+"""Places a plan's stages on Ray and gathers their verdicts."""

@@ -1,0 +1,91 @@
+"""One job: its stages in the order of their needs, and what it keeps between them."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from farm.checks.context import Trace
+from farm.driver.pool import Need
+from farm.driver.stage import StageRun, StartOver
+from farm.plan import JobPlan, StagePlan
+from farm.result import JobResult
+from farm.runner.orders import Listing
+
+if TYPE_CHECKING:
+    from farm.driver.sweep import Sweep
+
+
+class JobRun:
+    def __init__(self, sweep: Sweep, plan: JobPlan, result: JobResult, priority: tuple[float, ...]) -> None:
+        self.sweep, self.plan, self.priority = sweep, plan, priority
+        self.stages = {
+            stage.name: StageRun(self, stage, stage_result)
+            for stage, stage_result in zip(plan.stages, result.stages, strict=True)
+        }
+        self.generation = 0
+        self._forget()
+
+    def _forget(self) -> None:
+        self.home: str | None = None
+        self.finding_home = asyncio.Lock()
+        self.stored: list[str] = []
+        self.spoilt: dict[str, Listing] = {}
+        """By node, what the job's folder held before an attempt that must be undone."""
+        self.traces: dict[str, Trace] = {}
+
+    def need(self, stage: StagePlan) -> Need:
+        if self.sweep.plan.storage:
+            return Need(stage.resources)
+        others = frozenset(each.resources for each in self.plan.stages) - {stage.resources}
+        return Need(stage.resources, self.home, frozenset() if self.home else others)
+
+    def refuse_what_cannot_fit(self) -> bool:
+        pool = self.sweep.cluster.pool
+        alone = {name: pool.refusal(Need(stage.plan.resources)) for name, stage in self.stages.items()}
+        reasons = alone if any(alone.values()) else {n: pool.refusal(self.need(s.plan)) for n, s in self.stages.items()}
+        if not any(reasons.values()):
+            return False
+        for name, stage in self.stages.items():
+            if reasons[name]:
+                stage.give_up(f"the stage can never fit: {reasons[name]}")
+            else:
+                stage.pass_over("skipped", "another stage of its job can never fit")
+        return True
+
+    def cancel(self) -> None:
+        for stage in self.stages.values():
+            stage.cancel()
+
+    async def run(self) -> None:
+        while not await self._run_stages():
+            self.generation += 1
+            self._forget()
+            for stage in self.stages.values():
+                stage.reset()
+
+    async def _run_stages(self) -> bool:
+        """False if the job's folder was lost, so that it must start over."""
+        tasks: dict[str, asyncio.Task[None]] = {}
+        whole = True
+
+        async def run_when_ready(stage: StageRun) -> None:
+            nonlocal whole
+            for need in stage.plan.needs:
+                await tasks[need]
+            unmet = next((need for need in stage.plan.needs if self.stages[need].result.status != "passed"), None)
+            if stage.cancelled and (not unmet or self.stages[unmet].result.status == "cancelled"):
+                stage.pass_over("cancelled", self.sweep.cancellation)
+            elif unmet:
+                stage.pass_over("skipped", f"it needs {unmet}, which did not pass")
+            else:
+                try:
+                    await stage.run()
+                except StartOver:
+                    whole = False
+                    self.cancel()
+
+        for name, stage in self.stages.items():
+            tasks[name] = asyncio.create_task(run_when_ready(stage))
+        await asyncio.gather(*tasks.values())
+        return whole

@@ -1,0 +1,59 @@
+"""Packs the suite's folder for other nodes."""
+
+from __future__ import annotations
+
+import io
+import os
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from farm.errors import InputError
+from farm.folders import farm_home
+from farm.runner.archives import pack
+from farm.text import show_bytes
+
+MAX_BYTES = 100 << 20
+_NEVER = GitIgnoreSpec.from_lines([".git", ".farm/", "__pycache__/"])
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def _rules_in(folder: Path) -> Rules:
+    file = folder / ".gitignore"
+    lines = file.read_text(errors="replace").splitlines() if file.is_file() else []
+    return [(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
+
+
+def _ignored(path: Path, rules: Rules) -> bool:
+    slash = "/" if path.is_dir() and not path.is_symlink() else ""
+    if _NEVER.match_file(path.name + slash) or path == farm_home():
+        return True
+    if slash and any((path / mark).exists() for mark in ("pyvenv.cfg", "driver.lock")):
+        return True
+    for base, spec in reversed(rules):
+        if (ignored := spec.check_file(path.relative_to(base).as_posix() + slash).include) is not None:
+            return ignored
+    return False
+
+
+def pack_folder(folder: Path) -> bytes:
+    """Without what .gitignore files name, virtual environments and the farm's own folders."""
+    repository = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    above = [rule for each in reversed(folder.parents) if each.is_relative_to(repository) for rule in _rules_in(each)]
+    inherited = {folder: [] if _ignored(folder, above) else above}
+    sizes: dict[str, int] = {}
+    for parent, folders, files in os.walk(folder):
+        rules = inherited.pop(Path(parent)) + _rules_in(Path(parent))
+        folders[:] = [name for name in folders if not _ignored(Path(parent, name), rules)]
+        inherited |= {Path(parent, name): rules for name in folders}
+        for name in [*folders, *(name for name in files if not _ignored(Path(parent, name), rules))]:
+            sizes[os.path.relpath(Path(parent, name), folder)] = Path(parent, name).lstat().st_size
+    if (total := sum(sizes.values())) > MAX_BYTES:
+        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
+        raise InputError(
+            f"{folder} holds {show_bytes(total)}, and at most {show_bytes(MAX_BYTES)} is shipped to other nodes; "
+            f"list large files in .gitignore, such as {', '.join(f'{n} ({show_bytes(sizes[n])})' for n in largest)}"
+        )
+    archive = io.BytesIO()
+    pack(folder, sizes, archive)
+    return archive.getvalue()

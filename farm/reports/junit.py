@@ -1,0 +1,32 @@
+"""junit.xml: a test suite for each job, and a test case for each stage."""
+
+from __future__ import annotations
+
+from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
+
+from farm.excerpts import printable
+from farm.folders import RunFolder, write_atomically
+from farm.result import RunResult, StageResult
+
+
+def write_junit(folder: RunFolder, result: RunResult) -> None:
+    document = JUnitXml(printable(result.suite))
+    for job in result.jobs:
+        suite = TestSuite(printable(job.name))
+        suite.add_testcases([_case(f"{result.suite}.{job.name}", stage) for stage in job.stages])
+        document.append(suite)
+    document.update_statistics()
+    write_atomically(folder.junit, b'<?xml version="1.0" encoding="utf-8"?>\n' + document.tostring().split(b"?>\n")[-1])
+
+
+def _case(owner: str, stage: StageResult) -> TestCase:
+    case = TestCase(printable(stage.name), printable(owner), round(stage.seconds, 3))
+    if stage.status != "passed":
+        kind = Failure if stage.status in ("regressed", "crashed") else Skipped if stage.status == "skipped" else Error
+        outcome = kind(printable(stage.findings[0].message if stage.findings else stage.reason), stage.status)
+        parts = [(f"{each.check}: {each.message}", each.detail, *each.log) for each in stage.findings]
+        outcome.text = printable("\n".join(line for part in parts for line in part if line))
+        case.result = [outcome]
+    elif stage.flaky:
+        case.system_out = "flaky: it passed only on a retry"
+    return case

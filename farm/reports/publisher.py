@@ -1,0 +1,100 @@
+"""Keeps a run's files and displays current while it goes, and finishes them."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from farm.driver.options import Options
+from farm.errors import FarmError
+from farm.folders import RunFolder
+from farm.plan import Plan
+from farm.reports.html import write_report
+from farm.reports.junit import write_junit
+from farm.reports.live import choose_display
+from farm.reports.nights import Nights, read_nights
+from farm.reports.observer import Observer
+from farm.reports.terminal import print_summary
+from farm.reports.webhook import notify
+from farm.result import RunResult
+
+if TYPE_CHECKING:
+    from farm.history.store import History
+
+_REFRESH_SECONDS = 0.25
+# A file is rewritten no sooner than this many times what writing it took.
+_LEISURE = 30
+
+
+class _Rewriter(Observer):
+    def __init__(self, write: Callable[[], None], seconds: float) -> None:
+        self._write, self._seconds = write, seconds
+        self._due = time.monotonic() + seconds
+
+    def refresh(self) -> None:
+        if time.monotonic() >= self._due:
+            began = time.thread_time()
+            # The last write, which must succeed, reports what is wrong with the disk.
+            with suppress(OSError):
+                self._write()
+            self._due = time.monotonic() + max(self._seconds, _LEISURE * (time.thread_time() - began))
+
+
+class Publisher:
+    def __init__(
+        self, plan: Plan, options: Options, folder: RunFolder, result: RunResult, history: History | None
+    ) -> None:
+        self._plan, self._folder, self._result = plan, folder, result
+        self._nights = read_nights(history, result.suite) if history else Nights()
+        self._services: list[Observer] = [choose_display(result, folder, options.echo)]
+        if plan.wandb:
+            from farm.reports.wandb import WandbUploads
+
+            self._services.append(WandbUploads(plan.wandb, result, folder))
+        self.observers = [*self._services, _Rewriter(self._write_result, 0.5), _Rewriter(self._write_report, 3)]
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._keep_refreshing, daemon=True)
+
+    def __enter__(self) -> Publisher:
+        self._write_result()
+        self._thread.start()
+        return self
+
+    def _write_result(self) -> None:
+        self._result.settle_jobs()
+        # Until the end it never says `passed`, whatever becomes of the driver.
+        self._folder.write_result(replace(self._result, status="running"))
+
+    def _write_report(self) -> None:
+        write_report(self._folder, replace(self._result, status="running"), self._nights)
+
+    def _keep_refreshing(self) -> None:
+        while not self._done.wait(_REFRESH_SECONDS):
+            for observer in self.observers:
+                observer.refresh()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        result, folder = self._result, self._folder
+        failure = None
+        with suppress(OSError):
+            folder.write_result(result)
+        for observer in self._services:
+            observer.close()
+        if self._plan.webhook and (problem := notify(self._plan.webhook, result, self._nights)):
+            result.notices.append(problem)
+        try:
+            folder.write_result(result)
+            write_junit(folder, result)
+            write_report(folder, result, self._nights)
+        except OSError as error:
+            failure = FarmError(f"the reports in {folder.path} could not be written: {error.strerror}")
+        if kind is None:
+            print_summary(result, folder.path)
+            if failure:
+                raise failure

@@ -1,0 +1,54 @@
+"""Tells a Slack-compatible webhook of new failures and of recoveries."""
+
+from __future__ import annotations
+
+import html
+import json
+import os
+
+from farm.excerpts import printable
+from farm.reports.nights import FAILED, Nights
+from farm.result import RunResult
+
+_MAX_JOBS = 20
+_TIMEOUT = 10
+
+
+def message(result: RunResult, nights: Nights) -> str | None:
+    lines = []
+    for job in result.jobs:
+        failed_before = nights.failing_since(job.name) is not None
+        if job.status in FAILED and not failed_before:
+            stage = next(stage for stage in job.stages if stage.status == job.status)
+            said = stage.findings[0].message[:600] if stage.findings else stage.reason
+            commit = f" First bad commit: {stage.first_bad}" if stage.first_bad else ""
+            lines.append(f"{job.name} / {stage.name} {stage.status}: {said}.{commit}")
+        elif job.status == "passed" and failed_before:
+            lines.append(f"{job.name} has recovered")
+    if not lines:
+        return None
+    more = [f"and {len(lines) - _MAX_JOBS} more"] if lines[_MAX_JOBS:] else []
+    text = "\n".join([f"{result.suite}, run {result.run}: {result.status}", *lines[:_MAX_JOBS], *more])
+    # Slack reads <...> as a link or a mention.
+    return html.escape(printable(text), quote=False)
+
+
+def notify(variable: str, result: RunResult, nights: Nights) -> str | None:
+    """Gives what went wrong, never with the URL, which is a secret."""
+    import http.client
+    import urllib.error
+    import urllib.request
+
+    url = os.environ.get(variable, "")
+    if not url.startswith(("http://", "https://")):
+        return f"no webhook was called: {variable} does not hold an http(s) URL"
+    if (text := message(result, nights)) is None:
+        return None
+    body = json.dumps({"text": text, "mrkdwn": False}).encode()
+    try:
+        urllib.request.urlopen(urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=_TIMEOUT).close()
+    except urllib.error.HTTPError as error:
+        return f"the webhook answered {error.code}"
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        return f"the webhook could not be reached ({type(getattr(error, 'reason', error)).__name__})"
+    return None
