@@ -63,7 +63,7 @@ class Resume(Check[ResumeSettings]):
     def on_event(self, now: Fingerprint) -> None:
         saved = self.context.original.facts.get("fingerprints", []) if self.context.original else []
         then = next((each for each in saved if (each["step"], each["world"]) == (now.step, now.world)), None)
-        if then is None or now.step != self.stage.from_step:
+        if then is None or now.rank or now.step != self.stage.from_step:
             return
         if then["weights"] != now.weights:
             # Not a failure yet: the script's steps may not be its optimizer's, and the losses will tell.

@@ -86,8 +86,7 @@ class Weights(Check[WeightsSettings]):
 
         idle = everywhere(lambda rank: rank.no_gradient)
         if not (at_the_end and updates >= _UPDATES_FOR_ROUTED):
-            conditional = any(rank.conditional for rank in ranks)
-            idle = [name for name in idle if not conditional and not _ROUTED.search(name)]
+            idle = _not_conditional(idle, [name for rank in ranks for name in rank.intermittent])
         settled = min(rank.settled_for for rank in ranks)
         if self.stage.profile == "rl" and settled >= updates:
             # Rewards have tied at every step so far.
@@ -123,3 +122,11 @@ class Weights(Check[WeightsSettings]):
 
     def remember(self) -> Any:
         return self._model
+
+
+def _not_conditional(idle: list[str], intermittent: list[str]) -> list[str]:
+    """Without those that may only not have had their turn: experts, dropped layers, other tasks' heads."""
+    kinds = {re.sub(r"\d+", "", name) for name in intermittent}
+    if any(not re.search(r"\d", name) and not _ROUTED.search(name) for name in intermittent):
+        return []
+    return [name for name in idle if not _ROUTED.search(name) and re.sub(r"\d+", "", name) not in kinds]

@@ -71,7 +71,7 @@ class Judge:
             self._attach(event)
         elif isinstance(event, Link):
             self._links[event.name] = event.url
-        elif isinstance(event, Fingerprint) and len(self._fingerprints) < MAX_FINGERPRINTS:
+        elif isinstance(event, Fingerprint) and not event.rank and len(self._fingerprints) < MAX_FINGERPRINTS:
             self._fingerprints.append(asdict(event))
         for check in self._hearers.get(type(event), ()):
             check.on_event(event)
@@ -140,6 +140,7 @@ class Judge:
                 leads=leads,
                 facts=facts,
             ),
+            extremes={name: series.recorder.extremes() for name, series in self.stream.series.items()},
             charts={each.name: chart for each in self.checks if (chart := each.chart())},
         )
 

@@ -65,5 +65,7 @@ class Verdict:
     notices: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     trace: Trace = field(default_factory=_empty_trace)
+    extremes: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+    """By series, the highest and lowest points that thinning took out of its curve."""
     charts: dict[str, dict[str, dict[str, list[float]]]] = field(default_factory=dict)
     """What each check expected, by check and series."""

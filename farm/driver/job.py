@@ -73,6 +73,8 @@ class JobRun:
             nonlocal whole
             for need in stage.plan.needs:
                 await tasks[need]
+            if stage.result.status != "pending":
+                return
             unmet = next((need for need in stage.plan.needs if self.stages[need].result.status != "passed"), None)
             if stage.cancelled and (not unmet or self.stages[unmet].result.status == "cancelled"):
                 stage.pass_over("cancelled", self.sweep.cancellation)

@@ -63,7 +63,9 @@ class StageRun:
 
     def reset(self) -> None:
         self.cancelled = bool(self._sweep.cancellation)
-        self._set("pending", "its job starts over")
+        # A failure stands: running it again could turn it green.
+        if self.result.status not in ("regressed", "crashed", "error"):
+            self._set("pending", "its job starts over")
 
     def pass_over(self, status: Status, reason: str) -> None:
         self._set(status, reason)

@@ -23,8 +23,8 @@ class Parameters(Event):
     """Updates that were not skipped and had a learning rate above zero."""
     settled_for: int = 0
     """How many of those have passed since a parameter got its first gradient."""
-    conditional: bool = False
-    """Some parameters get a gradient only now and then, as experts do."""
+    intermittent: list[str] = field(default_factory=list)
+    """They get a gradient only now and then, as experts do."""
     no_gradient: list[str] = field(default_factory=list)
     no_optimizer: list[str] = field(default_factory=list)
     """They get gradients, and no optimizer holds them."""

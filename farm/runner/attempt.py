@@ -11,12 +11,11 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from farm import channel
-from farm.artifacts.inspection import Inspection
 from farm.errors import FarmError
 from farm.events import Event
 from farm.readers.follower import FileFollower
@@ -33,6 +32,9 @@ from farm.runner.sender import Sender
 from farm.runner.variables import inherited, placeholders, rank_variables, stage_variables
 from farm.runner.workspace import Workspace, once
 from farm.suite.template import render_command, render_text
+
+if TYPE_CHECKING:
+    from farm.artifacts.inspection import Inspection
 
 
 class Ended(Exception):
@@ -128,7 +130,11 @@ class Attempt:
             globs = [self._glob(pattern) for pattern in order.stage.metrics]
             files = FileFollower(globs, step_name=info.series.get("step"), from_step=info.from_step)
         if not order.node_rank and (info.checkpoint or info.outputs):
-            self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob)
+            # Imported only now: numpy would slow every runner's start.
+            from farm.artifacts.inspection import Inspection
+
+            ranks = (order.stage.processes or 1) * order.stage.resources.nodes
+            self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob, ranks)
         outcome = self._execute(*self._render(order.stage.run), Sources(inbox, files, self._put), rank_variables(order))
         outcome = replace(outcome, event_bytes=self._sender.drain())
         if inbox.has(channel.REFUSAL):

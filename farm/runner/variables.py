@@ -70,7 +70,6 @@ def stage_variables(
             "devices": devices,
             "cpus": resources.cpus,
             "nodes": resources.nodes,
-            "home": env.get("HOME"),
             "copy": order.original and [order.original, str(workspace.root)],
         }
     )

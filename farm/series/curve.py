@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 MAX_POINTS = 4096
 KEPT_STEPS = 128
+_STRIDES_IN_A_STRETCH = 16
 
 
 @dataclass(slots=True)
@@ -35,7 +36,7 @@ class CurveRecorder:
     a later stage resumes.
     """
 
-    __slots__ = ("_copies", "_last_is_spare", "_marks", "_stride", "curve")
+    __slots__ = ("_copies", "_dropped", "_last_is_spare", "_marks", "_stride", "curve")
 
     def __init__(self, marks: Sequence[int] = ()) -> None:
         self.curve = Curve()
@@ -43,6 +44,20 @@ class CurveRecorder:
         self._stride = 1
         self._copies = 1
         self._last_is_spare = False
+        self._dropped: dict[int, list[tuple[int, float]]] = {}
+
+    def extremes(self) -> list[tuple[int, float]]:
+        """Of the points that thinning took, each stretch's lowest and highest: a chart must keep its spikes."""
+        return [point for pair in self._dropped.values() for point in pair]
+
+    def _drop(self, step: int, value: float) -> None:
+        pair = self._dropped.get(stretch := step // (self._stride * _STRIDES_IN_A_STRETCH))
+        if pair is None:
+            self._dropped[stretch] = [(step, value), (step, value)]
+        elif value < pair[0][1]:
+            pair[0] = step, value
+        elif value > pair[1][1]:
+            pair[1] = step, value
 
     def add(self, step: int, value: float) -> None:
         steps, values = self.curve.steps, self.curve.values
@@ -54,6 +69,7 @@ class CurveRecorder:
             return
         self._copies = 1
         if self._last_is_spare:
+            self._drop(steps[-1], values[-1])
             steps[-1], values[-1] = step, value
         else:
             steps.append(step)
@@ -73,5 +89,9 @@ class CurveRecorder:
         steps, values = self.curve.steps, self.curve.values
         last = len(steps) - 1
         kept = [0, *(index for index in range(1, last) if self._keeps(steps[index], steps[index - 1])), last]
+        dropped = [(steps[index], values[index]) for index in set(range(last)).difference(kept)]
+        dropped, self._dropped = dropped + self.extremes(), {}
+        for point in dropped:
+            self._drop(*point)
         values[:] = [values[index] for index in kept]
         steps[:] = [steps[index] for index in kept]

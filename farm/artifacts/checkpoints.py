@@ -1,0 +1,112 @@
+"""Opens a checkpoint: a torch or safetensors file, or a Hugging Face, DeepSpeed or plain folder."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from farm.artifacts.contents import Contents
+from farm.artifacts.deepspeed_folder import find_tag_folder, read_deepspeed
+from farm.artifacts.safetensors_file import read_safetensors
+from farm.artifacts.tensors import Damaged
+from farm.artifacts.torch_file import Inert, read_torch_file, tensors_in
+from farm.text import show_names
+
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+_WEIGHTS_UNDER = ("model", "module", "state_dict", "model_state_dict", "model_state", "net", "weights")
+_NOT_WEIGHTS = re.compile(r"optim|^opt\b|schedul|rng|random_state|scaler|training_args|callbacks|loops|sampler|loader")
+_PERIODIC = re.compile(r"(checkpoint|ckpt|global_step|step|iter|epoch)[-_=]?\d+|^\d+$|^\.")
+_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(.*)")
+_RANKED = re.compile(r"(.*(?:rank|shard|rng_state|random_states)[-_]?)(\d+)(\.\w+)")
+
+
+def read_checkpoint(path: Path, ranks: int = 1) -> Contents:
+    try:
+        contents = _read_folder(path, ranks) if path.is_dir() else _read_file(path)
+    except (OSError, KeyError, IndexError, AttributeError, TypeError, ValueError) as error:
+        raise Damaged(f"cannot be read ({type(error).__name__}: {error})") from None
+    if not contents.weights and not contents.opaque:
+        raise Damaged("holds no weights")
+    return contents
+
+
+def _read_file(path: Path) -> Contents:
+    with path.open("rb") as file:
+        if file.read(9)[8:] == b"{" or path.suffix == ".safetensors":
+            return Contents(weights=read_safetensors(path))
+    loaded = weights = read_torch_file(path)
+    while isinstance(weights, dict) and (key := next((k for k in _WEIGHTS_UNDER if _holds(weights.get(k))), None)):
+        weights = weights[key]
+    tensors = tensors_in(weights)
+    if weights is loaded and isinstance(loaded, dict):
+        tensors = tensors_in({key: value for key, value in loaded.items() if _may_be_weights(str(key), value)})
+    optimizer = {name: each for name, each in tensors_in(loaded).items() if re.match("opt", name) and name not in tensors}
+    step = next((loaded[key] for key in ("global_step", "step") if isinstance(loaded, dict) and key in loaded), None)
+    return Contents(weights=tensors, optimizer=optimizer, step=step if type(step) is int else None)
+
+
+def _holds(value: Any) -> bool:
+    return isinstance(value, dict | Inert)
+
+
+def _may_be_weights(key: str, value: Any) -> bool:
+    return "." in key or not (_NOT_WEIGHTS.search(key) or key.startswith("best"))
+
+
+def _read_folder(folder: Path, ranks: int) -> Contents:
+    if tag := find_tag_folder(folder):
+        contents = read_deepspeed(tag)
+        if tag == folder or not any(each.suffix == ".safetensors" for each in folder.iterdir()):
+            return contents
+    if (folder / ".metadata").is_file():
+        return _read_distributed(folder)
+    files = sorted(each for each in folder.iterdir() if each.is_file())
+    _expect_every_shard(files, ranks)
+    files = [each for each in files if each.suffix in _SUFFIXES]
+    if all(_NOT_WEIGHTS.search(each.name) for each in files):
+        parts = [each for each in sorted(folder.iterdir()) if each.is_dir() and not _PERIODIC.search(each.name)]
+        files += [each for part in parts for each in sorted(part.iterdir()) if each.suffix in _SUFFIXES]
+    contents = Contents()
+    for file in files:
+        part = _read_file(file)
+        contents.optimizer |= {f"{file.name}:{name}": tensor for name, tensor in part.optimizer.items()}
+        if "optim" in file.name:
+            contents.optimizer |= {f"{file.name}:{name}": tensor for name, tensor in part.weights.items()}
+        elif not _NOT_WEIGHTS.search(file.name):
+            clash = not contents.weights.keys().isdisjoint(part.weights)
+            contents.weights |= {f"{file.name}:" * clash + name: tensor for name, tensor in part.weights.items()}
+    for index in folder.glob("*.index.json"):
+        listed = json.loads(index.read_bytes()).get("weight_map", {})
+        if absent := sorted({file for file in listed.values() if not (folder / file).is_file()}):
+            raise Damaged(f"lacks the shard {show_names(absent)}, which {index.name} names")
+        if absent := [name for name in listed if name not in contents.weights]:
+            raise Damaged(f"lacks {show_names(absent)}, which {index.name} names")
+    with suppress(OSError, ValueError, KeyError):
+        contents.step = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]
+    return contents
+
+
+def _expect_every_shard(files: list[Path], ranks: int) -> None:
+    sets: dict[tuple[str, int], set[int]] = {}
+    for file in files:
+        if numbered := _NUMBERED.fullmatch(file.name):
+            sets.setdefault((f"{numbered[1]}*{numbered[4]}", int(numbered[3])), set()).add(int(numbered[2]))
+        elif ranked := _RANKED.fullmatch(file.name):
+            stated = re.search(r"world_size_(\d+)", file.name)
+            count = int(stated[1]) if stated else ranks
+            sets.setdefault((f"{ranked[1]}*{ranked[3]}", count), set()).add(int(ranked[2]))
+    for (pattern, count), present in sets.items():
+        if len(present) < max(count, max(present)):
+            raise Damaged(f"has only {len(present)} of {max(count, max(present))} shards {pattern}")
+
+
+def _read_distributed(folder: Path) -> Contents:
+    """torch.distributed.checkpoint: every piece that its metadata lists must lie within a file."""
+    for place in read_torch_file(folder / ".metadata").state["storage_data"].values():
+        file = folder / place.state["relative_path"]
+        if not file.is_file() or file.stat().st_size < place.state["offset"] + place.state["length"]:
+            raise Damaged(f"lacks all or part of the shard {file.name}")
+    return Contents(opaque=True)

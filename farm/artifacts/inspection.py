@@ -1,0 +1,151 @@
+"""Looks at the files that a stage was to leave. Made before its command starts, to know which files are old."""
+
+from __future__ import annotations
+
+import glob
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from farm.artifacts.checkpoints import read_checkpoint
+from farm.artifacts.outputs import read_output, summarise
+from farm.artifacts.tensors import Damaged, Tensor, compare, is_finite
+from farm.checks.checkpoint import CheckpointSettings
+from farm.checks.context import Context
+from farm.checks.inference import InferenceSettings
+from farm.checks.registry import choose_checks
+from farm.events import Event
+from farm.events.artifacts import Checkpoint, Difference, Output
+
+_MAX_FILES = 64
+_WRAPPERS = ("module.", "_orig_mod.", "model.", "_forward_module.")
+_STALE = "was there before the stage began, and has not changed"
+
+
+def _version(path: Path) -> object:
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return [(each, (status := each.stat()).st_ino, status.st_ctime_ns) for each in files if each.is_file()]
+
+
+class Inspection:
+    def __init__(
+        self, context: Context, resolve: Callable[[str], Path], as_glob: Callable[[str], str], ranks: int
+    ) -> None:
+        self._stage, self._resolve, self._as_glob, self._ranks = context.stage, resolve, as_glob, ranks
+        self._settings = {name: chosen.settings for name, chosen in choose_checks(context).items()}
+        written = self._stage.checkpoint if self._stage.kind != "infer" else None
+        paths = [*self._checkpoints(written), *(path for name in self._stage.outputs for path in self._files(name))]
+        self._before = {path: _version(path) for path in paths}
+
+    def _checkpoints(self, pattern: str | None) -> list[Path]:
+        return [Path(each) for each in glob.glob(self._as_glob(pattern))] if pattern else []
+
+    def _newest(self, pattern: str) -> Path:
+        found = [each for each in self._checkpoints(pattern) if each.exists()]
+        return max(found, key=lambda each: each.stat().st_mtime_ns, default=self._resolve(pattern))
+
+    def _files(self, pattern: str) -> list[Path]:
+        found = sorted(map(Path, glob.glob(self._as_glob(pattern))))
+        files = [each for path in found for each in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+        return [each for each in files if each.is_file()][:_MAX_FILES]
+
+    def _is_stale(self, path: Path) -> bool:
+        return self._before.get(path) == _version(path)
+
+    def inspect(self, repeat: Callable[[], str]) -> list[Event]:
+        events: list[Event] = []
+        checkpoint, inference = self._settings.get("checkpoint"), self._settings.get("inference")
+        if isinstance(checkpoint, CheckpointSettings) and self._stage.checkpoint:
+            events += self._checkpoint(self._newest(self._stage.checkpoint), checkpoint)
+        if isinstance(inference, InferenceSettings):
+            for index, name in enumerate(self._stage.outputs):
+                events += self._output(name, inference.matches[index : index + 1], inference.tolerance)
+            if inference.repeat and not any(isinstance(each, Output) and each.problem for each in events):
+                events += self._repeat(repeat, inference.tolerance)
+        return events
+
+    def _checkpoint(self, path: Path, settings: CheckpointSettings) -> list[Event]:
+        event = Checkpoint(path=str(path))
+        if not path.exists() or self._is_stale(path):
+            event.problem, event.absent = _STALE if path.exists() else "does not exist", True
+            return [event]
+        try:
+            contents = read_checkpoint(path, self._ranks)
+        except Damaged as damage:
+            event.problem = str(damage)
+            return [event]
+        weights = contents.weights
+        event.tensors, event.step = len(weights), contents.step
+        event.empty = [name for name, each in weights.items() if not each.size and "_extra_state" not in name]
+        event.non_finite = [
+            name
+            for name, tensor in (weights | contents.optimizer).items()
+            if not is_finite(tensor, minus_infinity_is_fine="mask" in name)
+        ]
+        source = settings.source or self._stage.source_checkpoint
+        return [event, self._against(weights, self._newest(source), settings.tolerance)] if source else [event]
+
+    def _against(self, weights: dict[str, Tensor], source: Path, tolerance: float) -> Difference:
+        difference = Difference(of="checkpoint", against=str(source))
+        try:
+            contents = read_checkpoint(source)
+            if contents.opaque or not weights:
+                raise Damaged("is in a format whose values cannot be compared; set `checkpoint: false`")
+        except Damaged as damage:
+            difference.problem = f"the source {damage}"
+            return difference
+        expected = contents.weights
+        # Taking a wrapper's prefix off is a converter's job.
+        while weights.keys().isdisjoint(expected) and (
+            prefix := next((each for each in _WRAPPERS if all(name.startswith(each) for name in expected)), None)
+        ):
+            expected = {name.removeprefix(prefix): tensor for name, tensor in expected.items()}
+        return compare(weights, expected, tolerance, difference)
+
+    def _output(self, name: str, references: list[str], tolerance: float) -> list[Event]:
+        files = self._files(name)
+        fresh = [file for file in files if not self._is_stale(file)]
+        if not fresh:
+            return [Output(name=name, problem=f"{self._resolve(name)} {_STALE if files else 'does not exist'}")]
+        events: list[Event] = []
+        for file in fresh:
+            lone = file == self._resolve(name)
+            output = Output(name=name.rpartition("}}/")[2] + ("" if lone else f":{file.name}"))
+            try:
+                arrays = read_output(file)
+            except Damaged as damage:
+                output.problem = f"{file} {damage}"
+                events.append(output)
+                continue
+            events.append(summarise(arrays, output))
+            for reference in map(self._resolve, references):
+                reference = reference / file.name if reference.is_dir() else reference
+                events.append(_compare_output(arrays, reference, tolerance, "reference"))
+        return events
+
+    def _repeat(self, repeat: Callable[[], str], tolerance: float) -> list[Event]:
+        files = [file for name in self._stage.outputs for file in self._files(name)]
+        with tempfile.TemporaryDirectory() as folder:
+            # Moved away, so that a script that skips work already done must do it again.
+            firsts = [Path(shutil.move(file, Path(folder, f"{n}-{file.name}"))) for n, file in enumerate(files)]
+            try:
+                if problem := repeat():
+                    return [Difference(of="repeat", against="", problem=problem)]
+                pairs = zip(firsts, files, strict=True)
+                return [_compare_output(read_output(first), file, tolerance, "repeat") for first, file in pairs]
+            finally:
+                for first, file in zip(firsts, files, strict=True):
+                    shutil.move(first, file)
+
+
+def _compare_output(arrays: dict[str, Tensor], reference: Path, tolerance: float, of: str) -> Difference:
+    difference = Difference(of=of, against=str(reference))
+    try:
+        expected = read_output(reference)
+    except Damaged as damage:
+        difference.problem = f"{reference} {damage}"
+        return difference
+    if len(expected) == len(arrays) == 1 and "values" in (*expected, *arrays):
+        expected = dict(zip(arrays, expected.values(), strict=True))
+    return compare(arrays, expected, tolerance, difference)

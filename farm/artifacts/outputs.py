@@ -1,0 +1,121 @@
+"""Reads inference outputs as named arrays, of numbers or of text."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from farm.artifacts.safetensors_file import read_safetensors
+from farm.artifacts.tensors import Array, Damaged, Tensor, is_finite
+from farm.artifacts.torch_file import read_torch_file, tensors_in
+from farm.events.artifacts import Output
+
+MAX_TEXT_BYTES = 256 << 20
+_SAMPLES, _SAMPLED_ARRAYS = 256, 32
+_NOT_RESULTS = re.compile(r"(^|[._])(ids?|idx|index|labels?|targets?|inputs?|prompts?|questions?|references?|masks?)$")
+_TIMING = re.compile(r"time|latency|duration|elapsed|seconds|_ms$|throughput|per_sec|date|path$")
+
+
+def read_output(path: Path) -> dict[str, Tensor]:
+    """Timings and paths are left out: no two runs share them."""
+    try:
+        arrays = _read(path)
+    except (OSError, ValueError, RecursionError, EOFError, OverflowError, zipfile.BadZipFile) as error:
+        raise Damaged(f"cannot be read ({error})") from None
+    results = {name: each for name, each in arrays.items() if not _TIMING.search(name.rpartition(".")[2].lower())}
+    return {name or "values": tensor for name, tensor in (results or arrays).items()}
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return read_safetensors(path)
+    if path.suffix in (".pt", ".pth"):
+        return tensors_in(read_torch_file(path))
+    if path.suffix == ".npy":
+        return {"": Tensor.of(np.load(path, mmap_mode="r", allow_pickle=False))}
+    if path.suffix == ".npz":
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: Tensor.of(archive[name]) for name in archive.files}
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"text outputs are read up to {MAX_TEXT_BYTES >> 20} MiB; save it as npy or safetensors")
+    text = path.read_bytes().decode("utf-8-sig", "backslashreplace")
+    lines = [line for line in text.splitlines() if line.strip()]
+    if path.suffix in (".jsonl", ".ndjson"):
+        return _flatten([json.loads(line) for line in lines], "")
+    return _flatten(json.loads(text) if path.suffix == ".json" else _table(lines) or lines, "")
+
+
+def _table(lines: list[str]) -> list[Any] | None:
+    """Rows of numbers, with or without a header."""
+    rows = [re.findall(r"[^\s,;\[\]]+", line) for line in lines]
+    for header in (0, 1):
+        try:
+            numbers = [[float(cell) for cell in row] for row in rows[header:]]
+        except ValueError:
+            continue
+        named = header and all(len(row) == len(rows[0]) for row in rows)
+        return [dict(zip(rows[0], row, strict=True)) for row in numbers] if named else None if header else numbers
+    return None
+
+
+def _flatten(value: Any, name: str) -> dict[str, Tensor]:
+    if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
+        value = {key: [row[key] for row in value if key in row] for key in {key: None for row in value for key in row}}
+    if isinstance(value, dict):
+        parts = (_flatten(each, f"{name}.{key}".lstrip(".")) for key, each in value.items())
+        return {key: tensor for part in parts for key, tensor in part.items()}
+    leaves = _leaves(value)
+    if all(leaf is None for leaf in leaves) and not isinstance(value, list):
+        return {}
+    if any(isinstance(leaf, str | dict) for leaf in leaves):
+        return {name: Tensor.of(np.array([str(leaf) for leaf in leaves], dtype=object))}
+    # Many JSON writers turn NaN into null.
+    dtype = np.int64 if all(isinstance(leaf, int) for leaf in leaves) else np.float64
+    try:
+        return {name: Tensor.of(np.array(value, dtype=dtype))}
+    except ValueError:
+        return {name: Tensor.of(np.array(leaves, dtype=dtype))}
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for each in value for leaf in _leaves(each)] if isinstance(value, list) else [value]
+
+
+def summarise(arrays: dict[str, Tensor], output: Output) -> Output:
+    output.values = sum(tensor.size for tensor in arrays.values())
+    output.non_finite = [name for name, tensor in arrays.items() if not is_finite(tensor)]
+    results = {name: tensor for name, tensor in arrays.items() if not _NOT_RESULTS.search(name.lower())} or arrays
+    largest = max((tensor.size for tensor in results.values()), default=0)
+    if not largest:
+        output.problem = "is empty"
+    elif not output.non_finite:
+        sameness = [_sameness(name, tensor) for name, tensor in results.items() if tensor.size == largest]
+        output.constant = sameness[0] if all(sameness) else ""
+        digest = hashlib.sha256()
+        for name, tensor in arrays.items():
+            if tensor.dtype.startswith(("object", "str", "bytes")):
+                digest.update(repr(tensor.raw().tolist()).encode(errors="replace"))
+            elif tensor.size and len(output.samples) < _SAMPLED_ARRAYS:
+                stride = tensor.size // _SAMPLES | 1
+                sample = np.concatenate([piece[::stride] for piece in tensor.pieces()])
+                output.samples[name], output.shapes[name] = sample.real.astype(float).tolist(), list(tensor.shape)
+        output.text_digest = digest.hexdigest()[:16]
+    return output
+
+
+def _sameness(name: str, tensor: Tensor) -> str:
+    if tensor.size < 2:
+        return ""
+    first = next(tensor.pieces())[0]
+    if all((piece == first).all() for piece in tensor.pieces()):
+        return f"all {tensor.size} values of {name} are {str(first)[:60]}"
+    rows: Array = tensor.raw()
+    if rows.ndim > 1 and len(rows) > 1 and all((row == rows[0]).all() for row in rows):
+        return f"all {len(rows)} rows of {name} are the same"
+    return ""

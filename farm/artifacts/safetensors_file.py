@@ -1,0 +1,39 @@
+"""Maps a safetensors file. Its own library would need torch for bfloat16."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from farm.artifacts.tensors import Damaged, Tensor, stored_dtype
+
+_KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
+_MAX_HEADER = 100_000_000
+
+
+def _dtype(code: str) -> str:
+    letters = code.rstrip("0123456789")
+    return "float8" if code.startswith("F8") else _KINDS[letters] + code[len(letters) :]
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    tensors = {}
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(length, _MAX_HEADER)))
+        header.pop("__metadata__", None)
+        size = path.stat().st_size
+        for name, entry in header.items():
+            dtype, (start, end) = _dtype(entry["dtype"]), entry["data_offsets"]
+            shape = tuple(entry["shape"])
+            raw = partial(np.memmap, path, stored_dtype(dtype), "r", 8 + length + start, shape or (1,))
+            tensors[name] = Tensor(shape, dtype, raw)
+            if 8 + length + end > size or end - start != tensors[name].size * stored_dtype(dtype).itemsize:
+                raise ValueError(f"{name} is not all there")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(f"is damaged or cut short ({path.name}: {error})") from None
+    return tensors

@@ -1,0 +1,47 @@
+"""What a report draws of a stage: its curves, thinned, with what each was compared with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from farm.checks.context import Baseline, Trace
+from farm.series.curve import Curve
+from farm.verdict import Verdict
+
+_POINTS = 400
+_MAX_CHARTS = 6
+
+
+def thin(steps: Sequence[float], values: Sequence[float], points: int = _POINTS) -> list[tuple[float, float]]:
+    """Keeps each stretch's lowest and highest point, so that a spike survives."""
+    size = -(-len(steps) // (points // 2))
+    kept = {0, len(steps) - 1} if steps else set()
+    for start in range(0, len(steps), size or 1):
+        stretch = range(start, min(start + size, len(steps)))
+        kept |= {min(stretch, key=values.__getitem__), max(stretch, key=values.__getitem__)}
+    return [(steps[index], values[index]) for index in sorted(kept)]
+
+
+def _points(curve: Curve | None, spikes: Sequence[tuple[int, float]] = ()) -> list[tuple[float, float]]:
+    if curve is None:
+        return []
+    merged = sorted({**dict(zip(curve.steps, curve.values, strict=True)), **dict(spikes)}.items())
+    return thin([step for step, _ in merged], [value for _, value in merged])
+
+
+def charts_of(verdict: Verdict, original: Trace | None, baseline: Baseline) -> dict[str, dict[str, Any]]:
+    """By series: those that findings name, then the loss. A stage that passed gets the loss alone."""
+    trace = verdict.trace
+    loss = trace.leads.get("loss") or trace.leads.get("eval_loss") or trace.leads.get("reward")
+    names = dict.fromkeys(name for name in (*(each.series for each in verdict.findings), loss) if name in trace.curves)
+    charts = {}
+    for name in list(filter(None, names))[:_MAX_CHARTS]:
+        band = next((by_series[name] for by_series in verdict.charts.values() if name in by_series), None)
+        charts[name] = {
+            "points": _points(trace.curves[name], verdict.extremes.get(name, ())),
+            "band": band,
+            "original": _points(original.curves.get(name)) if original else [],
+            "earlier": _points(baseline.recent[-1].curves.get(name)) if baseline.recent else [],
+        }
+    return charts
