@@ -78,7 +78,9 @@ def _split_range(text: str) -> tuple[str, tuple[int, float] | None]:
 
 
 class AssertSettings(Settings):
-    expressions: Annotated[list[Annotated[str, AfterValidator(lambda text: parse_bound(text).text)]], Field(min_length=1)]
+    expressions: Annotated[
+        list[Annotated[str, AfterValidator(lambda text: parse_bound(text).text)]], Field(min_length=1)
+    ]
 
     @model_validator(mode="before")
     @classmethod

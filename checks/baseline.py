@@ -71,7 +71,12 @@ class BaselineCheck(Check[BaselineSettings]):
         for trace in traces:
             curve = trace.curves.get(series.name)
             renamed = trace.leads.get(series.kind.value, "probe/")
-            if curve is None and series.leads and not series.probe and series.kind in (*_LOSSES, Kind.GRAD_NORM, Kind.LR):
+            if (
+                curve is None
+                and series.leads
+                and not series.probe
+                and series.kind in (*_LOSSES, Kind.GRAD_NORM, Kind.LR)
+            ):
                 curve = None if renamed.startswith("probe/") else trace.curves.get(renamed)
             if curve and curve.steps:
                 curves.append(curve)

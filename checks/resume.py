@@ -142,7 +142,9 @@ class _Follower:
         from_step = check.stage.from_step
         if from_step is None:
             if original and len(original.steps) > 1 and first <= min(original.steps[0], 1):
-                self._fail(f"the resumed run starts over, at step {first}; expected it to go on from a checkpoint", first)
+                self._fail(
+                    f"the resumed run starts over, at step {first}; expected it to go on from a checkpoint", first
+                )
             return
         check.judged += 1
         intervals = [self._first[1][0] - first] if self._first[1:] else []

@@ -20,6 +20,19 @@ def farm_home() -> Path:
     return Path(os.environ.get("FARM_HOME") or ".farm").expanduser().absolute()
 
 
+def make_home() -> Path:
+    """The default one lies in the user's repository, and keeps itself out of git."""
+    home = farm_home()
+    home.mkdir(parents=True, exist_ok=True)
+    if home.name == ".farm" and not (home / ".gitignore").exists():
+        (home / ".gitignore").write_text("*\n")
+    return home
+
+
+def node_scratch() -> Path:
+    return Path(os.environ.get("FARM_SCRATCH") or Path.home() / ".cache" / "regression-farm").absolute()
+
+
 def slug(name: str) -> str:
     """A folder name that no other name gets, even where the file system ignores case."""
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:60]
@@ -83,6 +96,21 @@ class RunFolder:
     @property
     def stages(self) -> Path:
         return self.path / "stages"
+
+    @property
+    def trials(self) -> Path:
+        """The runs of other revisions, for a comparison or a bisection."""
+        return self.path / "trials"
+
+    @property
+    def remote(self) -> Path:
+        """JSON: the address and id of a run whose driver is elsewhere."""
+        return self.path / "remote.json"
+
+    @property
+    def fetched(self) -> Path:
+        """Marks that a remote run has ended and is all here."""
+        return self.path / "fetched"
 
     @property
     def lock(self) -> Path:

@@ -129,6 +129,7 @@ class Judge:
         return Verdict(
             status=self._status(ending, failed_live),
             last_step=self.stream.clock.step,
+            bounded=ending.how == "bounded",
             step_seconds=self.stream.clock.step_seconds,
             findings=self.findings,
             checks=[_report(each) for each in self.checks],

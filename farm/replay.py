@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from farm.checks.context import Context, Ending, Trace
+from farm.errors import InputError
 from farm.events import Event
 from farm.judge import Judge
 from farm.readers.files import read_file
@@ -32,4 +33,7 @@ def judge_file(path: Path | str, context: Context, patterns: Sequence[str] = ())
 
 def trace_of(path: Path | str, context: Context | None = None, patterns: Sequence[str] = ()) -> Trace:
     """A file as something to compare with."""
-    return judge_file(path, context or Context(), patterns).trace
+    trace = judge_file(path, context or Context(), patterns).trace
+    if not trace.curves:
+        raise InputError(f"{path} has no metrics to compare with")
+    return trace

@@ -37,6 +37,8 @@ class StageResult:
     steps: int | None = None
     """The last step that it was to reach."""
     stopped_early: bool = False
+    bounded: bool = False
+    """`exit_after` ended it."""
     steps_saved: int = 0
     gpus: float = 0
     """Over all its nodes."""
@@ -72,6 +74,7 @@ class StageResult:
 
     def take(self, verdict: Verdict) -> None:
         self.status, self.last_step, self.series = verdict.status, verdict.last_step, verdict.series
+        self.bounded = verdict.bounded
         self.findings, self.checks = verdict.findings, verdict.checks
         self.links = self.links | verdict.links
         self.sketch = loss.sketch() if (loss := verdict.trace.loss) else []

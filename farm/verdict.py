@@ -56,6 +56,7 @@ def _empty_trace() -> Trace:
 class Verdict:
     status: Status
     last_step: int | None = None
+    bounded: bool = False
     step_seconds: float = 0.0
     """The mean, where the steps had times."""
     findings: list[Finding] = field(default_factory=list)

@@ -43,7 +43,9 @@ def _read_file(path: Path) -> Contents:
     tensors = tensors_in(weights)
     if weights is loaded and isinstance(loaded, dict):
         tensors = tensors_in({key: value for key, value in loaded.items() if _may_be_weights(str(key), value)})
-    optimizer = {name: each for name, each in tensors_in(loaded).items() if re.match("opt", name) and name not in tensors}
+    optimizer = {
+        name: each for name, each in tensors_in(loaded).items() if re.match("opt", name) and name not in tensors
+    }
     step = next((loaded[key] for key in ("global_step", "step") if isinstance(loaded, dict) and key in loaded), None)
     return Contents(weights=tensors, optimizer=optimizer, step=step if type(step) is int else None)
 

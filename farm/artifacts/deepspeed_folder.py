@@ -26,7 +26,9 @@ def find_tag_folder(folder: Path) -> Path | None:
 
 
 def _by_rank(folder: Path, kind: str, part: int) -> dict[int, Path]:
-    matches = (re.search(rf"(?:pp_rank_(\d+)_)?mp_rank_0*{part}_{kind}_states.pt$", each.name) for each in folder.iterdir())
+    matches = (
+        re.search(rf"(?:pp_rank_(\d+)_)?mp_rank_0*{part}_{kind}_states.pt$", each.name) for each in folder.iterdir()
+    )
     return {int(match[1] or 0): folder / match.string for match in matches if match}
 
 

@@ -86,7 +86,9 @@ def _how_unequal(found: Tensor, expected: Tensor, tolerance: float) -> str:
         with np.errstate(all="ignore"):
             size = np.abs(np.where(np.isfinite(theirs), theirs, 0))
             exact = not rounding and wide.kind == "f"
-            allowed = 0 if exact else tolerance * np.maximum(size, np.sqrt(np.mean(size**2))) + rounding * size + smallest
+            allowed = (
+                0 if exact else tolerance * np.maximum(size, np.sqrt(np.mean(size**2))) + rounding * size + smallest
+            )
             wrong = ~((np.abs(mine - theirs) <= allowed) | (mine == theirs) | (np.isnan(mine) & np.isnan(theirs)))
         if wrong.any():
             index = int(np.argmax(wrong))

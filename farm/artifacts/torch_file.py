@@ -116,7 +116,9 @@ def read_torch_file(path: Path) -> Any:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
             file.seek(0)
-            loaded, storages = (_read_zip if is_zip else _read_legacy)(file, places, lambda f: _Reader(f, bytes_of, path))
+            loaded, storages = (_read_zip if is_zip else _read_legacy)(
+                file, places, lambda f: _Reader(f, bytes_of, path)
+            )
         size = path.stat().st_size
         for key, (_, needed) in storages.items():
             if key not in places or places[key][1] < needed or places[key][0] + needed > size:

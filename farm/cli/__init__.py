@@ -16,6 +16,8 @@ def main() -> None:
     except FarmError as error:
         print(f"farm: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except OSError as error:
         print(f"farm: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""), file=sys.stderr)
         sys.exit(FarmError.exit_status)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 from typing import Annotated
 
 import typer
 
 import farm
+from farm.cli import check, history, init, revisions, run, runs
 
+_TAKES_A_COMMAND = {"allow_interspersed_args": False}
 app = typer.Typer(name="farm", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -28,14 +28,20 @@ def _options(
     """Runs training jobs on Ray, checks them live, and stops those that regress."""
 
 
-for _module, _name in (
-    ("demo", "demo"),
-    ("run", "run"),
-    ("watch", "watch"),
-    ("check", "check"),
-    ("history", "accept"),
-    ("history", "history"),
-    ("schema", "schema"),
+app.command()(run.demo)
+app.command(context_settings=_TAKES_A_COMMAND)(init.init)
+app.command()(run.run)
+app.command(context_settings=_TAKES_A_COMMAND)(run.watch)
+for _command in (
+    check.check,
+    runs.status,
+    runs.logs,
+    runs.stop,
+    runs.report,
+    history.accept,
+    history.history,
+    revisions.compare,
+    revisions.bisect,
+    init.schema,
 ):
-    if importlib.util.find_spec(f"farm.cli.{_module}"):
-        app.command()(getattr(importlib.import_module(f"farm.cli.{_module}"), _name))
+    app.command()(_command)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from farm.errors import InputError
-from farm.folders import RunFolder, farm_home, slug, write_atomically
+from farm.folders import RunFolder, farm_home, make_home, slug, write_atomically
 
 
 @contextmanager
@@ -18,7 +18,8 @@ def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         was_a_run = folder.lock.exists()
-        taken = [each.name for each in (folder.stages, folder.result, folder.junit, folder.report) if each.exists()]
+        parts = (folder.stages, folder.trials, folder.result, folder.junit, folder.report)
+        taken = [each.name for each in parts if each.exists()]
         if taken and not was_a_run:
             raise InputError(f"{folder.path} holds a {taken[0]} that no run wrote; give --out another folder")
         lock = folder.lock.open("a")
@@ -29,14 +30,13 @@ def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is using {folder.path}") from None
-        for file in (folder.result, folder.junit, folder.report, folder.stop_request):
+        for file in (folder.result, folder.junit, folder.report, folder.stop_request, folder.remote, folder.fetched):
             file.unlink(missing_ok=True)
-        shutil.rmtree(folder.stages, ignore_errors=True)
+        for part in (folder.stages, folder.trials):
+            shutil.rmtree(part, ignore_errors=True)
         listed = RunFolder.under_home(run).path
         with suppress(OSError):
-            listed.parent.mkdir(parents=True, exist_ok=True)
-            if not (ignore := farm_home() / ".gitignore").exists() and farm_home().name == ".farm":
-                ignore.write_text("*\n")
+            (make_home() / "runs").mkdir(exist_ok=True)
             listed.symlink_to(folder.path)
         yield
 

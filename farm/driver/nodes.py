@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-
 from farm.plan import Resources
 from farm.text import plural, show_bytes
 

@@ -27,3 +27,4 @@ class Options:
     run_id: str | None = None
     commit: str | None = None
     """For a copy that has no repository of its own."""
+    dirty: bool = False

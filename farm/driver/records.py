@@ -14,40 +14,35 @@ if TYPE_CHECKING:
     from farm.history.store import History
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Records:
-    """Keeps traces in memory only, and judges against the baselines that it is given."""
-
+    history: History | None = None
+    writes: bool = False
     baselines: dict[tuple[str, str], Baseline] = field(default_factory=dict)
-    traces: dict[tuple[str, str], Trace] = field(default_factory=dict)
+    """By job and stage, for use without a history."""
     keeps_traces: bool = False
+    traces: dict[tuple[str, str], Trace] = field(default_factory=dict)
+    served: list[Baseline] = field(default_factory=list)
+    """With `keeps_traces`, the baselines that stages were judged against."""
 
     def durations(self, plan: Plan) -> dict[tuple[str, str], float]:
-        return {}
+        names = [(job.name, stage.name) for job in plan.jobs for stage in job.stages]
+        return self.history.durations(plan.name, names) if self.history else {}
 
     def past(self, key: StageKey) -> Past:
-        return Past(baseline=self.baselines.get((key.job, key.stage), Baseline()))
+        past = (
+            self.history.past(key)
+            if self.history
+            else Past(baseline=self.baselines.get((key.job, key.stage), Baseline()))
+        )
+        if self.keeps_traces:
+            self.served.append(past.baseline)
+        return past
 
     def record(
         self, run: RunResult, key: StageKey, stage: StageResult, trace: Trace, packages: dict[str, str], seconds: float
     ) -> None:
         if self.keeps_traces:
             self.traces[key.job, key.stage] = trace
-
-
-class StoredRecords(Records):
-    def __init__(self, history: History, writes: bool) -> None:
-        super().__init__()
-        self._history, self._writes = history, writes
-
-    def durations(self, plan: Plan) -> dict[tuple[str, str], float]:
-        return self._history.durations(plan.name, [(job.name, stage.name) for job in plan.jobs for stage in job.stages])
-
-    def past(self, key: StageKey) -> Past:
-        return self._history.past(key)
-
-    def record(
-        self, run: RunResult, key: StageKey, stage: StageResult, trace: Trace, packages: dict[str, str], seconds: float
-    ) -> None:
-        if self._writes:
-            self._history.record(run.run, key, stage, trace, packages, seconds)
+        if self.history and self.writes:
+            self.history.record(run.run, key, stage, trace, packages, seconds)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from farm.driver.claims import Concurrency, own_folder
 from farm.driver.options import Options
-from farm.driver.records import Records, StoredRecords
+from farm.driver.records import Records
 from farm.driver.session import Interruption, expect_secrets, in_session
 from farm.errors import FarmError
 from farm.folders import RunFolder
@@ -84,7 +84,7 @@ class Run:
 def open_run(plan: Plan, options: Options, history: History | None) -> Iterator[Run]:
     """However the block ends, the run is left with a final status and its reports."""
     result = pending_result(plan, options.run_id)
-    result.commit, result.dirty = (options.commit, False) if options.commit else commit_of(plan.folder)
+    result.commit, result.dirty = (options.commit, options.dirty) if options.commit else commit_of(plan.folder)
     folder = RunFolder(options.out.absolute()) if options.out else RunFolder.under_home(result.run)
     result.recorded = history is not None and options.record
     with own_folder(folder, result.run), Publisher(plan, options, folder, result, history) as publisher:
@@ -114,7 +114,7 @@ def run_plan(plan: Plan, options: Options) -> RunResult:
             from farm.history.store import History
 
             history = outer.enter_context(closing(History(options.history)))
-        records = StoredRecords(history, options.record) if history else Records()
+        records = Records(history=history, writes=options.record)
         current = outer.enter_context(ExitStack())
 
         def begin(number: int) -> Run:

@@ -132,7 +132,9 @@ class StageRun:
             if self.cancelled:
                 return None
             priority = (*job.priority, list(job.stages).index(self.plan.name))
-            wait = self._sweep.cluster.pool.acquire(job.need(self.plan), priority, lambda why: self._set("pending", why))
+            wait = self._sweep.cluster.pool.acquire(
+                job.need(self.plan), priority, lambda why: self._set("pending", why)
+            )
             self._waiting = asyncio.create_task(wait)
             try:
                 await asyncio.wait([self._waiting])
@@ -220,7 +222,9 @@ class StageRun:
         if outcome.how == "cancelled":
             return None
         verdict = Verdict(status="crashed", findings=[Finding(check="setup", message=outcome.message)])
-        return _Judged(verdict, outcome, StageKey.of(self._sweep.plan.name, self._job.plan, self.plan, ""), Past(), {}, 0)
+        return _Judged(
+            verdict, outcome, StageKey.of(self._sweep.plan.name, self._job.plan, self.plan, ""), Past(), {}, 0
+        )
 
     def _note_placement(self, crew: Crew, prepared: list[Prepared]) -> None:
         for node in crew.nodes:
@@ -257,7 +261,9 @@ class StageRun:
             await self._keep(judged)
         except (FarmError, OSError) as error:
             self._cannot_vouch(str(error))
-        if sweep.options.require_baseline and any(c.name == "baseline" and c.status == "learning" for c in result.checks):
+        if sweep.options.require_baseline and any(
+            c.name == "baseline" and c.status == "learning" for c in result.checks
+        ):
             self._cannot_vouch("--require-baseline: the stage has no baseline yet, or the history was lost")
         result.reason = sweep.cancellation if result.status == "cancelled" else ""
         sweep.changed(self._job.plan, result)

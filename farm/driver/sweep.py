@@ -114,7 +114,9 @@ class Sweep:
         here = Here(folder=root, home=farm_home(), stage_folder=folder.path, environment=cluster.environment)
         shipment = None
         if any(node != cluster.own_node for node in crew.nodes):
-            self._shipment = self._shipment or asyncio.create_task(asyncio.to_thread(lambda: [ray.put(pack_folder(root))]))
+            self._shipment = self._shipment or asyncio.create_task(
+                asyncio.to_thread(lambda: [ray.put(pack_folder(root))])
+            )
             (shipment,) = await asyncio.shield(self._shipment)
         storage = plan.storage and (plan.storage if "://" in plan.storage else str(plan.folder / plan.storage))
         return [

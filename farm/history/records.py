@@ -14,7 +14,13 @@ from farm.plan import JobPlan, StagePlan
 from farm.series.curve import Curve
 from farm.verdict import Status
 
-_KEY_PARTS = {"suite": "the suite's name", "hardware": "the hardware", "run": "the command", "processes": "the process count", "gpus": "the GPU count"}
+_KEY_PARTS = {
+    "suite": "the suite's name",
+    "hardware": "the hardware",
+    "run": "the command",
+    "processes": "the process count",
+    "gpus": "the GPU count",
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,9 @@ class History:
 
     def finish_run(self, result: RunResult) -> None:
         with self._database.transaction(write=True) as connection:
-            connection.execute(update(runs).where(runs.c.id == result.run), {"status": result.status, "ended": result.ended})
+            connection.execute(
+                update(runs).where(runs.c.id == result.run), {"status": result.status, "ended": result.ended}
+            )
 
     def record(
         self, run: str, key: StageKey, result: StageResult, trace: Trace, packages: dict[str, str], seconds: float
@@ -70,7 +72,9 @@ class History:
                 return Past(reset=_reset_cause(connection, key))
             anchor = _ids(connection, normal, MIN_RUNS, newest=False)
             earlier = _earlier_normal(connection, mine, accepted, sorted(connection.scalars(marks))) if accepted else []
-            wanted = select(stages.c.id, stages.c.run, stages.c.trace).where(stages.c.id.in_({*recent, *anchor, *earlier}))
+            wanted = select(stages.c.id, stages.c.run, stages.c.trace).where(
+                stages.c.id.in_({*recent, *anchor, *earlier})
+            )
             traces = {row.id: unpack_trace(row.trace, row.run) for row in connection.execute(wanted)}
             baseline = Baseline(
                 recent=[traces[each] for each in recent],
@@ -92,9 +96,12 @@ class History:
                     found[job, stage] = seconds
         return found
 
-    def recent(self, count: int, suite: str | None = None, jobs: Sequence[str] = ()) -> list[StoredStage]:
+    def recent(
+        self, count: int, suite: str | None = None, jobs: Sequence[str] = (), before: float | None = None
+    ) -> list[StoredStage]:
         """The stages of the last `count` runs, oldest first. `jobs` are parts of names."""
         chosen = select(runs.c.id).where(true() if suite is None else runs.c.suite == suite)
+        chosen = chosen.where(true() if before is None else runs.c.started < before)
         with self._database.transaction(write=False) as connection:
             ids = list(connection.scalars(chosen.order_by(runs.c.started.desc()).limit(count)))
             found = _stored(connection, stages.c.run.in_(ids))
@@ -104,12 +111,14 @@ class History:
         with self._database.transaction(write=False) as connection:
             return _stored(connection, stages.c.run == _find_run(connection, run))
 
-    def last_good_before(self, stage: StoredStage) -> Provenance | None:
+    def provenances(self, stage: StoredStage) -> tuple[Provenance, Provenance | None]:
+        """The stage's own, and that of its last good run before it."""
         named = _named(stage.suite, stage.job, stage.stage)
         with self._database.transaction(write=False) as connection:
             own = connection.scalar(select(stages.c.id).where(*named, stages.c.run == stage.run))
             good = _ids(connection, [*named, _TRUSTED, stages.c.id < own], 1)
-            return _provenance(connection, stages.c.id == good[0]) if good else None
+            last_good = _provenance(connection, stages.c.id == good[0]) if good else None
+            return _provenance(connection, stages.c.id == own), last_good
 
     def accept(self, run: str, jobs: Sequence[str] = ()) -> list[StoredStage]:
         """With no `jobs`, those stages that failed a comparison; failing those, all that passed."""

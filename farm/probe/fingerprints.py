@@ -43,7 +43,9 @@ class Fingerprints:
             self._unhook()
             self._inputs = safely(tensors.checksum, first)
 
-    def before_update(self, done: int, parameters: Iterable[Any], optimizers: Iterable[Any], lr: float, world: int) -> None:
+    def before_update(
+        self, done: int, parameters: Iterable[Any], optimizers: Iterable[Any], lr: float, world: int
+    ) -> None:
         if self._origin + done not in self._steps:
             return
         self._unhook()

@@ -23,6 +23,11 @@ class _Redirect:
     def twin(self, path: str) -> str | None:
         """Where a path of the original lies in the copy."""
         real = os.path.join(os.path.realpath(path), "")
+        siblings = os.path.dirname(self._copy[:-1]) + os.sep
+        if os.path.basename(siblings[:-1]).startswith("farm-copies-") and real.startswith(siblings):
+            # Another trial's `setup` may have pointed a shared editable install at its own copy.
+            inside = real[len(siblings) :].partition(os.sep)[2]
+            return None if real.startswith(self._copy) else os.path.normpath(self._copy + inside)
         if not real.startswith(self._original) or real.startswith(self._exempt) or "/site-packages/" in real:
             return None
         return os.path.normpath(self._copy + real[len(self._original) :])
@@ -38,7 +43,9 @@ class _Redirect:
             folder = os.path.dirname(os.path.dirname(twin) if spec.submodule_search_locations else twin)
             return PathFinder.find_spec(name, [folder]) or spec
         if not spec.has_location and any(map(self.twin, spec.submodule_search_locations or ())):
-            spec.submodule_search_locations = [self.twin(each) or each for each in spec.submodule_search_locations or ()]
+            spec.submodule_search_locations = [
+                self.twin(each) or each for each in spec.submodule_search_locations or ()
+            ]
         return spec
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:

@@ -45,7 +45,11 @@ class Update:
 
 
 def world_size() -> int:
-    return torch.distributed.get_world_size() if torch.distributed.is_available() and torch.distributed.is_initialized() else 1
+    return (
+        torch.distributed.get_world_size()
+        if torch.distributed.is_available() and torch.distributed.is_initialized()
+        else 1
+    )
 
 
 class Training:
@@ -96,7 +100,9 @@ class Training:
         self._watch.see_gradients(update.groups, self.sampled)
         if leads:
             lr = max((group.lr for group in update.groups), default=0.0)
-            self.fingerprints.before_update(self.updates, self._watch.named.values(), update.optimizers, lr, world_size())
+            self.fingerprints.before_update(
+                self.updates, self._watch.named.values(), update.optimizers, lr, world_size()
+            )
 
     def after_step(self, update: Update, leads: bool) -> None:
         """Only the steps of the optimizer that `leads` count as updates."""
@@ -151,8 +157,12 @@ class Training:
 
     def _tell_parameters(self, update: Update) -> None:
         assert self._watch is not None and self.model is not None
-        states = (entry for optimizer in update.optimizers for entry in optimizer.state.values() if isinstance(entry, dict))
-        moments = (value for entry in states for name, value in entry.items() if name != "step" and torch.is_tensor(value))
+        states = (
+            entry for optimizer in update.optimizers for entry in optimizer.state.values() if isinstance(entry, dict)
+        )
+        moments = (
+            value for entry in states for name, value in entry.items() if name != "step" and torch.is_tensor(value)
+        )
         dtypes = {
             what: sorted({str(each.dtype).replace("torch.", "") for each in listed})
             for what, listed in (("parameters", self._watch.named.values()), ("optimizer state", moments))
@@ -163,9 +173,14 @@ class Training:
 
     def _tell_replica(self) -> None:
         assert self.model is not None
-        entries, fields = self._replicated, {"update": self.updates, "group": self.model.replicas, "world": world_size()}
+        entries, fields = (
+            self._replicated,
+            {"update": self.updates, "group": self.model.replicas, "world": world_size()},
+        )
         sums = [sum(tensors.checksum(each) for each in parameters) for _, parameters in entries]
-        tensors.later(sums, lambda found: send("Replica", checksums={e[0]: int(n) for e, n in zip(entries, found)}, **fields))
+        tensors.later(
+            sums, lambda found: send("Replica", checksums={e[0]: int(n) for e, n in zip(entries, found)}, **fields)
+        )
 
     def at_exit(self, has_optimizer: bool) -> None:
         tensors.flush(wait=True)

@@ -21,6 +21,16 @@ _UNSEEN = Shape()
 _MEASURES = frozenset((Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.GRAD_NORM, Kind.REWARD))
 
 
+def check_pattern(pattern: str) -> str:
+    try:
+        groups = set(re.compile(pattern).groupindex)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    if not groups - {"step"}:
+        raise ValueError(r"name each value's group, as in (?P<loss>\S+)")
+    return pattern
+
+
 class _Writer:
     """What is remembered of one rank's lines."""
 

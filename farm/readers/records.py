@@ -29,7 +29,9 @@ def held_out_name(name: str) -> str:
     return name if classify(name)[0] in (Kind.EVAL, Kind.EVAL_LOSS, Kind.EPOCH) else f"eval/{name}"
 
 
-def record_event(record: dict[str, Any], step_name: str | None, line: int | None, source: Source = "file") -> list[Event]:
+def record_event(
+    record: dict[str, Any], step_name: str | None, line: int | None, source: Source = "file"
+) -> list[Event]:
     if isinstance(record.get("metrics"), dict):
         record = {name: value for name, value in record.items() if name != "metrics"} | record["metrics"]
     values = {name.strip(): value for name, value in numbers(record).items()}

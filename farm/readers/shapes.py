@@ -181,7 +181,9 @@ def _find_pairs(shape: Shape, text: bytes, step_name: str | None, evaluates: boo
 def _step_among(pairs: dict[str, re.Match[bytes]], step_name: str | None) -> str | None:
     places = {}
     for name, match in pairs.items():
-        if not re.fullmatch(rb"\d[\d,]*(\.0*)?", match["value"]) and not (match["size"] and match["value"][:1].isdigit()):
+        if not re.fullmatch(rb"\d[\d,]*(\.0*)?", match["value"]) and not (
+            match["size"] and match["value"][:1].isdigit()
+        ):
             continue
         if name == step_name:
             return name

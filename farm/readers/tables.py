@@ -132,6 +132,8 @@ class TableReader:
         elif marks and not grouped and marks.count(marks[-1]) == 1:
             self._decimal = decimal
         try:
-            return float("".join("." if each == decimal else each for each in text if each not in ".," or each == decimal))
+            return float(
+                "".join("." if each == decimal else each for each in text if each not in ".," or each == decimal)
+            )
         except ValueError:
             return cell

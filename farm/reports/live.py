@@ -63,7 +63,9 @@ class Table(Observer):
         from rich.live import Live
 
         self._result = result
-        self._live = Live(console=Console(markup=False, emoji=False, highlight=False), auto_refresh=False, transient=True)
+        self._live = Live(
+            console=Console(markup=False, emoji=False, highlight=False), auto_refresh=False, transient=True
+        )
         for notice in result.notices:
             say(f"note: {notice}")
         self._live.start()
@@ -83,7 +85,9 @@ class Table(Observer):
             nodes = ", ".join(stage.attempt_log[-1].nodes) if stage.attempt_log else ""
             remark = stage.findings[0].message if stage.findings else stage.reason
             cells = (job, stage.name, nodes, progress(stage), sparkline(stage.sketch))
-            verdict = Text(printable(f"{stage.status} {remark}"), STYLES[stage.status], no_wrap=True, overflow="ellipsis")
+            verdict = Text(
+                printable(f"{stage.status} {remark}"), STYLES[stage.status], no_wrap=True, overflow="ellipsis"
+            )
             table.add_row(*(Text(printable(cell)) for cell in cells), verdict)
         self._live.update(table, refresh=True)
 

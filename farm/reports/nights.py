@@ -29,11 +29,9 @@ class Nights:
         return since
 
 
-def read_nights(history: History, suite: str, before: str | None = None) -> Nights:
+def read_nights(history: History, suite: str, before: float | None = None) -> Nights:
     nights = Nights()
-    for stage in history.recent(SHOWN, suite):
-        if stage.run == before:
-            break
+    for stage in history.recent(SHOWN, suite, before=before):
         nights.started[stage.run] = stage.started
         by_run = nights.statuses.setdefault(stage.job, {})
         by_run[stage.run] = worst([by_run.get(stage.run, "passed"), "passed" if stage.accepted else stage.status])

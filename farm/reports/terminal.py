@@ -50,6 +50,8 @@ def headline(job: str, stage: StageResult) -> str:
     facts = [progress(stage), stage.reason]
     if stage.stopped_early:
         facts.append("stopped early" + (f", {stage.steps_saved} steps saved" if stage.steps_saved else ""))
+    if stage.bounded:
+        facts.append("ended by exit_after")
     if stage.flaky:
         facts.append("flaky: it passed only on a retry")
     said = ", ".join(filter(None, facts))

@@ -46,7 +46,9 @@ def notify(variable: str, result: RunResult, nights: Nights) -> str | None:
         return None
     body = json.dumps({"text": text, "mrkdwn": False}).encode()
     try:
-        urllib.request.urlopen(urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=_TIMEOUT).close()
+        urllib.request.urlopen(
+            urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=_TIMEOUT
+        ).close()
     except urllib.error.HTTPError as error:
         return f"the webhook answered {error.code}"
     except (OSError, ValueError, http.client.HTTPException) as error:

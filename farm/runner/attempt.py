@@ -102,7 +102,9 @@ class Attempt:
         path = first_on_path(self._python, self.workspace)
         return script, stage_variables(self.order, self.workspace, self._values, self._devices, path) | variables
 
-    def _execute(self, script: str, env: dict[str, str], sources: Sources | None, ranks: list[dict[str, str]]) -> Outcome:
+    def _execute(
+        self, script: str, env: dict[str, str], sources: Sources | None, ranks: list[dict[str, str]]
+    ) -> Outcome:
         execution = Execution(self.order, self._processes, self.control, self._log, sources)
         return execution.run(script, env, self.workspace.cwd, ranks)
 

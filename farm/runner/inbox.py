@@ -77,7 +77,7 @@ class Inbox:
         found = [_stacks_in(file.read_text(errors="replace")) for file in files.values()]
         # Launchers and helpers have no frame of the user's.
         chosen = [each for each in found if each.top] or [each for each in found if each.text]
-        return list(sorted(chosen, key=lambda each: (each.rank is None, each.rank or 0)))
+        return sorted(chosen, key=lambda each: (each.rank is None, each.rank or 0))
 
 
 def _decode_line(line: bytes) -> list[Event]:

@@ -97,7 +97,9 @@ class Pipe:
             self._log.write(data)
         events = self._placed(self._reader.feed(data)) if self._reads else []
         if self._log.full and not was_full:
-            events.append(Notice(message=f"the log keeps its first {MAX_LOG_BYTES >> 20} MiB and its end; all is judged"))
+            events.append(
+                Notice(message=f"the log keeps its first {MAX_LOG_BYTES >> 20} MiB and its end; all is judged")
+            )
         return events
 
     def _placed(self, events: list[Event]) -> list[Event]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import ray
 
-from farm.folders import StageFolder, slug
+from farm.folders import StageFolder, node_scratch, slug
 from farm.runner import archives
 from farm.runner.orders import Order
 from farm.runner.storage import open_stored
@@ -31,10 +31,6 @@ def once(marker: Path) -> Iterator[bool]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield not marker.exists()
         marker.touch()
-
-
-def node_scratch() -> Path:
-    return Path(os.environ.get("FARM_SCRATCH") or Path.home() / ".cache" / "regression-farm").absolute()
 
 
 class Workspace:

@@ -64,7 +64,9 @@ def learn_band(
     logarithmic = leeway.logarithmic and all(min(curve.values) > 0 for curve in everything)
     with np.errstate(all="ignore"):
         centre, count = _mean(_table(level, grid, logarithmic))
-        parts = [_deviations(_table(group, grid, logarithmic), centre, logarithmic, detrend) for group in spreads if group]
+        parts = [
+            _deviations(_table(group, grid, logarithmic), centre, logarithmic, detrend) for group in spreads if group
+        ]
         freedom = sum(part[1] for part in parts)
         usable = (np.asarray(freedom) >= (1 if detrend else MIN_RUNS - 1)) & np.isfinite(centre)
         usable &= (count >= MIN_RUNS) | (grid <= reach)

@@ -89,7 +89,9 @@ class Drift:
             expected = _nearest(point, expected, sum(passed) / len(passed))
         return expected, floor
 
-    def _judge(self, step: int, value: float, off: float, expected: float, index: int, floor: float) -> Departure | None:
+    def _judge(
+        self, step: int, value: float, off: float, expected: float, index: int, floor: float
+    ) -> Departure | None:
         band = self.band
         self.compared += 1
         sign = 1 if off > 0 else -1
@@ -122,7 +124,10 @@ class Drift:
             bar = max(shrink[index] * limit / unit, (floors - earlier[1]) / window)
             if mean <= side.slack * bar or sign * (shares - earlier[2]) / window <= side.share:
                 continue
-            if self._dense or min(sign * (totals[-i][0] - totals[-i - 1][0]) for i in range(1, window + 1)) > _EACH * bar:
+            if (
+                self._dense
+                or min(sign * (totals[-i][0] - totals[-i - 1][0]) for i in range(1, window + 1)) > _EACH * bar
+            ):
                 return self._departure(step, value, expected, max(side.slack * bar * unit, side.share * size), window)
         return None
 

@@ -13,7 +13,9 @@ class Precision:
     """Two logs of nearly the same value may differ by one in their last digit."""
 
     def __init__(self, values: Sequence[float]) -> None:
-        sample = [Decimal(repr(value)).normalize().as_tuple() for value in values[:: len(values) // _SAMPLE + 1] if value]
+        sample = [
+            Decimal(repr(value)).normalize().as_tuple() for value in values[:: len(values) // _SAMPLE + 1] if value
+        ]
         self._digits = max((len(each.digits) for each in sample), default=17)
         self._finest = 10.0 ** max(min((int(each.exponent) for each in sample), default=-300), -300)
 

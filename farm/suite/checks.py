@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from farm.checks.asserts import AssertSettings
 from farm.checks.registry import find_check, parse_settings
 from farm.errors import InputError
 from farm.suite.document import Mistake, Place, parse_document
@@ -27,7 +28,9 @@ def read_checks(written: dict[str, Any], place: Place, folder: Path, sources: di
                 sources[path] = decode_text((folder / path).read_bytes(), path)
             check = find_check(name, sources)
             if checks[name] is not False:
-                parse_settings(check, checks[name])
+                settings = parse_settings(check, checks[name])
+                if isinstance(settings, AssertSettings):
+                    checks[name] = settings.expressions
         except InputError as error:
             raise Mistake((*place, name), str(error)) from None
         except ValidationError as error:

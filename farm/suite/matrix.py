@@ -10,7 +10,7 @@ from typing import Any
 
 from farm.errors import did_you_mean
 from farm.suite.document import Mistake, Place
-from farm.suite.template import LITERAL, NODE_NAMES, PLACEHOLDER
+from farm.suite.template import LITERAL, NODE_NAMES, PLACEHOLDER, literal
 
 MAX_WIDTH = 4096
 _COMMANDS = {"run", "setup"}
@@ -100,6 +100,6 @@ def fill(data: Any, values: Mapping[str, str], place: Place) -> Any:
             raise Mistake(place, f"unknown name {name!r}" + (did_you_mean(name, known) or f"; use {', '.join(known)}"))
         if command or name in NODE_NAMES:
             return match[0]
-        return values[name].replace("${{", f"${{{{ {LITERAL} }}}}") if again else values[name]
+        return literal(values[name]) if again else values[name]
 
     return PLACEHOLDER.sub(replace, data)

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 
 from farm.checks.base import as_list
 from farm.checks.context import StageKind
+from farm.readers.log import check_pattern
 from farm.text import parse_duration
 
 NOTHING = (None, "null", "~")
@@ -25,16 +26,6 @@ def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
         raise ValueError(f"{name!r} is not the name of an environment variable")
     return name
-
-
-def check_pattern(pattern: str) -> str:
-    try:
-        groups = set(re.compile(pattern).groupindex)
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}") from None
-    if not groups - {"step"}:
-        raise ValueError(r"name each value's group, as in (?P<loss>\S+)")
-    return pattern
 
 
 def _pip_arguments(written: Any) -> Any:

@@ -98,14 +98,9 @@ def _inherit(stage: Stage, above: list[Shared], sources: dict[str, str]) -> dict
                     if each is False or stage.kind in find_check(name, sources).kinds
                 }
             if key == "checks" and merged.get(key, {}).get("assert") and value.get("assert"):
-                value = value | {"assert": _listed(merged[key]["assert"]) + _listed(value["assert"])}
+                value = value | {"assert": merged[key]["assert"] + value["assert"]}
             merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
     return settings | merged
-
-
-def _listed(asserts: Any) -> list[Any]:
-    asserts = asserts["expressions"] if isinstance(asserts, dict) else asserts
-    return asserts if isinstance(asserts, list) else [asserts]
 
 
 def _plan(name: str, stage: Stage, has: dict[str, Any], needs: tuple[str, ...], earlier: list[StagePlan]) -> StagePlan:

@@ -17,6 +17,11 @@ _ENDS_IN_VARIABLE = re.compile(r"\$\w*\Z")
 _REFERENCE = {"plain": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'", "$'": "'\"${%s}\"$'", "heredoc": "${%s}"}
 
 
+def literal(text: str) -> str:
+    """A template that gives back just this text."""
+    return text.replace("${{", f"${{{{ {LITERAL} }}}}")
+
+
 def render_text(text: str, values: Mapping[str, str]) -> str:
     return PLACEHOLDER.sub(lambda match: _value(match[1], values), text)
 

@@ -6,7 +6,7 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [_entry for _entry in sys.path if os.path.abspath(_entry) != _here]
 
-if "FARM_STAGE" in os.environ and sys.version_info[:2] >= (3, 9):  # noqa: UP036
+if "FARM_STAGE" in os.environ and sys.version_info[:2] >= (3, 9):
     import importlib.util
 
     _package = os.path.join(os.path.dirname(os.path.dirname(_here)), "__init__.py")

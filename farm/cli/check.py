@@ -1,0 +1,69 @@
+"""`farm check`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from farm.cli import arguments
+
+
+def check(
+    files: Annotated[
+        list[str], Argument(metavar="FILE...", help="Logs, metric files, - or wandb://ENTITY/PROJECT/RUN.")
+    ],
+    as_json: arguments.AsJson = False,
+    baseline: Annotated[
+        list[str] | None, Option(metavar="FILE", help="A trusted run. Repeat it, oldest first.")
+    ] = None,
+    resume_of: Annotated[str | None, Option(metavar="FILE", help="The run that these resume.")] = None,
+    from_step: Annotated[int | None, Option(min=0, metavar="N", help="The step that they resume from.")] = None,
+    asserts: arguments.Asserts = None,
+    checks: arguments.Checks = None,
+    steps: arguments.Steps = None,
+    profile: arguments.Profile = "supervised",
+    series: arguments.SeriesNames = None,
+    patterns: arguments.Patterns = None,
+    kind: Annotated[str | None, Option(metavar="KIND", help="train, resume, infer or command.")] = None,
+) -> None:
+    """Judge saved logs or metric files, each on its own, without Ray."""
+    from farm.checks.context import Baseline, Context
+    from farm.cli.one_stage import chosen_checks, stage_info, valid_patterns
+    from farm.errors import InputError
+    from farm.excerpts import lines_around
+    from farm.folders import result_json
+    from farm.replay import judge_file, trace_of
+    from farm.reports.terminal import print_summary
+    from farm.result import JobResult, RunResult, StageResult
+
+    if kind not in (None, "train", "resume", "infer", "command"):
+        raise InputError(f"--kind takes train, resume, infer or command, not {kind!r}")
+    chosen, sources = chosen_checks(checks, asserts)
+    regexes = valid_patterns(patterns)
+    kind = kind or ("resume" if resume_of or from_step else "train")
+    info = stage_info(series, profile, kind=kind, steps=steps, from_step=from_step)
+    reading = Context(stage=stage_info(series, profile, resumed_at=(from_step,) if from_step else ()))
+    context = Context(
+        stage=info,
+        baseline=Baseline.of([trace_of(each, reading, regexes) for each in baseline or ()]),
+        original=trace_of(resume_of, reading, regexes) if resume_of else None,
+        checks=chosen,
+        own_checks=sources,
+    )
+    result = RunResult(suite="check")
+    for file in files:
+        stage = StageResult(name=kind, kind=kind, steps=steps, attempts=1)
+        stage.take(judge_file(file, context, regexes))
+        stage.checks = [each for each in stage.checks if baseline or each.status != "learning"]
+        for finding in stage.findings:
+            finding.log = lines_around(Path(file), finding.line) if finding.line else []
+        result.jobs.append(JobResult(name=file.encode(errors="replace").decode(), stages=[stage]))
+    result.settle()
+    if as_json:
+        sys.stdout.buffer.write(result_json(result))
+    else:
+        print_summary(result)
+    raise Exit(result.exit_status)

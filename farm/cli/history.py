@@ -1,0 +1,75 @@
+"""`farm accept` and `farm history`."""
+
+from __future__ import annotations
+
+import json
+import time
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from farm.cli import arguments
+from farm.excerpts import printable
+
+if TYPE_CHECKING:
+    from farm.history.records import StoredStage
+
+Jobs = Annotated[list[str] | None, Argument(metavar="[JOB]...", show_default=False)]
+
+
+def accept(
+    run: Annotated[str, Argument(metavar="RUN", help="A run's id or folder, or `last`.", show_default=False)],
+    jobs: Jobs = None,
+    history: arguments.HistoryAt = None,
+) -> None:
+    """Make a run the new normal: the jobs named, else those that regressed, else all."""
+    from farm.cli.finding import run_id
+    from farm.history.store import History
+
+    with closing(History(history, create=False)) as store:
+        for stage in store.accept(run_id(run), jobs or ()):
+            reach = "" if stage.last_step is None else f", up to step {stage.last_step}"
+            print(printable(f"accepted {stage.job} / {stage.stage} of run {stage.run}{reach}"))
+
+
+def history(
+    jobs: Jobs = None,
+    last: Annotated[int, Option(min=1, metavar="N", help="How many runs.")] = 10,
+    distrust: Annotated[str | None, Option(metavar="RUN", help="Take this run out of the baselines.")] = None,
+    as_json: arguments.AsJson = False,
+    history: arguments.HistoryAt = None,
+) -> None:
+    """Show each stage's recent runs and their trend, or distrust one."""
+    from farm.cli.finding import run_id
+    from farm.history.store import History
+
+    with closing(History(history, create=False)) as store:
+        stages = store.distrust(run_id(distrust), jobs or ()) if distrust else store.recent(last, None, jobs or ())
+    if as_json:
+        print(json.dumps([asdict(stage) for stage in stages], indent=1))
+    elif distrust:
+        print(printable("\n".join(f"distrusted {stage.job} / {stage.stage} of run {stage.run}" for stage in stages)))
+    else:
+        print(printable("\n".join(_trends(stages)) or "no runs match"))
+
+
+def _trends(stages: list[StoredStage]) -> list[str]:
+    from farm.reports.terminal import sparkline
+
+    groups: dict[str, list[StoredStage]] = {}
+    for stage in stages:
+        groups.setdefault(f"{stage.suite}: {stage.job} / {stage.stage}", []).append(stage)
+    lines = []
+    for name, runs in groups.items():
+        losses = [each.final_loss for each in runs if each.final_loss is not None and each.status == "passed"]
+        lines.append(f"{name}   final loss {sparkline(losses)}   time {sparkline([each.seconds for each in runs])}")
+        for each in runs:
+            loss = "" if each.final_loss is None else f"loss {each.final_loss:.6g}"
+            trust = "accepted" if each.accepted else "trusted" if each.trusted else ""
+            day = time.strftime("%F", time.gmtime(each.started))
+            step = "" if each.last_step is None else f"step {each.last_step}"
+            facts = f"{each.status:<9} {step:<11} {loss:<15} {each.seconds:7.1f} s  {(each.commit or '')[:10]:<10}"
+            lines.append(f"  {each.run}  {day}  {facts}  {trust}".rstrip())
+    return lines

@@ -1,0 +1,61 @@
+"""`farm init` and `farm schema`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from farm.cli import arguments
+from farm.errors import InputError
+
+
+def init(
+    command: arguments.Command,
+    suite: Annotated[Path, Option("--suite", metavar="FILE", help="The suite to write.")] = Path("farm.yaml"),
+    steps: Annotated[int, Option(min=1, metavar="N", help="The longest trial, in steps.")] = 50,
+    timeout: Annotated[str, Option(metavar="TIME", help="The longest trial, in time.")] = "5m",
+) -> None:
+    """Run a training command briefly, show what can be read from it, and write a suite."""
+    from farm.checks.context import StageInfo
+    from farm.cli import one_stage
+    from farm.cli.run import sweep
+    from farm.driver.options import Options
+    from farm.folders import RunFolder
+    from farm.plan import StagePlan
+    from farm.suite.starter import starter_suite
+
+    if suite.exists() or not suite.absolute().parent.is_dir():
+        raise InputError(f"{suite} exists already, or its folder does not; name another file with --suite")
+    stage = StagePlan(
+        name="train",
+        run=one_stage.command_line(command),
+        info=StageInfo(exit_after=steps),
+        resources=one_stage.whole_machine(),
+        timeout=arguments.seconds("--timeout", timeout),
+    )
+    options = Options(use_history=False, num_cpus=int(stage.resources.cpus))
+    result = sweep(one_stage.one_stage_plan("init", stage, {}), options)
+    if result.interrupted:
+        raise KeyboardInterrupt
+    trial = result.jobs[0].stages[0]
+    timed_out = bool(trial.findings) and trial.findings[0].check == "timeout"
+    if trial.status == "error" or (trial.status == "crashed" and not (timed_out and trial.series)):
+        raise InputError("the command did not run, so no suite was written; its last lines are above")
+    if not trial.series.keys() & {"loss", "eval_loss"} and not trial.sketch:
+        log = RunFolder.under_home(result.run).stage("init", "train").log()
+        raise InputError(
+            f"no loss could be read, so no suite was written. Print `step=N loss=X`, call farm.report(step, loss=X), "
+            f"or find a regular expression with `farm check {log} --pattern ...` and put it under `patterns`"
+        )
+    suite.write_text(starter_suite(suite, stage, trial, timed_out))
+    print(f"\nwrote {suite}. Next, `farm run {suite} --repeat 3` learns its baseline, and `farm run {suite}` judges.")
+
+
+def schema() -> None:
+    """Print the suite's JSON Schema, for editors."""
+    from farm.suite.schema import suite_schema
+
+    print(json.dumps(suite_schema(), indent=1))

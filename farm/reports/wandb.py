@@ -1,0 +1,98 @@
+"""Sends finished stages to W&B from a process of its own, so that an outage can hold nothing up."""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from farm.folders import RunFolder
+from farm.plan import WandbPlan
+from farm.reports.observer import Observer
+from farm.result import RunResult, StageResult
+
+_STAGE_SECONDS = 60
+_SLOWEST_UPLOAD = 1e6
+"""Bytes a second."""
+
+
+class WandbUploads(Observer):
+    def __init__(self, plan: WandbPlan, result: RunResult, folder: RunFolder) -> None:
+        self._plan, self._result, self._folder = plan, result, folder
+        self._checkpoints: dict[int, Path] = {}
+        self._sent: set[int] = set()
+        self._queue: queue.Queue[tuple[str, StageResult] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def has_checkpoint(self, stage: StageResult, path: Path) -> None:
+        self._checkpoints[id(stage)] = path
+
+    def changed(self, job: str, stage: StageResult) -> None:
+        if stage.attempts and stage.status not in ("pending", "running") and id(stage) not in self._sent:
+            self._sent.add(id(stage))
+            self._queue.put((job, stage))
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with subprocess.Popen(
+            [sys.executable, "-m", "farm.reports.wandb_worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            cwd=self._folder.path,
+            start_new_session=True,
+            text=True,
+        ) as worker:
+            while item := self._queue.get():
+                if problem := self._send(worker, *item):
+                    self._result.notices.append(f"nothing more is sent to W&B: {problem}")
+                    _end(worker)
+                    break
+            timer = threading.Timer(_STAGE_SECONDS, _end, [worker])
+            timer.start()
+            with suppress(OSError):
+                worker.communicate()
+            timer.cancel()
+
+    def _send(self, worker: subprocess.Popen[str], job: str, stage: StageResult) -> str | None:
+        assert worker.stdin and worker.stdout
+        checkpoint = self._checkpoints.get(id(stage)) if stage.status == "passed" else None
+        if "wandb" in stage.links and not checkpoint:
+            return None
+        files = [checkpoint, *checkpoint.rglob("*")] if checkpoint else []
+        limit = _STAGE_SECONDS + sum(each.stat().st_size for each in files if each.is_file()) / _SLOWEST_UPLOAD
+        order: dict[str, Any] = {
+            "plan": asdict(self._plan),
+            "run": {"id": self._result.run, "suite": self._result.suite, "commit": self._result.commit},
+            "job": job,
+            "stage": asdict(stage),
+            "events": str(self._folder.stage(job, stage.name).events()),
+            "checkpoint": checkpoint and str(checkpoint),
+        }
+        timer = threading.Timer(limit, _end, [worker])
+        timer.start()
+        answer = {"error": f"it did not answer within {limit:.0f} s"}
+        with suppress(OSError, ValueError):
+            print(json.dumps(order), file=worker.stdin, flush=True)
+            answer = json.loads(worker.stdout.readline())
+        timer.cancel()
+        if "url" in answer:
+            stage.links = {"wandb": answer["url"]} | stage.links
+        return answer.get("error")
+
+
+def _end(worker: subprocess.Popen[str]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(worker.pid, signal.SIGKILL)

@@ -1,0 +1,75 @@
+"""Makes one W&B run of each stage that it is told of on standard input, and answers with its address."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from farm.checks.context import Context, Ending, StageInfo
+from farm.events.codec import read_events
+from farm.folders import slug
+from farm.judge import Judge
+
+_QUIET = {"WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true", "WANDB_X_DISABLE_MACHINE_INFO": "true"}
+
+
+def _rows(events: Path) -> dict[int, dict[str, float]]:
+    """In order of step, since W&B drops a value logged to an earlier one."""
+    judge = Judge(Context(stage=StageInfo(kind="command")))
+    if events.exists():
+        judge.feed(read_events(events))
+    rows: dict[int, dict[str, float]] = {}
+    for name, curve in judge.finish(Ending("cancelled")).trace.curves.items():
+        for step, value in zip(curve.steps, curve.values, strict=True):
+            rows.setdefault(max(step, 0), {})[name] = value
+    return dict(sorted(rows.items()))
+
+
+def upload(order: dict[str, Any]) -> str:
+    import wandb
+
+    plan, sweep, stage = order["plan"], order["run"], order["stage"]
+    name, logs_itself = f"{order['job']}/{stage['name']}", "wandb" in stage["links"]
+    with wandb.init(
+        project=plan["project"],
+        entity=plan["entity"],
+        mode=plan["mode"],
+        group=sweep["id"],
+        name=name + "/checkpoint" * logs_itself,
+        job_type="checkpoint" if logs_itself else stage["kind"],
+        tags=[stage["status"]],
+        config={"suite": sweep["suite"], "commit": sweep["commit"], "job": order["job"], "hardware": stage["hardware"]},
+        reinit="create_new",
+        settings=wandb.Settings(init_timeout=10, console="off", silent=True, disable_git=True, x_disable_meta=True),
+    ) as run:
+        for step, values in ({} if logs_itself else _rows(Path(order["events"]))).items():
+            run.log(values, step=step)
+        findings = [f"{finding['check']}: {finding['message']}" for finding in stage["findings"]]
+        run.summary.update({"verdict": stage["status"], "findings": findings, "last_step": stage["last_step"]})
+        if findings:
+            run.alert(title=f"{stage['status']}: {name}"[:64], text="\n".join(findings)[:4000], level="ERROR")
+        if order["checkpoint"]:
+            artifact = wandb.Artifact(slug(f"{order['job']}-{stage['name']}"), type="model")
+            (artifact.add_dir if os.path.isdir(order["checkpoint"]) else artifact.add_file)(order["checkpoint"])
+            run.log_artifact(artifact, aliases=["final"])
+        return f"offline run {run.id}" if run.offline else str(run.url)
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    os.environ.pop("WANDB_RUN_ID", None)
+    os.environ.update(_QUIET)
+    for line in sys.stdin:
+        try:
+            answer = {"url": upload(json.loads(line))}
+        except Exception as error:
+            answer = {"error": " ".join(str(error).split())[:300] or type(error).__name__}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Runs a suite on other revisions of the user's repository, to compare and to bisect."""

@@ -1,0 +1,45 @@
+"""Judges one revision against another, with no history."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from farm.driver.options import Options
+from farm.driver.records import Records
+from farm.driver.runs import open_run
+from farm.driver.session import Interruption, expect_secrets, in_session
+from farm.plan import Plan
+from farm.reports.live import say
+from farm.result import RunResult
+from farm.revisions.repository import Repository
+from farm.revisions.trials import Trials, baselines_of, on_copy, why_not_passed
+
+if TYPE_CHECKING:
+    from farm.driver.cluster import Cluster
+
+
+def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int | None) -> RunResult:
+    repository = Repository(plan.folder)
+    base, head = repository.resolve(base), head and repository.resolve(head)
+    expect_secrets(plan)
+    # With no baseline from the base, a pass would mean nothing.
+    options = replace(options, commit=head, require_baseline=True)
+    with open_run(replace(plan, webhook=None), options, None) as run:
+
+        async def work(cluster: Cluster, interruption: Interruption) -> None:
+            with closing(Trials(cluster, interruption, repository, run.folder.trials)) as trials:
+                say(f"learning the base, {repository.describe(base)}")
+                learned = await trials.learn(plan, base, runs)
+                run.result.notices.append(f"judged against {len(learned)} runs of {repository.describe(base)}")
+                problems = dict.fromkeys(filter(None, (why_not_passed(trial.result) for trial in learned)))
+                run.result.notices += [f"at the base, {problem}" for problem in list(problems)[:3]]
+                if head:
+                    await asyncio.to_thread(repository.copy, head, trials.copies / "head")
+                    run.plan = on_copy(plan, repository, trials.copies / "head")
+                await run.sweep(cluster, interruption, Records(baselines=baselines_of(learned)))
+
+        in_session(plan, options, work)
+    return run.result

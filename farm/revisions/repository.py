@@ -1,0 +1,75 @@
+"""The user's repository, read only, and clean copies of its revisions."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from farm.errors import InputError
+from farm.git import git
+
+
+class Repository:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.root = Path(git(folder, "rev-parse", "--show-toplevel")).resolve()
+        except InputError as error:
+            raise InputError(f"{folder} is not in a git repository ({error})") from None
+        self.subfolder = folder.resolve().relative_to(self.root)
+
+    def _shallow_advice(self) -> str:
+        shallow = git(self.root, "rev-parse", "--is-shallow-repository") == "true"
+        return "; this is a shallow clone, so run `git fetch --unshallow` (in CI: fetch-depth: 0)" * shallow
+
+    def resolve(self, revision: str) -> str:
+        try:
+            return git(self.root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+        except InputError:
+            raise InputError(f"{self.root} has no commit {revision!r}{self._shallow_advice()}") from None
+
+    def between(self, good: str, bad: str) -> dict[str, list[str]]:
+        """Each commit that `bad` has and `good` lacks, with its parents. Parents come first."""
+        if good == bad:
+            raise InputError(f"the good and the bad revision are the same commit, {good[:10]}")
+        if git(self.root, "rev-list", "-1", good, f"^{bad}"):
+            advice = self._shallow_advice() or "; swap them, or take their merge base for good"
+            raise InputError(f"the good commit {good[:10]} is not an ancestor of the bad one, {bad[:10]}{advice}")
+        lines = git(self.root, "rev-list", "--topo-order", "--reverse", "--parents", bad, f"^{good}").splitlines()
+        parents = {commit: others for commit, *others in map(str.split, lines)}
+        if not all(parents.values()) and (advice := self._shallow_advice()):
+            raise InputError(f"the history between {good[:10]} and {bad[:10]} is cut short{advice}")
+        return parents
+
+    def describe(self, commit: str) -> str:
+        return git(self.root, "show", "--no-patch", "--no-show-signature", "--format=%h %s", commit)
+
+    def copy(self, commit: str, target: Path) -> None:
+        _copy(self.root, commit, target)
+
+
+def _copy(source: Path, commit: str, target: Path) -> None:
+    """A clone that borrows the source's objects. Unlike a worktree, it leaves no trace there."""
+    git(source, "clone", "--quiet", "--shared", "--no-checkout", "--", ".", str(target))
+    git(target, "-c", "core.hooksPath=/dev/null", "checkout", "--quiet", "--detach", commit)
+    names = {}
+    with suppress(InputError):
+        for entry in git(target, "config", "-z", "--file", ".gitmodules", "--get-regexp", r"\.path$").split("\0")[:-1]:
+            key, _, path = entry.partition("\n")
+            names[path] = key.removeprefix("submodule.").removesuffix(".path")
+    for entry in git(target, "ls-files", "--stage", "-z").split("\0"):
+        details, _, path = entry.partition("\t")
+        if details.startswith("160000") and path in names:
+            _copy_submodule(source, names[path], path, details.split()[1], target)
+
+
+def _copy_submodule(source: Path, name: str, path: str, commit: str, target: Path) -> None:
+    stored = source / git(source, "rev-parse", "--git-path", f"modules/{name}")
+    for local in (source / path, stored):
+        with suppress(InputError):
+            git(local, "cat-file", "-e", f"{commit}^{{commit}}")
+            break
+    else:
+        raise InputError(
+            f"submodule {path} lacks commit {commit[:10]} here; run `git submodule update --init --recursive`"
+        )
+    _copy(local, commit, target / path)

@@ -1,0 +1,126 @@
+"""One quiet run of a plan on a copy of one commit. Nothing of it goes into history."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from farm.checks.context import MIN_RUNS, Baseline, Trace
+from farm.driver.options import Options
+from farm.driver.records import Records
+from farm.driver.runs import pending_result
+from farm.driver.session import Interruption
+from farm.errors import InputError
+from farm.folders import RunFolder
+from farm.plan import Copy, Plan
+from farm.result import RunResult
+from farm.revisions.repository import Repository
+
+if TYPE_CHECKING:
+    from farm.driver.cluster import Cluster
+    from farm.driver.sweep import Sweep
+
+NOISY_RUNS = 8
+COPIES_PREFIX = "farm-copies-"
+Baselines = dict[tuple[str, str], Baseline]
+
+
+@dataclass
+class Trial:
+    commit: str
+    result: RunResult
+    traces: dict[tuple[str, str], Trace] = field(default_factory=dict)
+    sweep: Sweep | None = None
+    dropped: str = ""
+
+    def cancel(self, reason: str) -> None:
+        self.dropped = reason
+        if self.sweep:
+            self.sweep.cancel(reason)
+
+
+def on_copy(plan: Plan, repository: Repository, root: Path) -> Plan:
+    storage = plan.storage and (plan.storage if "://" in plan.storage else str(plan.folder / plan.storage))
+    copy = Copy(root=root, original=repository.root)
+    return replace(plan, folder=root / repository.subfolder, copy_of=copy, storage=storage)
+
+
+class Trials:
+    def __init__(self, cluster: Cluster, interruption: Interruption, repository: Repository, folder: Path) -> None:
+        self.cluster, self.interruption, self.repository, self.folder = cluster, interruption, repository, folder
+        self.copies = Path(tempfile.mkdtemp(prefix=COPIES_PREFIX))
+        self.done: list[Trial] = []
+        self._numbers = itertools.count(1)
+
+    def close(self) -> None:
+        shutil.rmtree(self.copies, ignore_errors=True)
+
+    def new(self, plan: Plan, commit: str) -> Trial:
+        return Trial(commit, replace(pending_result(plan), commit=commit))
+
+    async def run(self, plan: Plan, trial: Trial, records: Records) -> Trial:
+        from farm.driver.sweep import Sweep
+
+        name = f"{next(self._numbers):03}-{trial.commit[:10]}"
+        folder, result = RunFolder(self.folder / name), trial.result
+        folder.path.mkdir(parents=True, exist_ok=True)
+        self.interruption.listeners.append(trial.cancel)
+        try:
+            await asyncio.to_thread(self.repository.copy, trial.commit, self.copies / name)
+            own = replace(records, traces=trial.traces, keeps_traces=True)
+            copied = on_copy(plan, self.repository, self.copies / name)
+            trial.sweep = Sweep(self.cluster, copied, Options(), folder, result, own)
+            if reason := trial.dropped or self.interruption.reason:
+                trial.sweep.cancel(reason)
+            await trial.sweep.run()
+        except InputError as error:
+            result.close_unfinished("error", str(error))
+        finally:
+            self.interruption.listeners.remove(trial.cancel)
+            await asyncio.to_thread(shutil.rmtree, self.copies / name, ignore_errors=True)
+        result.ended = time.time()
+        result.settle()
+        folder.write_result(result)
+        self.done.append(trial)
+        return trial
+
+    async def repeat(self, plan: Plan, commit: str, count: int, records: Records) -> list[Trial]:
+        return list(await asyncio.gather(*(self.run(plan, self.new(plan, commit), records) for _ in range(count))))
+
+    async def learn(self, plan: Plan, commit: str, runs: int | None = None) -> list[Trial]:
+        """Three runs, and more of the jobs whose three differ."""
+        trials = await self.repeat(plan, commit, runs or MIN_RUNS, Records())
+        noisy = {job for (job, _), baseline in baselines_of(trials).items() if is_noisy(baseline)}
+        if noisy and runs is None and not self.interruption.reason:
+            again = replace(plan, jobs=tuple(job for job in plan.jobs if job.name in noisy))
+            trials += await self.repeat(again, commit, NOISY_RUNS - MIN_RUNS, Records())
+        return trials
+
+
+def baselines_of(trials: list[Trial]) -> Baselines:
+    traces: dict[tuple[str, str], list[Trace]] = {}
+    for trial in trials:
+        for job in trial.result.jobs:
+            for stage in job.stages:
+                if stage.status == "passed":
+                    traces.setdefault((job.name, stage.name), []).append(trial.traces[job.name, stage.name])
+    return {key: Baseline(recent=passed) for key, passed in traces.items()}
+
+
+def is_noisy(baseline: Baseline) -> bool:
+    return any(trace.loss != baseline.recent[0].loss for trace in baseline.recent)
+
+
+def why_not_passed(result: RunResult) -> str:
+    for job in result.jobs:
+        for stage in job.stages:
+            if stage.status != "passed" and (stage.findings or stage.status != "skipped"):
+                said = stage.findings[0].message if stage.findings else stage.reason
+                return f"{job.name} / {stage.name} {stage.status}: {said}"
+    return ""

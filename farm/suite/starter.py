@@ -1,0 +1,55 @@
+"""Writes a first suite from a trial run of a command."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import shlex
+from pathlib import Path
+
+from farm.excerpts import printable
+from farm.plan import StagePlan
+from farm.result import StageResult
+
+
+def _scalar(text: str) -> str:
+    plain = re.fullmatch(r"[\w/][\w/. =-]*[\w/]", text) and text != "null"
+    return text if plain else json.dumps(text, ensure_ascii=False)
+
+
+def starter_suite(path: Path, stage: StagePlan, trial: StageResult, timed_out: bool) -> str:
+    back = os.path.relpath(Path.cwd(), path.absolute().parent)
+    command = stage.run if back == "." else f"cd {shlex.quote(back)} && {stage.run}"
+    script = re.search(r"(\w+)\.(?:py|sh)\b", stage.run)
+    last, bound = trial.last_step or 1, stage.info.exit_after or 1
+    if trial.bounded or timed_out or trial.stopped_early:
+        length = [f"exit_after: {min(last, bound) if timed_out else bound}    # steps; more make the checks surer"]
+    else:
+        length = [f"steps: {last}    # the last step that it must reach"]
+    named = ", ".join(
+        f"{kind}: {_scalar(name)}" for kind, name in trial.series.items() if not name.startswith("probe/")
+    )
+    failed = [finding for finding in trial.findings if finding.check != "timeout"]
+    lines = [
+        "kind: train",
+        f"run: {_scalar(command)}",
+        *length,
+        f"timeout: {max(10, math.ceil(trial.seconds * 10 / 60))}m",
+        *([f"# series: {{{named}}}    # what was taken for what; set it to choose otherwise"] if named else []),
+        "# checkpoint: ${{ job.dir }}/final    # have the command save there, and it is checked too",
+        *(f"# The trial failed {each.check}: {' '.join(printable(each.message).split())}" for each in failed),
+        "# checks:    # on top of those that are on by default",
+        "#   grad_sync: {every: 4}",
+        '#   assert: ["loss < 2.0"]',
+    ]
+    head = [
+        "# Run it with `farm run`. `farm schema` prints a JSON Schema of these keys, for your editor.",
+        f"name: {_scalar(Path.cwd().name or 'suite')}",
+        "jobs:",
+        f"  - name: {_scalar(script[1] if script else 'train')}",
+        f"    resources: {{gpus: {stage.resources.gpus:g}, cpus: {stage.resources.cpus:g}}}    # as in the trial; less lets jobs run side by side",
+        "    stages:",
+    ]
+    return "\n".join([*head, "      - " + "\n        ".join(lines)]) + "\n"
