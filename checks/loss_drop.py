@@ -143,14 +143,13 @@ class _Divergence:
         if min(recent) < self._start:
             patience *= 3
         half = len(recent) // 2
-        if (exploding and value > 2 * recent[-5]) or (
-            self._high_count >= patience
-            and median(recent[half:]) - self._best >= 0.95 * (median(recent[:half]) - self._best)
+        stays = median(recent[half:] or recent) - self._best >= 0.95 * (median(recent[:half] or recent) - self._best)
+        if not self._series.shadowed and (
+            (exploding and value > 2 * recent[-5]) or (self._high_count >= patience and stays)
         ):
-            if not self._series.shadowed:
-                self._check.fail(
-                    f"{self._series.name} has diverged since step {self._high_since}: it is {show_number(value)} at "
-                    f"step {step}; expected it to stay near its best, {show_number(self._best)}, or to come back",
-                    step=step,
-                    series=self._series.name,
-                )
+            self._check.fail(
+                f"{self._series.name} has diverged since step {self._high_since}: it is {show_number(value)} at "
+                f"step {step}; expected it to stay near its best, {show_number(self._best)}, or to come back",
+                step=step,
+                series=self._series.name,
+            )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from itertools import pairwise
 from math import inf
 from typing import Any
 
@@ -90,7 +91,7 @@ class _Usage:
 
     def _judge(self, floors: deque[tuple[int, float]], grown: float) -> None:
         values = [value for _, value in floors][::2]
-        rises = [later - earlier for earlier, later in zip(values, values[1:], strict=False)]
+        rises = [later - earlier for earlier, later in pairwise(values)]
         # A cache that fills slows down, and an allocator grows in a jump or two.
         steady = min(rises) > grown / 10 and sum(rises[2:]) > 0.7 * sum(rises[:2])
         # What a run has always grown to is not a leak.

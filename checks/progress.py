@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -124,7 +125,7 @@ class Progress(Check[ProgressSettings]):
             self.fail(message, step=loss.last_step, series=loss.name)
         if len(steps) < 3 or loss.counted or loss.probe or clock.basis != "script":
             return
-        interval = max(later - earlier for earlier, later in zip(steps, steps[1:], strict=False))
+        interval = max(later - earlier for earlier, later in pairwise(steps))
         for other in (self.stream.lead(Kind.GRAD_NORM), self.stream.lead(Kind.LR)):
             if other and not other.probe and other.giver == loss.giver and other.last_step - steps[-1] > 3 * interval:
                 message = (

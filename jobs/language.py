@@ -27,8 +27,7 @@ class Block(nn.Module):
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.dropout(self.projection(attended.transpose(1, 2).flatten(2)))
-        update: Tensor = self.dropout(self.mlp(hidden))
-        return hidden + update
+        return torch.add(hidden, self.dropout(self.mlp(hidden)))
 
 
 class LanguageModel(nn.Module):

@@ -71,7 +71,7 @@ def join_ranks() -> Iterator[Ranks]:
     if "RANK" in os.environ:
         dist.init_process_group(backend)
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     yield Ranks(dist.get_rank(), dist.get_world_size(), device)
     # Not on an error: the other ranks may be inside a collective, and this one should exit at once.
     dist.destroy_process_group()

@@ -49,7 +49,7 @@ def chosen_checks(inline: str | None, asserts: Sequence[str] | None) -> tuple[di
     except ValueError as error:
         raise InputError(f"--assert: {error}") from None
     if texts:
-        checks["assert"] = [*checks.get("assert", None) or (), *texts]
+        checks["assert"] = [*(checks.get("assert") or ()), *texts]
     return checks, sources
 
 

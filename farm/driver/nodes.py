@@ -75,7 +75,7 @@ def shortage(resources: Resources, nodes: Iterable[Node]) -> str | None:
     if fitting >= resources.nodes:
         return None
     if fitting:
-        return f"it needs {resources.nodes} nodes with {describe(resources).partition(' on each')[0]}, and the cluster has {fitting}"
+        return f"it needs {describe(resources)}, and the cluster has {plural(fitting, 'such node')}"
     for name, amount in need.items():
         most = max((node.resources.get(name, 0) for node in nodes), default=0)
         if most + EPSILON >= amount:

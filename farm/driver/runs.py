@@ -43,7 +43,7 @@ def pending_result(plan: Plan, run: str | None = None) -> RunResult:
         )
         for job in plan.jobs
     ]
-    path = plan.path and str(plan.path)
+    path = str(plan.path) if plan.path else None
     return RunResult(run=run or new_run_id(), suite=plan.name, suite_path=path, notices=list(plan.warnings), jobs=jobs)
 
 

@@ -234,8 +234,8 @@ class StageRun:
         attempt.nodes = [each.host + f"/{node[:6]}" * several for each, node in zip(prepared, crew.nodes, strict=True)]
         attempt.devices = [each.devices for each in prepared]
         self._before = {node: each.listing for each, node in zip(prepared, crew.nodes, strict=True)}
-        node = pool.nodes.get(crew.nodes[0])
-        gpu = f"{node.accelerator if node and node.accelerator else 'unnamed'} GPU"
+        first = pool.nodes.get(crew.nodes[0])
+        gpu = f"{first.accelerator if first and first.accelerator else 'unnamed'} GPU"
         self.result.hardware = gpu if self.plan.resources.gpus else f"{prepared[0].machine} CPU"
         self._sweep.changed(self._job.plan, self.result)
 

@@ -61,7 +61,7 @@ class Sweep:
         runnable = [job for job in self._jobs if not job.refuse_what_cannot_fit()]
         if self.cancellation:
             self.cancel(self.cancellation)
-        work = asyncio.ensure_future(asyncio.gather(*(job.run() for job in runnable)))
+        work: asyncio.Future[Any] = asyncio.gather(*(job.run() for job in runnable))
         following, overdue = asyncio.create_task(self._follow_progress()), asyncio.create_task(self._overdue())
         try:
             await asyncio.wait([work, overdue], return_when=asyncio.FIRST_COMPLETED)
@@ -130,7 +130,7 @@ class Sweep:
                 here=here if node == cluster.own_node else None,
                 shipment=shipment,
                 subfolder=str(plan.folder.relative_to(root)),
-                original=plan.copy_of and str(plan.copy_of.original),
+                original=str(plan.copy_of.original) if plan.copy_of else None,
                 secrets=self._secrets,
                 storage=storage,
                 stored=tuple(job.stored),

@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, func, insert, select, true, update
@@ -152,7 +153,7 @@ def _ids(connection: Connection, where: list[ColumnElement[bool]], count: int, n
 def _earlier_normal(connection: Connection, mine: ColumnElement[bool], accepted: int, marks: list[int]) -> list[int]:
     """The latest stretch between two acceptances that is long enough to show a spread."""
     edges = [0, *(mark for mark in marks if mark <= accepted)]
-    for start, end in reversed(list(zip(edges, edges[1:], strict=False))):
+    for start, end in reversed(list(pairwise(edges))):
         found = _ids(connection, [mine, _TRUSTED, stages.c.id >= start, stages.c.id < end], RECENT_RUNS)
         if len(found) >= MIN_RUNS:
             return found

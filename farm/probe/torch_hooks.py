@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from . import loads, models, tensors
@@ -164,7 +165,7 @@ class _Steps:
 
 _STEPS = _Steps()
 # torch.compile must not trace the probe.
-_untraced: Any = torch._disable_dynamo(safely)
+_untraced: Any = _disable_dynamo(safely)
 
 
 def _is_capturing() -> bool:
@@ -208,7 +209,7 @@ def attach(_: Any) -> None:
     loads.attach_torch(torch)
     torch.nn.modules.module.register_module_module_registration_hook(models.note_module)
     torch.nn.modules.module.register_module_parameter_registration_hook(models.note_module)
-    wrap(torch.autograd, "backward", torch._disable_dynamo(_backward, recursive=False))
+    wrap(torch.autograd, "backward", _disable_dynamo(_backward, recursive=False))
     for name, around in (("clip_grad_norm_", _clip_by_norm), ("clip_grad_value_", _clip_by_value)):
         setattr(torch.nn.utils, name, wrap(torch.nn.utils.clip_grad, name, around))
     after(torch.optim.Optimizer, "__init__", _STEPS.note_optimizer)

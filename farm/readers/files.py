@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import codecs
 import gzip
-import io
 import json
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from farm.errors import InputError
 from farm.events import Event
@@ -140,10 +139,8 @@ def read_file(
         return
     try:
         with ExitStack() as stack:
-            raw = sys.stdin.buffer if str(path) == "-" else stack.enter_context(Path(path).open("rb"))
-            file: io.BufferedIOBase = raw  # type: ignore[assignment]
-            if raw.peek(2)[:2] == b"\x1f\x8b":  # type: ignore[attr-defined]
-                file = gzip.GzipFile(fileobj=raw)
+            raw: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(Path(path).open("rb"))
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             chunk = file.read(CHUNK)
             reader = FileReader(str(path), chunk, patterns, step_name, from_step)
             while chunk:

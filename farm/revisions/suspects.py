@@ -45,7 +45,8 @@ class Suspects:
     def choose(self, count: int) -> list[str]:
         """Those that split the suspects most evenly."""
         untried = [commit for commit in self.remaining() if commit not in self.answers]
-        parts, chosen = [self._mask()], []
+        parts = [self._mask()]
+        chosen: list[str] = []
         while untried and len(chosen) < count:
             best = min(untried, key=lambda commit: sum(part.bit_count() ** 2 for part in self._split(parts, commit)))
             parts = self._split(parts, best)

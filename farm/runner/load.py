@@ -31,7 +31,7 @@ class LoadMeter:
         self._threads: dict[str, tuple[int, int]] = {}
 
     def tick(self, pids: list[int]) -> Tick:
-        threads = {}
+        threads: dict[str, tuple[int, int]] = {}
         for pid in pids:
             with suppress(OSError):
                 for thread in os.listdir(f"/proc/{pid}/task")[: max(_MAX_THREADS - len(threads), 1)]:

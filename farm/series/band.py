@@ -130,7 +130,7 @@ def _deviations(table: Floats, centre: Floats, logarithmic: bool, detrend: bool)
 def _pool(values: Floats, reach: int) -> Floats:
     kernel = np.ones(2 * reach + 1)
     total = np.convolve(values, kernel)[reach : reach + len(values)]
-    return total / np.convolve(np.ones(len(values)), kernel)[reach : reach + len(values)]
+    return np.asarray(total / np.convolve(np.ones(len(values)), kernel)[reach : reach + len(values)])
 
 
 def _spread(deviations: Floats, freedom: Floats) -> Floats:
@@ -154,7 +154,7 @@ def _shrink(scores: Floats, freedom: Floats, window: int) -> Floats:
 
 def _student(sigmas: float, freedom: Floats) -> Floats:
     """Student's t at the tail of a normal `sigmas`, by a closed-form approximation."""
-    return np.sqrt(freedom * np.expm1(sigmas**2 * (freedom - 1.5) / (freedom - 1) ** 2))
+    return np.asarray(np.sqrt(freedom * np.expm1(sigmas**2 * (freedom - 1.5) / (freedom - 1) ** 2)))
 
 
 def _floor(centre: Floats, sample: Curve, leeway: Leeway, logarithmic: bool) -> Floats:

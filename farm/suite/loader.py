@@ -72,7 +72,7 @@ class _Planner:
             own_checks=self._sources,
             storage=header.storage,
             concurrency=header.concurrency,
-            wandb=header.wandb and WandbPlan(**header.wandb.model_dump()),
+            wandb=WandbPlan(**header.wandb.model_dump()) if header.wandb else None,
             webhook=header.webhook,
             warnings=tuple(self._warnings),
         )

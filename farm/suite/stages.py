@@ -82,7 +82,7 @@ def _refuse_contradictions(stage: Stage, place: Place) -> None:
 
 
 def _inherit(stage: Stage, above: list[Shared], sources: dict[str, str]) -> dict[str, Any]:
-    settings = {key: getattr(stage, key) for key in Shared.model_fields} | {"resources": {}}
+    settings: dict[str, Any] = {key: getattr(stage, key) for key in Shared.model_fields} | {"resources": {}}
     merged: dict[str, Any] = {}
     for level in [*above, stage]:
         for key in level.model_fields_set & settings.keys():

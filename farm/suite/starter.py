@@ -49,7 +49,8 @@ def starter_suite(path: Path, stage: StagePlan, trial: StageResult, timed_out: b
         f"name: {_scalar(Path.cwd().name or 'suite')}",
         "jobs:",
         f"  - name: {_scalar(script[1] if script else 'train')}",
-        f"    resources: {{gpus: {stage.resources.gpus:g}, cpus: {stage.resources.cpus:g}}}    # as in the trial; less lets jobs run side by side",
+        f"    resources: {{gpus: {stage.resources.gpus:g}, cpus: {stage.resources.cpus:g}}}"
+        "    # as in the trial; less lets jobs run side by side",
         "    stages:",
     ]
     return "\n".join([*head, "      - " + "\n        ".join(lines)]) + "\n"

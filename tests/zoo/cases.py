@@ -1,0 +1,123 @@
+"""The fault zoo: faults from public bug reports, and healthy runs that look broken."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+DIR = "${{ job.dir }}"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    checks: tuple = ()
+    """Those that may catch it. None for a healthy case."""
+    says: str = ""
+    onset: int | None = None
+    """The first step that it affects, where it shows during training."""
+    stages: str = "train"
+    baseline: bool = False
+    """It needs three healthy nights first."""
+    train: dict = field(default_factory=dict)
+    env: dict = field(default_factory=dict)
+
+
+TWO_RANKS = {"processes": 2}
+EVERY_TWO = {"checks": {"grad_sync": {"every": 2}}}
+FAULTS = [
+    Case("loss-not-divided", ("baseline",), "above", 1, baseline=True),
+    Case("one-micro-batch-kept", ("baseline",), "below", 1, baseline=True),
+    Case("steps-every-micro-batch", ("grad_sync",), "1 micro-batch", 1, train=EVERY_TWO),
+    Case("all-frozen", ("grad_norm",), "has been 0", 1),
+    Case("detached-layers", ("weights",), "mlp.1.weight", 1),
+    Case("layer-left-out", ("weights",), "qkv.weight", 1),
+    Case("nan-gradients", ("finite",), "NaN", 25),
+    Case("bf16-optimizer-state", ("weights",), "bfloat16", 1, baseline=True),
+    Case("bypasses-ddp", ("rank_sync",), "different weights", 1, train=TWO_RANKS),
+    Case("scheduler-twice", ("baseline",), "lr", 2, baseline=True),
+    Case("resume-loses-scheduler", ("resume",), "scheduler", 21, "train resume"),
+    Case("resume-loses-moments", ("resume",), "optimizer", 21, "train resume"),
+    Case("resume-corrupts-optimizer", ("resume",), "optimizer", 21, "train resume"),
+    Case("resume-loses-rng", ("resume",), "RNG", 21, "train resume"),
+    Case("resume-reshuffles", ("resume",), "data order", 21, "train resume"),
+    Case("resume-makes-no-step", ("progress", "resume"), "step", None, "train resume"),
+    Case("checkpoint-not-found", ("resume",), "starts at step 1", 1, "train resume"),
+    Case("wrapper-prefix", ("state_keys",), "_orig_mod.", None, "train convert infer"),
+    Case("tied-not-loaded", ("state_keys",), "head.weight", None, "train convert infer"),
+    Case("saved-ungathered", ("checkpoint",), "empty", None, "zero-weights"),
+    Case("shard-elsewhere", ("checkpoint",), "rank 1", None, "zero-shards"),
+    Case("no-final-checkpoint", ("checkpoint",), "step 45"),
+    Case("converter-skips", ("checkpoint",), "mlp.3", None, "train convert"),
+    Case("normalisation-skipped", ("inference",), "differs", None, "train convert infer"),
+    Case("dropout-in-eval", ("inference",), "differs", None, "train convert infer"),
+    Case(
+        "stale-rollout-weights",
+        ("assert",),
+        "logprob_gap",
+        25,
+        train={"checks": {"assert": ["max(logprob_gap) < 0.01"]}},
+        env={"ROLLOUT": "1"},
+    ),
+    Case("mask-lost", ("baseline",), "", 1, baseline=True),
+    Case("graph-kept", ("memory",), "grows", 1),
+    Case("slower", ("speed",), "times the usual", 1, baseline=True),
+    Case("lone-collective", ("progress",), "rank 1 is at", 25, train=TWO_RANKS | {"stall": "5s"}),
+]
+HEALTHY = [
+    Case("loss-scaling"),
+    Case("reinforcement", stages="reinforce"),
+    Case("warm-up-from-zero"),
+    Case("tied-weights", stages="train resume convert infer"),
+    Case("short-window", train=EVERY_TWO),
+    Case("fourth-digit", baseline=True),
+    Case("slow-evaluations", baseline=True),
+    Case("pipeline-ranks", train=TWO_RANKS),
+    Case("frozen-on-purpose"),
+    Case("idle-experts"),
+    Case("one-spike"),
+    Case("two-optimizers"),
+    Case("zero-gathered", stages="zero-weights"),
+    Case("zero-sharded", stages="zero-shards"),
+]
+
+_ZERO = {"kind": "train", "run": f"python zero.py {DIR}", "steps": 25, **TWO_RANKS}
+_STAGES = {
+    "train": {"kind": "train", "run": f"python train.py {DIR}", "steps": 60, "checkpoint": f"{DIR}/final.pt"},
+    "resume": {"kind": "resume", "run": f"python train.py {DIR} {DIR}/middle.pt", "from_step": 20, "steps": 60},
+    "convert": {"kind": "convert", "run": f"python export.py convert {DIR}", "checkpoint": f"{DIR}/model.safetensors"},
+    "infer": {
+        "kind": "infer",
+        "run": f"python export.py infer {DIR}",
+        "outputs": f"{DIR}/out.json",
+        "checks": {"inference": {"matches": f"{DIR}/expected.json"}},
+    },
+    "reinforce": {"kind": "train", "run": "python reinforce.py", "steps": 60, "profile": "rl"},
+    "zero-weights": _ZERO | {"checkpoint": f"{DIR}/weights.pt"},
+    "zero-shards": _ZERO | {"checkpoint": f"{DIR}/shards"},
+}
+
+
+def suite(cases, planted=True, watched=True, step_seconds=0.05):
+    """As JSON, which is YAML. Unwatched, each stage is a bare command that runs to its end, or for a minute."""
+    jobs = []
+    for case in cases:
+        stages = [_STAGES[name] | (case.train if name == "train" else {}) for name in case.stages.split()]
+        stages = [stage | {"run": f"cd {json.dumps(str(FOLDER))} && {stage['run']}"} for stage in stages]
+        if not watched:
+            bare = {"kind": "command", "timeout": "60s"}
+            stages = [{"name": s["kind"], "run": s["run"], "processes": s.get("processes"), **bare} for s in stages]
+        env = case.env | {"FAULT": case.name * planted, "STEP_SECONDS": step_seconds, "PYTHONDONTWRITEBYTECODE": 1}
+        jobs.append({"name": case.name, "env": env, "resources": {"gpus": 1}, "stages": stages})
+    return json.dumps({"name": "zoo", "jobs": jobs})
+
+
+def first_finding(job):
+    """The stage that failed and its first finding, from result.json."""
+    return next(((stage, stage["findings"][0]) for stage in job["stages"] if stage["findings"]), (None, None))
+
+
+def is_caught(case, job):
+    stage, _ = first_finding(job)
+    findings = stage["findings"] if job["status"] == "regressed" else []
+    return any(each["check"] in case.checks and case.says in each["message"] for each in findings)
