@@ -56,7 +56,7 @@ class GradSync(Check[GradSyncSettings]):
         if event.rank not in self._ranks:
             rhythm = _Rhythm(self, "gradients were synchronised" + (f" on rank {event.rank}" if event.rank else ""))
             if event.rank is None:
-                self._ranks[None] = rhythm.pipe = SharedPipe(every, rhythm.add)
+                self._ranks[None] = SharedPipe(every, rhythm.add)
             else:
                 self._ranks[event.rank] = OneRank(every, rhythm.add)
         self._ranks[event.rank].add(event)
@@ -72,7 +72,6 @@ class _Rhythm:
 
     def __init__(self, check: GradSync, what: str) -> None:
         self._check, self._what = check, what
-        self.pipe: SharedPipe | None = None
         self._windows = 0
         self._short: tuple[int, int, int] | None = None
         """The latest short window's number, size and step."""
@@ -84,7 +83,7 @@ class _Rhythm:
         self._windows += 1
         step = self._windows if step is None else step
         since = self._windows - (self._short[0] if self._short else 0)
-        regular = settings.short_windows == "epoch" and (self.pipe is None or self.pipe.exact)
+        regular = settings.short_windows == "epoch"
         if size > settings.every or (size < settings.every and settings.short_windows == "none"):
             self._fail(size, step, "")
         elif size < settings.every:

@@ -77,6 +77,8 @@ def measure_fall(values: Sequence[float], sigmas: float) -> tuple[float, float, 
     # Long runs are judged by blocks, whose noise also shows what neighbouring steps have in common.
     blocks = [median(values[index : index + size]) for index in range(0, len(values) - size + 1, size)]
     noise = _noise(blocks)
+    # A noise that was measured on few values is itself unsure.
+    sigmas *= 1 + 3 / len(blocks)
     quarter = max(len(blocks) // 4, 2)
     tail = _mean_without_spikes(blocks[-quarter:], noise)
     # A loss may do all its falling in its first few steps, so shorter starts are tried, at a higher bar.

@@ -60,6 +60,7 @@ class _Usage:
         self._check, self._name, self._usual_peak = check, name, usual_peak
         self.peak = 0.0
         self._seen = 0
+        self._warm = 0, 0.0
         self._pending: list[tuple[int, float] | None] = []
         self._floors: list[deque[tuple[int, float]]] = []
 
@@ -73,6 +74,8 @@ class _Usage:
                 self._fail(f"reaches {show_bytes(value)} at step {step}; {usual}", step)
         if self._seen > _WARM_UP:
             self._add_floor(0, step, value)
+        else:
+            self._warm = step, value
 
     def _add_floor(self, level: int, step: int, value: float) -> None:
         if level == len(self._pending):
@@ -94,9 +97,10 @@ class _Usage:
         rises = [later - earlier for earlier, later in pairwise(values)]
         # A cache that fills slows down, and an allocator grows in a jump or two.
         steady = min(rises) > grown / 10 and sum(rises[2:]) > 0.7 * sum(rises[:2])
+        (since, start), (step, end) = floors[0], floors[-1]
+        steady &= grown * (step - self._warm[0]) >= 0.7 * (end - self._warm[1]) * (step - since)
         # What a run has always grown to is not a leak.
         if steady and not (self._usual_peak < inf and self.peak <= self._usual_peak):
-            (since, start), (step, end) = floors[0], floors[-1]
             self._fail(
                 f"grows by {show_bytes(grown / max(step - since, 1))} a step, from {show_bytes(start)} at step {since} "
                 f"to {show_bytes(end)} at step {step}; expected it to level off after warm-up",

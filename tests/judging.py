@@ -1,5 +1,8 @@
 """Short ways to put events through the real judge."""
 
+import math
+import random
+
 from farm.checks.context import Baseline, Context, Ending, StageInfo
 from farm.events import Metrics
 from farm.judge import Judge
@@ -26,3 +29,12 @@ def findings(verdict, check):
 
 def report(verdict, check):
     return next(each for each in verdict.checks if each.name == check)
+
+
+def falling(count=40, noise=0.0, seed=0):
+    chance = random.Random(seed)
+    return [1 + 3 * math.exp(-4 * step / count) + chance.gauss(0, noise) for step in range(count)]
+
+
+def said(verdict, check):
+    return "\n".join(finding.message for finding in findings(verdict, check))

@@ -48,7 +48,7 @@ class RankCopies:
     def __init__(self) -> None:
         self._ranks: int | None = None
         self._copies: Counter[str] = Counter()
-        self._owed: list[Event] = []
+        self._owed: list[tuple[int, Event]] = []
 
     def read(self, event: Metrics) -> list[Event]:
         if self._ranks == 1:
@@ -61,7 +61,7 @@ class RankCopies:
                 del self._copies[key]
             return [event] if copy == 1 else []
         if self._copies[key] > 1:
-            self._owed.append(event)
+            self._owed.append((self._copies[key], event))
             return self.close() if self._copies[key] > _MAX_COPIES else []
         return [*self.close(), event] if len(self._copies) > 3 else [event]
 
@@ -71,4 +71,4 @@ class RankCopies:
         first, second = [*self._copies.values(), 0, 0][:2]
         self._ranks = first if first == second > 1 else 1
         self._copies = Counter({key: count % self._ranks for key, count in self._copies.items()})
-        return self._owed if self._ranks == 1 else []
+        return [event for copy, event in self._owed if (copy - 1) % self._ranks == 0]

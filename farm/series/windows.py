@@ -9,7 +9,9 @@ from farm.events import Sync
 Emit = Callable[[int, int | None], None]
 """Takes a window's size and its step."""
 
-_RANKS_ASSUMED = 8
+_RANKS_ASSUMED, _MOST_RANKS = 8, 64
+# Short last windows of epochs may pull the mean size down to this share.
+_LEAST_MEAN = 0.8
 
 
 class OneRank:
@@ -39,8 +41,7 @@ class SharedPipe:
         self._done: tuple[float, int] = -1, -2
         self._open: dict[tuple[float, int], list[int]] = {}
         self._ranks = 1
-        self._credit = self._gap = self._run = self._shorts = 0
-        self._gaps: list[int] = []
+        self._unlabelled = _Unlabelled(every, emit)
 
     def add(self, flag: Sync) -> None:
         if self._add is not None:
@@ -54,11 +55,11 @@ class SharedPipe:
         flag = self._early[-1]
         same = [each.boundary for each in self._early if each.step == flag.step]
         if flag.step is None:
-            self._add = self._add_unlabelled
+            self._add = self._unlabelled.add
         elif len(set(same)) == 2:
             self._add, self._shift = self._add_by_window, int(same[0])
         elif last or len({each.step for each in self._early}) > 2 or len(same) > 64 * self._every:
-            self._add = self._add_unlabelled if len(same) > 64 * self._every else self._add_by_micro_batch
+            self._add = self._unlabelled.add if len(same) > 64 * self._every else self._add_by_micro_batch
         else:
             return
         for each in self._early:
@@ -92,30 +93,6 @@ class SharedPipe:
         size = inside / max(boundaries, 1) + 1
         self._emit(int(size) + (size > self._every and size % 1 > 0), label[1] + self._shift)
 
-    def _add_unlabelled(self, flag: Sync) -> None:
-        if not flag.boundary:
-            self._credit, self._gap, self._run = self._credit + 1, self._gap + 1, 0
-            if self._credit > self._every * max(8 * _RANKS_ASSUMED, 2 * self._ranks):
-                self._emit(self._gap + 1 if self._gap >= self._every else self._every + 1, None)
-            return
-        self._gaps, self._gap, self._run = [*self._gaps[-3:], self._gap + 1], 0, self._run + 1
-        if len(self._gaps) == 4 and len(set(self._gaps)) == 1 and self._gaps[0] > self._every:
-            self._emit(self._gaps[0], None)
-        elif self._credit >= self._every - 1:
-            self._credit -= self._every - 1
-            self._ranks, self._shorts = max(self._ranks, self._run), 0
-            self._emit(self._every, None)
-        else:
-            size, self._credit = self._credit + 1, 0
-            if self._shorts % self._ranks == 0:
-                self._emit(size, None)
-            self._shorts += 1
-
-    @property
-    def exact(self) -> bool:
-        """Windows come one for each optimizer step."""
-        return self._add != self._add_unlabelled or self._ranks == 1
-
     def close(self, step: int | None) -> None:
         if self._add is None and self._early:
             self._learn_labels(last=True)
@@ -123,6 +100,42 @@ class SharedPipe:
             inside, boundaries = self._open[label]
             if boundaries or label != max(self._open) or inside >= self._every * self._ranks:
                 self._settle(label)
-        if self._credit > (self._every - 1) * self._ranks or (self._credit and self._gaps and not self._gap):
-            self._emit(max(*self._gaps, self._gap + 1, self._every + 1), step)
+        self._unlabelled.close(step)
         self._one.close(step)
+
+
+class _Unlabelled:
+    """With no steps to go by, windows are exact only until ranks are seen to interleave. Then totals must do."""
+
+    def __init__(self, every: int, emit: Emit) -> None:
+        self._every, self._emit = every, emit
+        self._flags = self._boundaries = self._gap = 0
+        self._unspent = 0
+        """Micro-batches that no boundary has accounted for yet."""
+        self._gaps: set[int] = set()
+        self._interleaved = False
+
+    def add(self, flag: Sync) -> None:
+        every = self._every
+        self._flags, self._gap, self._unspent = self._flags + 1, self._gap + 1, self._unspent + 1
+        if self._unspent > every * _MOST_RANKS:
+            self._emit(max(self._gap, every + 1), None)
+        if not flag.boundary:
+            return
+        gap, self._gap, self._unspent = self._gap, 0, max(self._unspent - every, 0)
+        self._boundaries += 1
+        self._interleaved |= gap > every
+        if len(self._gaps) < 2:
+            self._gaps.add(gap)
+        if not self._interleaved or (len(self._gaps) == 1 and self._boundaries >= 4):
+            self._emit(gap, None)
+        elif self._boundaries >= 24 and self._flags < _LEAST_MEAN * every * self._boundaries:
+            for _ in range(2):
+                self._emit(min(round(self._flags / self._boundaries), every - 1), None)
+        elif self._flags - self._boundaries >= (every - 1) * self._boundaries:
+            self._emit(every, None)
+
+    def close(self, step: int | None) -> None:
+        unfinished = self._gap and self._unspent < self._every * (_RANKS_ASSUMED if self._interleaved else 1)
+        if self._unspent and not unfinished:
+            self._emit(max(round(self._flags / max(self._boundaries, 1)), self._every + 1), step)

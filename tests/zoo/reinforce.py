@@ -14,6 +14,5 @@ for step in range(1, 61):
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
     optimizer.step()
-    print(
-        f"step:{step} - actor/pg_loss:{loss:.4f} - actor/grad_norm:{norm:.4f} - loss/avg_final_rewards:{rewards.mean():.2f}"
-    )
+    metrics = {"actor/pg_loss": loss, "actor/grad_norm": norm, "loss/avg_final_rewards": rewards.mean()}
+    print(f"step:{step} - " + " - ".join(f"{name}:{value:.4f}" for name, value in metrics.items()))

@@ -1,0 +1,38 @@
+from dataclasses import replace
+
+from farm.checks.context import Baseline
+from farm.events import Tick
+from tests.judging import falling, findings, judge, said, steps
+
+ALONE, CROWDED = Tick(cores=2, used=1), Tick(cores=2, used=0.5, waiting=0.5, others=1.5)
+
+
+def timed(seconds, load=ALONE):
+    events, now = [], 0.0
+    for event, each in zip(steps(loss=falling(len(seconds))), seconds, strict=True):
+        events += [replace(load, time=float(second)) for second in range(int(now) + 1, int(now + each) + 1)]
+        now += each
+        events.append(replace(event, time=now))
+    return events
+
+
+def against(history, seconds, load=ALONE):
+    return judge(timed(seconds, load), baseline=Baseline(recent=[judge(timed([each] * 200)).trace for each in history]))
+
+
+def test_twice_as_slow_is_stopped_early():
+    verdict = against([0.1, 0.105, 0.098], [0.2] * 200)
+    assert "2.00 times the usual" in said(verdict, "speed") and verdict.findings[0].step < 40
+
+
+def test_warm_up_evaluation_and_saves_do_not_count():
+    assert against([0.1] * 3, [30, 5, 1] + ([0.1] * 9 + [4]) * 19 + [0.1] * 7).status == "passed"
+
+
+def test_a_busy_node_passes_and_does_not_hide_a_real_slowdown():
+    assert against([0.1] * 3, [0.22] * 200, CROWDED).status == "passed"
+    assert findings(against([0.1] * 3, [0.44] * 200, CROWDED), "speed")
+
+
+def test_noisy_history_widens_the_bound():
+    assert against([0.07, 0.1, 0.14], [0.17] * 200).status == "passed"

@@ -1,0 +1,60 @@
+import pytest
+
+from farm.checks.context import Baseline
+from farm.events.probe import Parameters, Replica, Unstepped
+from tests.judging import judge, said
+
+
+def state(updates=10, **facts):
+    return Parameters(
+        **{"update": updates, "learning_updates": updates, "settled_for": updates - 1, "trainable": 9} | facts
+    )
+
+
+def problems(*events, baseline=None, **settings):
+    return said(judge(events, {"weights": settings}, baseline=baseline), "weights")
+
+
+@pytest.mark.parametrize("fault", ["no_gradient", "no_optimizer", "unmoved"])
+def test_an_idle_parameter_is_named_unless_it_is_ignored(fault):
+    assert "layer.3.weight" in problems(state(**{fault: ["layer.3.weight"]}))
+    assert not problems(state(**{fault: ["layer.3.weight"]}), ignore="layer.*")
+
+
+def test_nothing_is_expected_while_the_rate_is_zero():
+    assert not problems(state(learning_updates=0, settled_for=0, no_gradient=["a"]))
+
+
+def test_an_expert_may_wait_but_not_for_ever():
+    assert not problems(state(20, no_gradient=["experts.3.w"]))
+    assert not problems(state(20, no_gradient=["heads.3.w"], intermittent=["heads.1.w"]))
+    assert problems(state(64, no_gradient=["experts.3.w"]))
+
+
+def test_a_sharded_parameter_is_idle_only_if_it_is_so_on_every_rank():
+    idle, busy = state(rank=0, world=2, sharded=True, no_gradient=["a"]), state(rank=1, world=2, sharded=True)
+    assert not problems(idle, busy)
+    assert problems(idle, state(rank=1, world=2, sharded=True, no_gradient=["a"]))
+
+
+def test_an_optimizer_that_never_steps():
+    assert "never steps" in problems(Unstepped(update=0, backwards=40))
+    assert not problems(Unstepped(update=0, backwards=64), state())
+
+
+def test_count_and_dtypes_against_the_baseline():
+    usual = state(dtypes={"optimizer state": ["float32"]})
+    history = Baseline(recent=[judge([usual]).trace])
+    assert not problems(usual, baseline=history)
+    assert "8 trainable values" in problems(state(trainable=8), baseline=history)
+    assert "is bfloat16" in problems(state(dtypes={"optimizer state": ["bfloat16"]}), baseline=history)
+
+
+@pytest.mark.parametrize(
+    ("group", "start", "later", "fails"),
+    [("0-1", 5, 6, False), ("0-1", 5, 7, True), ("", 5, 7, True), ("", 4, 7, False)],
+)
+def test_replicas_must_agree_and_shards_need_not(group, start, later, fails):
+    rows = [(0, 0, 5), (0, 1, start), (1, 0, 6), (1, 1, later)]
+    events = [Replica(update=update, rank=rank, group=group, checksums={"w": x}) for update, rank, x in rows]
+    assert ("after step 1, in w" in said(judge(events), "rank_sync")) == fails
