@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from math import isfinite, sqrt
-from statistics import fmean, median
+from statistics import fmean, linear_regression, median
 
 from pydantic import Field
 
@@ -76,7 +76,7 @@ def measure_fall(values: Sequence[float], sigmas: float) -> tuple[float, float, 
     size = -(-len(values) // _MAX_BLOCKS)
     # Long runs are judged by blocks, whose noise also shows what neighbouring steps have in common.
     blocks = [median(values[index : index + size]) for index in range(0, len(values) - size + 1, size)]
-    noise = _noise(blocks)
+    noise = max(_noise(blocks), _scatter(blocks[len(blocks) // 4 :]))
     # A noise that was measured on few values is itself unsure.
     sigmas *= 1 + 3 / len(blocks)
     quarter = max(len(blocks) // 4, 2)
@@ -97,6 +97,12 @@ def _noise(values: Sequence[float]) -> float:
     bends = [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
     cap = 4 * (median(bends) or fmean(bends))
     return sqrt(fmean(min(bend, cap, 1e150) ** 2 for bend in bends) / 6)
+
+
+def _scatter(values: Sequence[float]) -> float:
+    """Around a straight line. Bends alone miss slow wandering, and in a short run may be small by chance."""
+    slope, start = linear_regression(range(len(values)), [max(-1e150, min(value, 1e150)) for value in values])
+    return 1.3 * median(abs(value - start - slope * index) for index, value in enumerate(values))
 
 
 def _mean_without_spikes(values: Sequence[float], noise: float) -> float:

@@ -98,7 +98,9 @@ class Speed(Check[SpeedSettings]):
 
     def _close_block(self, pace: _Pace) -> float:
         busy = [tick for tick in self._loads if tick.cores]
-        crowding = sum(min(tick.others / tick.cores * 2, 1) for tick in busy) / len(busy) if busy else 0.0
+        # They matter as far as the stage wants a core itself.
+        exposure = [min(2 * tick.others / tick.cores, 1) * min(tick.used + tick.waiting, 1) for tick in busy]
+        crowding = sum(exposure) / len(busy) if busy else 0.0
         # Waiting for a core is the neighbours' doing only as far as they are there.
         lost = [min(tick.waiting, 4 * tick.others) / max(tick.used + tick.waiting, 1) for tick in busy]
         own = 1 - min(sum(lost) / len(lost), 0.95) if lost else 1.0
@@ -122,7 +124,7 @@ class Speed(Check[SpeedSettings]):
         if not level or len(noise) < MIN_RUNS:
             return
         self.judged += steps
-        usual = median(level)
+        usual, crowding = median(level), max(crowding - median(self._history("crowding")[0]), 0)
         factor = max(self.settings.slowdown, exp(3 * stdev(map(log, noise)))) * (1 + _CROWDING * crowding)
         excess = seconds - usual
         noticeable = self._source() == "logged" or (excess > _LEAST_PER_STEP and excess * steps > _LEAST_IN_ALL)
@@ -149,4 +151,5 @@ class Speed(Check[SpeedSettings]):
         if pace.seen < _WARM_UP + _MIN_STEPS or not pace.kept:
             return None
         steady = max(median(pace.kept), 1e-9)
-        return {"source": self._source(), "steady": steady, "slowest": max(pace.slowest, steady)}
+        times = {"steady": steady, "slowest": max(pace.slowest, steady)}
+        return {"source": self._source(), "crowding": median(self._crowding), **times}

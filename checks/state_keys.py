@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.checks.context import Context, Ending
 from farm.events import Load, Metrics
+from farm.events.artifacts import Output
 from farm.text import plural, show_names
 
 
@@ -21,7 +22,7 @@ class StateKeysSettings(Settings):
 class StateKeys(Check[StateKeysSettings]):
     name = "state_keys"
     settings_model = StateKeysSettings
-    events = (Load, Metrics)
+    events = (Load, Metrics, Output)
     kinds = ("train", "resume", "infer")
     order = 5
     looks_for = "the result of a state-dict load"
@@ -36,12 +37,14 @@ class StateKeys(Check[StateKeysSettings]):
         self._probed: set[str] = set()
         self._open: dict[tuple[str, int | None], Load] = {}
 
-    def on_event(self, event: Load | Metrics) -> None:
+    def on_event(self, event: Load | Metrics | Output) -> None:
         if type(event) is Metrics:
             if self._open and event.step:
                 self._settle()
         elif isinstance(event, Load):
             self._on_load(event)
+        else:
+            self._settle()
 
     def _on_load(self, load: Load) -> None:
         self.judged += 1

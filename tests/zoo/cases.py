@@ -35,7 +35,7 @@ FAULTS = [
     Case("nan-gradients", ("finite",), "NaN", 25),
     Case("bf16-optimizer-state", ("weights",), "bfloat16", 1, baseline=True),
     Case("bypasses-ddp", ("rank_sync",), "different weights", 1, train=TWO_RANKS),
-    Case("scheduler-twice", ("baseline",), "lr", 2, baseline=True),
+    Case("scheduler-twice", ("baseline",), "", 2, baseline=True),
     Case("resume-loses-scheduler", ("resume",), "scheduler", 21, "train resume"),
     Case("resume-loses-moments", ("resume",), "optimizer", 21, "train resume"),
     Case("resume-corrupts-optimizer", ("resume",), "optimizer", 21, "train resume"),

@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import farm
+from tests.judging import falling
+
+
+def log(write, name, factor=1.0, first=1):
+    return write(
+        name,
+        "".join(f"step={step} loss={loss * factor:.5f}\n" for step, loss in enumerate(falling(), 1) if step >= first),
+    )
+
+
+def test_each_file_is_judged_on_its_own_and_the_json_is_strict(write):
+    done = farm("check", log(write, "good.log"), write("bad.log", "step=1 loss=3\nstep=2 loss=nan\n"), "--json")
+    result = json.loads(done.stdout, parse_constant=pytest.fail)
+    assert (done.returncode, result["format"], [job["status"] for job in result["jobs"]]) == (
+        1,
+        1,
+        ["passed", "regressed"],
+    )
+    finding = result["jobs"][1]["stages"][0]["findings"][0]
+    assert (finding["check"], finding["step"], finding["log"][-1]) == ("finite", 2, "step=2 loss=nan")
+
+
+def test_standard_input_asserts_and_inline_checks(write):
+    text = log(write, "a.log").read_text()
+    done = farm("check", "-", "--assert", "loss < 2", "--checks", "{progress: {values: 40}}", input=text)
+    assert done.returncode == 0 and "took loss as the loss" in done.stdout
+    assert farm("check", "-", "--checks", "{assert: loss < 1}", "--assert", "loss < 2", input=text).returncode == 1
+
+
+def test_baselines_and_resumes_of_files(write):
+    past = [word for n in range(3) for word in ("--baseline", log(write, f"{n}.log"))]
+    assert [farm("check", log(write, "new.log", factor), *past).returncode for factor in (1.0004, 1.005)] == [0, 1]
+    assert [
+        farm("check", log(write, "new.log", factor, 21), "--resume-of", "0.log").returncode for factor in (1, 1.01)
+    ] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["check", "absent.log"], "cannot read absent.log"),
+        (["check", "a.log", "--assert", "loss"], "not of the form"),
+        (["check", "a.log", "--checks", "{finit: true}"], "did you mean 'finite'"),
+        (["check", "a.log", "--baseline", "empty"], "no metrics"),
+        (["run", "absent.yaml"], "cannot read absent.yaml"),
+        (["run", "s.yaml", "-k", "other"], "no job's name contains"),
+        (["run", "s.yaml", "--address", "nonsense"], "--address takes"),
+        (["run", "s.yaml", "--out", "a.log"], "cannot use"),
+        (["run", "s.yaml", "--out", "mine"], "that no run wrote"),
+        (["status"], "no run yet"),
+        (["accept", "x"], "no history"),
+    ],
+)
+def test_a_wrong_call_exits_2_and_names_the_cause(write, arguments, expected):
+    log(write, "a.log"), write("empty", ""), write("mine/stages/x", "")
+    write("s.yaml", "jobs: [{name: j, stages: [{kind: command, run: x}]}]")
+    done = farm(*arguments)
+    assert done.returncode == 2 and expected in done.stderr
+
+
+def test_checking_and_planning_import_no_ray_or_torch(write):
+    write("s.yaml", "jobs: [{name: j, resources: {gpus: 2}, stages: [{kind: train, run: x}]}]")
+    for arguments, expected in (
+        (["check", log(write, "a.log")], "passed"),
+        (["run", "s.yaml", "--dry-run"], "needs 2 GPUs, 1 CPU"),
+    ):
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "farm", *arguments], capture_output=True, text=True
+        )
+        assert expected in done.stdout
+        assert not {"ray", "torch", "numpy", "sqlalchemy"} & {
+            line.rpartition("|")[2].strip() for line in done.stderr.splitlines()
+        }
+
+
+def test_outside_the_farm_reporting_does_nothing():
+    script = "import farm; farm.report(1, loss=object()); assert not farm.should_stop()"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_shell_completion():
+    assert "history" in farm(env={"_FARM_COMPLETE": "complete_bash", "COMP_WORDS": "farm hi", "COMP_CWORD": "1"}).stdout

@@ -1,0 +1,154 @@
+import os
+import uuid
+
+from farm.events import Load
+from farm.events.codec import read_events
+from tests.commands import marked
+
+
+def events_of(ran, name):
+    return list(read_events(ran.folder / ran[name].folder / "events.jsonl"))
+
+
+def test_an_existing_sitecustomize_still_runs_and_nothing_heavy_is_imported(run_suite, write):
+    write("own/sitecustomize.py", "print('own ran')")
+    ran = run_suite("""
+        jobs:
+          - name: j
+            env: {PYTHONPATH: own}
+            stages:
+              - kind: train
+                run: python -c "import sys; print(sys.modules.keys() & {'torch', 'ray', 'pydantic'})" && python fake.py
+    """)
+    assert ran["j"].status == "passed" and ran.log("j").startswith("own ran\nset()\n")
+
+
+def test_an_error_of_the_probes_own_turns_it_off_with_one_warning(run_suite, write):
+    write(
+        "odd.py",
+        """
+        import torch
+
+        class Odd(torch.optim.SGD):
+            state = property(lambda self: 1 / 0)
+
+        weight = torch.nn.Parameter(torch.ones(1))
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        optimizer.__class__ = Odd
+        for step in range(1, 11):
+            (loss := weight.square().sum()).backward()
+            optimizer.step()
+            weight.grad = None
+            print(f"step={step} loss={loss.item()}")
+        """,
+    )
+    ran = run_suite("jobs: [{name: j, stages: [{kind: train, run: python odd.py, steps: 10}]}]")
+    assert (
+        ran["j"].status == "passed" and ran.log("j").count("farm: the probe met an error") == len(ran["j"].notices) == 1
+    )
+
+
+def test_an_optimizer_that_never_steps_and_a_wrong_printed_loss(run_suite, write):
+    write(
+        "loop.py",
+        """
+        import sys, torch
+
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(1, 21):
+            optimizer.zero_grad()
+            loss = model(torch.ones(2)).square().sum() * (torch.nan if sys.argv[1] == "hidden" and step == 7 else 1)
+            loss.backward()
+            if sys.argv[1] != "idle":
+                optimizer.step()
+            print(f"step={step} loss={9 / (step + 9)}")
+        """,
+    )
+    ran = run_suite(
+        "jobs: [{name: '${{ matrix.x }}', matrix: {x: [idle, hidden]}, stages: [{kind: train, run: 'python loop.py ${{ matrix.x }}'}]}]"
+    )
+    assert "the optimizer never steps" in ran.says("idle") and "probe/loss is NaN at step 7" in ran.says("hidden")
+
+
+def test_loads_are_seen_with_tied_weights_shards_and_from_pretrained(run_suite, write):
+    write(
+        "loads.py",
+        """
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9))
+        weights = model.state_dict()
+        del weights["lm_head.weight"]
+        for shard in (list(weights)[:5], list(weights)[5:]):
+            model.load_state_dict({name: weights[name] for name in shard}, strict=False)
+        del weights["transformer.ln_f.bias"]
+        model.save_pretrained("saved", state_dict=weights)
+        assert isinstance(GPT2LMHeadModel.from_pretrained("saved"), GPT2LMHeadModel)
+        """,
+    )
+    ran = run_suite(
+        "jobs: [{name: j, stages: [{kind: infer, run: python loads.py, checks: {state_keys: {missing: '*.ln_f.bias'}}}]}]"
+    )
+    assert ran["j"].status == "passed", ran.says("j")
+    _, shards, pretrained = (each for each in events_of(ran, "j") if isinstance(each, Load) and each.source == "probe")
+    assert (shards.missing, shards.tied, pretrained.missing) == ([], ["lm_head.weight"], ["transformer.ln_f.bias"])
+
+
+def test_what_goes_to_wandb_is_judged_and_the_job_is_linked(run_suite, write):
+    write(
+        "logs.py",
+        """
+        import sys, wandb
+
+        with wandb.init(mode=sys.argv[1]):
+            for step in range(1, 11):
+                wandb.log({"train": {"loss": 9 / (step + 9)}, "note": "text"}, step=step)
+        """,
+    )
+    ran = run_suite("""
+        wandb: {project: p, mode: offline}
+        jobs:
+          - name: ${{ matrix.mode }}
+            matrix: {mode: [offline, disabled]}
+            stages: [{kind: train, run: "python logs.py ${{ matrix.mode }}", steps: 10, checks: {progress: {values: 10}}}]
+    """)
+    assert ran.result.status == "passed" and ran["offline"].series == {"loss": "train/loss"}
+    (own,) = (ran.folder.parent / "wandb").glob("offline-run-*")
+    assert ran["offline"].links == {"wandb": f"offline run {own.name.rpartition('-')[2]}"}
+    assert len(list((ran.folder / "wandb").glob("offline-run-*"))) == 1
+
+
+def test_two_jobs_that_are_ray_applications_get_a_ray_each(run_suite, write, monkeypatch):
+
+    monkeypatch.setenv("MARK", mark := uuid.uuid4().hex)
+    write(
+        "app.py",
+        """
+        import os, sys, time, ray
+
+        @ray.remote(num_gpus=2)
+        def train():
+            import farm
+            print("on", os.environ["CUDA_VISIBLE_DEVICES"], os.environ["HOME"])
+            for step in range(1, 600 if sys_argv == "nan" else 20):
+                farm.report(step, loss=float("nan") if step == 15 and sys_argv == "nan" else 9 / (step + 9))
+                time.sleep(0.1)
+
+        sys_argv = sys.argv[1]
+        ray.init(address="auto" if sys_argv == "nan" else None)
+        assert (ray.cluster_resources()["GPU"], ray.cluster_resources()["CPU"]) == (2, 1)
+        ray.get(train.remote())
+        """,
+    )
+    ran = run_suite("""
+        jobs:
+          - name: ${{ matrix.x }}
+            matrix: {x: [fine, nan]}
+            resources: {gpus: 2}
+            stages: [{kind: train, run: "python app.py ${{ matrix.x }}", timeout: 3m}]
+    """)
+    assert ran.statuses == {"fine": "passed", "nan": "regressed"}, ran.log("fine")
+    for name in ran.statuses:
+        assert f"on {','.join(ran[name].attempt_log[0].devices[0])} {os.environ['HOME']}" in ran.log(name)
+    assert not marked(mark)
