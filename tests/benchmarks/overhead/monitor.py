@@ -1,0 +1,98 @@
+"""How much one monitor can judge."""
+
+import asyncio
+import pickle
+import time
+from dataclasses import replace
+
+import ray
+
+from farm.checks.context import Baseline, Context
+from farm.driver.cluster import start_monitor
+from farm.events.codec import encode
+from tests.benchmarks.overhead.figures import percentile, row
+from tests.benchmarks.overhead.sweeps import notes, trial
+from tests.benchmarks.overhead.tuning import run_trials
+from tests.judging import falling, judge, steps
+
+STREAMS, RECORDS, BATCH = 64, 2000, 100
+
+
+def records(seed, count=RECORDS):
+    events = steps(
+        loss=falling(count, 0.02, seed), grad_norm=falling(count, 0.05, -seed), lr=[0.001] * count, source="report"
+    )
+    return [replace(event, time=event.step / 10) for event in events]
+
+
+def context(count=RECORDS):
+    return pickle.dumps(Context(baseline=Baseline.of([judge(records(seed, count)).trace for seed in range(1, 11)])))
+
+
+def throughput(folder):
+    @ray.remote(num_cpus=0)
+    class Bare:
+        def ingest(self, key, node, offset, batch, context):
+            return offset + len(batch), None
+
+    async def rate(actor, batches, opening, round_):
+        keys = [f"{round_}/{number}" for number in range(STREAMS)]
+        # The first batch sets a stage's baseline up, once in its life.
+        offsets = await asyncio.gather(*(actor.ingest.remote(key, 0, 0, batches[0], opening) for key in keys))
+
+        async def rest(key, offset):
+            for batch in batches[1:]:
+                offset, order = await actor.ingest.remote(key, 0, offset, batch, None)
+                assert order is None
+
+        began = time.perf_counter()
+        await asyncio.gather(*(rest(key, offset) for key, (offset, _) in zip(keys, offsets, strict=True)))
+        return STREAMS * (RECORDS - BATCH) / (time.perf_counter() - began)
+
+    events, opening = records(11), context()
+    groups = [events[start : start + BATCH] for start in range(0, RECORDS, BATCH)]
+    plain = [[{"step": event.step, "time": event.time, **event.values} for event in group] for group in groups]
+    monitor, bare, ours, theirs = start_monitor(), Bare.remote(), [], []
+    for round_ in range(5):
+        ours.append(asyncio.run(rate(monitor, list(map(encode, groups)), opening, round_)))
+        theirs.append(asyncio.run(rate(bare, plain, None, round_)))
+    run_trials(folder, trial("flood", "tune"), 8)
+    stamps = sorted(notes(folder, "tune"))[400:-400]
+    row(
+        "records a second, 64 streams",
+        ours,
+        "Tune, 8 trials",
+        [len(stamps) / (stamps[-1] - stamps[0])],
+        "target: at least 100",
+    )
+    row("the same", ours, "bare batched calls", theirs, "target: at least 0.25")
+
+
+def thousand_stages(folder, stages=1000, seconds=20):
+    """Each stream behaves as a runner does: one call in flight, with all that has come since the last."""
+    lines, opening, monitor, delays = (
+        [encode([each]) for each in records(11, 10 * seconds)],
+        context(10 * seconds),
+        start_monitor(),
+        [],
+    )
+
+    async def stream(key, offset, began):
+        sent = 1
+        while sent < len(lines):
+            await asyncio.sleep(began + sent / 10 - time.monotonic())
+            due = max(int((time.monotonic() - began) * 10) + 1, sent + 1)
+            offset, _ = await monitor.ingest.remote(key, 0, offset, b"".join(lines[sent:due]), None)
+            delays.append(time.monotonic() - began - sent / 10)
+            sent = due
+
+    async def main():
+        await asyncio.gather(*(monitor.ingest.remote(str(n), 0, 0, lines[0], opening) for n in range(stages)))
+        began = time.monotonic()
+        await asyncio.gather(*(stream(str(n), len(lines[0]), began + n / stages / 10) for n in range(stages)))
+        return time.monotonic() - began
+
+    rate = stages * len(lines) / asyncio.run(main())
+    print(
+        f"1,000 stages at 10 records a second\n    {rate:,.0f} records a second; judged within {percentile(delays, 0.95):.2f} s (95th percentile)"
+    )

@@ -1,0 +1,161 @@
+"""The parts that run sweeps."""
+
+import contextlib
+import io
+import json
+import os
+import select
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from farm.driver.options import Options
+from farm.driver.runs import run_plan
+from farm.suite.loader import load_plan
+from tests.benchmarks.overhead import work
+from tests.benchmarks.overhead.figures import percentile, row, spread
+from tests.benchmarks.overhead.tuning import run_trials
+
+WORK = Path(work.__file__)
+
+
+def sweep(folder, *jobs, **options):
+    (folder / "suite.yaml").write_text(json.dumps({"jobs": jobs}))
+    with contextlib.redirect_stdout(io.StringIO()):
+        return run_plan(load_plan(folder / "suite.yaml"), Options(**options))
+
+
+def job(function, folder, name, count=1, before="", **resources):
+    stage = {"kind": "train", "run": f"{before}exec python {WORK} {function} {folder} {name}"}
+    return {"name": name, "matrix": {"n": list(range(count))}, "resources": resources, "stages": [stage]}
+
+
+def trial(function, name):
+    path = str(WORK)
+
+    def run(config):
+        import runpy
+        import time
+
+        from ray import tune
+
+        functions = runpy.run_path(path)
+        functions["note"](config["folder"], f"{name}-start", time.time())
+        try:
+            functions[function](config["folder"], name, lambda step, **metrics: tune.report(metrics))
+        finally:
+            functions["note"](config["folder"], f"{name}-gone", time.time())
+
+    return run
+
+
+def notes(folder, name, index=0):
+    return [json.loads(line)[index] for line in (folder / name).read_text().splitlines()]
+
+
+def step_time(folder):
+    for _ in range(7):
+        subprocess.run(
+            [sys.executable, WORK, "train", folder, "bare"],
+            check=True,
+            stdout=subprocess.DEVNULL,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+        )
+        assert sweep(folder, job("train", folder, "farm")).status == "passed"
+    run_trials(folder, trial("train", "tune"), 3, gpus=8)
+    row(
+        "step time, all defaults",
+        notes(folder, "farm"),
+        "bare",
+        notes(folder, "bare"),
+        "target: at most 1.02",
+        "ms",
+        1000,
+    )
+    print(f"    under Tune {spread(notes(folder, 'tune'), 1000)} ms")
+
+
+def report_call(folder):
+    sweep(folder, job("calls", folder, "farm", 5, gpus=8))
+    run_trials(folder, trial("calls", "tune"), 5, gpus=8)
+    row("one report call", notes(folder, "farm"), "Tune", notes(folder, "tune"), "target: at most 0.005", "µs", 1e6)
+
+
+@contextlib.contextmanager
+def noting_deaths(folder, name):
+    """Each stage writes its process's id to a pipe, and the kernel tells when that process is gone."""
+    os.mkfifo(pipe := folder / f"{name}-pids")
+
+    def watch():
+        with open(pipe, "r+b", buffering=0) as pids:
+            while pid := int(pids.readline()):
+                select.select([descriptor := os.pidfd_open(pid)], [], [])
+                work.note(folder, f"{name}-gone", time.time())
+                os.close(descriptor)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    yield f'echo "[$EPOCHREALTIME]" >> {folder}/{name}-start; echo $$ > {pipe}; '
+    pipe.write_text("0\n")
+    watcher.join()
+
+
+def gaps(folder, name, earlier, later, skip=0):
+    pairs = zip(notes(folder, f"{name}-{earlier}"), notes(folder, f"{name}-{later}")[skip:], strict=False)
+    return [end - start for start, end in pairs]
+
+
+def stopping(folder):
+    with noting_deaths(folder, "farm") as before:
+        sweep(folder, job("goes_nan", folder, "farm", 30, before, gpus=8))
+    run_trials(folder, trial("goes_nan", "tune"), 30, gpus=8)
+    stops, handovers = (
+        [gaps(folder, name, *span) for name in ("farm", "tune")] for span in (("bad", "gone"), ("gone", "start", 1))
+    )
+    row("bad value printed to process gone", stops[0], "Tune", stops[1], "target: at most 5", "ms", 1000)
+    row(
+        "process gone to the next stage's first instruction",
+        handovers[0],
+        "Tune",
+        handovers[1],
+        "target: at most 1",
+        "ms",
+        1000,
+    )
+
+    with noting_deaths(folder, "loaded") as before:
+        wait = f"until test $(cat {folder}/ready | wc -l) = 63; do sleep 1; done; "
+        last = f"test ${{{{ matrix.n }}}} = 60 && touch {folder}/enough && exit; "
+        sweep(
+            folder,
+            job("background", folder, "other", 63, cpus=0.1),
+            job("goes_nan", folder, "loaded", 61, wait + last + before, gpus=8),
+        )
+    loaded = gaps(folder, "loaded", "bad", "gone")
+    print(
+        f"the same stop beside 63 streams\n    {spread(loaded, 1000)} ms; 95th percentile {1000 * percentile(loaded, 0.95):.0f} ms (target: under 100)"
+    )
+
+
+def packing(folder):
+    assert sweep(folder, job("steady", folder, "farm", 64, gpus=1)).status == "passed"
+    run_trials(folder, trial("steady", "tune"), 64)
+    ours, theirs = (max(notes(folder, name, 1)) - min(notes(folder, name)) for name in ("farm", "tune"))
+    row("64 stages of 4 s on 8 GPUs, once", [ours], "Tune", [theirs], "target: at most 1", "s")
+    print(f"    {ours / 32:.3f} times the ideal 32 s (target: at most 1.10)")
+
+
+def many_jobs(folder):
+    seconds = []
+    for count in (200, 2000):
+        began = time.perf_counter()
+        jobs = {
+            "name": f"of{count}",
+            "matrix": {"n": list(range(count))},
+            "stages": [{"kind": "command", "run": "true"}],
+        }
+        assert sweep(folder, jobs).status == "passed"
+        seconds.append(time.perf_counter() - began)
+    row("2,000 jobs, once", seconds[1:], "a tenth", seconds[:1], "target: at most 12", "s")

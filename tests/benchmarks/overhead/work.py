@@ -1,0 +1,85 @@
+"""The jobs that are timed. The farm runs this file, and Tune calls its functions with its own `report`."""
+
+import json
+import math
+import os
+import sys
+import time
+
+
+def note(folder, name, *values):
+    with open(f"{folder}/{name}", "a") as file:
+        file.write(json.dumps(values) + "\n")
+
+
+def say(step, **metrics):
+    print(f"step={step} " + " ".join(f"{name}={value:.6g}" for name, value in metrics.items()), flush=True)
+
+
+def train(folder, name, report):
+    """A real model, given 50 ms a step."""
+    import torch
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        *(each for _ in range(8) for each in (torch.nn.Linear(256, 256), torch.nn.LayerNorm(256)))
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    data, stamps = torch.randn(64, 256), []
+    for step in range(1, 121):
+        stamps.append(time.perf_counter())
+        loss = (model(data) - data).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        # The rest of the step is a wait, as for a GPU. It hides no cost: it starts after the work and is fixed.
+        time.sleep(0.04)
+        report(step, loss=loss.item())
+    note(folder, name, (stamps[-1] - stamps[1]) / (len(stamps) - 2))
+
+
+def calls(folder, name, report, count=300):
+    """The mean time of a call, with a pause between calls as in training."""
+    spent = 0.0
+    for step in range(1, count + 1):
+        time.sleep(0.001)
+        began = time.perf_counter()
+        report(step, loss=9 / (step + 9), grad_norm=1.0, lr=0.001)
+        spent += time.perf_counter() - began
+    note(folder, name, spent / count)
+
+
+def flood(folder, name, report):
+    for step in range(1, 201):
+        report(step, loss=9 / (step + 9), grad_norm=1.0, lr=0.001)
+        note(folder, name, time.time())
+
+
+def goes_nan(folder, name, report):
+    for step in range(1, 100):
+        time.sleep(0.1)
+        if step == 3:
+            note(folder, f"{name}-bad", time.time())
+        report(step, loss=math.nan if step == 3 else 1.0)
+
+
+def steady(folder, name, report, seconds=4.0):
+    began, step = time.time(), 0
+    while (left := began + seconds - time.time()) > 0 and not os.path.exists(f"{folder}/enough"):
+        time.sleep(min(left, 0.1))
+        step += 1
+        report(step, loss=9 / (step + 9))
+    note(folder, name, began, time.time())
+
+
+def background(folder, name, report):
+    note(folder, "ready", 1)
+    steady(folder, name, report, seconds=3600)
+
+
+if __name__ == "__main__":
+    function, folder, name = sys.argv[1:]
+    if function == "calls":
+        import farm
+    globals()[function](folder, name, farm.report if function == "calls" else say)
