@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,9 +44,18 @@ def set_rng_state(text: str, device: torch.device) -> None:
         torch.set_rng_state(state)
 
 
+def _rename(partial: Path, folder: Path) -> None:
+    replaced = folder.with_name(f".{folder.name}.replaced")
+    if folder.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        folder.rename(replaced)
+    partial.rename(folder)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
 @dataclass
 class Checkpoints:
-    """`step-N` folders under `--out`, which all ranks must share. Every rank calls every method."""
+    """`step-N` folders under `--out`. Every rank calls every method."""
 
     settings: Settings
     ranks: Ranks
@@ -64,7 +74,7 @@ class Checkpoints:
 
     def save(self, step: int) -> None:
         folder = self.folder(step)
-        partial, replaced = (folder.with_name(f".{folder.name}.{ending}") for ending in ("partial", "replaced"))
+        partial = folder.with_name(f".{folder.name}.partial")
         if self.ranks.leads:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
@@ -75,11 +85,12 @@ class Checkpoints:
         if self.ranks.leads:
             progress = {"step": step, "recipe": self.recipe(), "data_position": self.batches.position, "rng": rng}
             (partial / PROGRESS_FILE).write_text(json.dumps(progress))
-            if folder.exists():
-                shutil.rmtree(replaced, ignore_errors=True)
-                folder.rename(replaced)
-            partial.rename(folder)
-            shutil.rmtree(replaced, ignore_errors=True)
+            _rename(partial, folder)
+        dist.barrier()
+        # A node with a disk of its own still has its shards under the temporary name.
+        if not self.ranks.leads and partial.exists():
+            with suppress(FileNotFoundError):
+                partial.rename(folder)
         self.saved_step = step
         self.ranks.say(f"saved {folder}")
 

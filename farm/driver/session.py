@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from farm.driver.cluster import Cluster
 
 T = TypeVar("T")
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interruption:
@@ -45,7 +44,9 @@ def expect_secrets(plan: Plan) -> None:
 def in_session(plan: Plan, options: Options, work: Callable[[Cluster, Interruption], Awaitable[T]]) -> T:
     environment, interruption = dict(os.environ), Interruption()
     on_main = threading.current_thread() is threading.main_thread()
-    caught = [number for number in _SIGNALS if on_main and signal.getsignal(number) is not signal.SIG_IGN]
+    # Under nohup, a hang-up stays ignored.
+    hang_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN else []
+    caught = [signal.SIGINT, signal.SIGTERM, *hang_up] if on_main else []
 
     def note(number: int, frame: object = None) -> None:
         interruption.raise_(f"interrupted by {signal.Signals(number).name}")

@@ -44,6 +44,8 @@ def _init(original: Any, /, address: str | None = None, **keywords: Any) -> Any:
     # Without this file in its HOME, Ray's dashboard asks cloud metadata addresses.
     with open(os.path.join(folder, "ray_bootstrap_config.yaml"), "w") as file:
         file.write("{}")
+    # A token file in that HOME would be out of the workers' reach.
+    os.environ.setdefault("RAY_AUTH_TOKEN", os.urandom(32).hex())
     home = os.environ["FARM_REAL_HOME"] = os.path.expanduser("~")
     os.environ.setdefault("PYTHONUSERBASE", os.path.join(home, ".local"))
     os.environ["HOME"] = folder

@@ -33,6 +33,7 @@ class _Steps:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.backward_depth = 0
+        self.total_norm: Any = None
         self.made_an_optimizer = False
         self._stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._leader: Any = lambda: None
@@ -113,6 +114,9 @@ class _Steps:
             self._leader = weakref.ref(optimizer)
         leads = self._leader() is optimizer
         update = self._update = Update(groups_of(optimizer), list(self.optimizers.values()), self._held)
+        total, self.total_norm = self.total_norm, None
+        if total is not None and not self._clipped:
+            self.note_clip(total)
         if leads:
             self._since_leader = 0
             update.norms = self._clipped or self._own_norm(optimizer)
@@ -186,9 +190,17 @@ def _backward(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 def _clip_by_norm(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
     norm = original(*arguments, **keywords)
-    if not torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        # An assignment is all that can be traced without breaking the graph.
+        _STEPS.total_norm = norm
+    else:
         safely(_STEPS.note_clip, norm)
     return norm
+
+
+def _clip_to_norm(original: Any, /, parameters: Any, max_norm: Any, total_norm: Any, *rest: Any, **named: Any) -> Any:
+    _STEPS.total_norm = total_norm
+    return original(parameters, max_norm, total_norm, *rest, **named)
 
 
 def _clip_by_value(original: Any, /, parameters: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -212,6 +224,8 @@ def attach(_: Any) -> None:
     wrap(torch.autograd, "backward", _disable_dynamo(_backward, recursive=False))
     for name, around in (("clip_grad_norm_", _clip_by_norm), ("clip_grad_value_", _clip_by_value)):
         setattr(torch.nn.utils, name, wrap(torch.nn.utils.clip_grad, name, around))
+    if hasattr(torch.nn.utils, "clip_grads_with_norm_"):
+        wrap(torch.nn.utils, "clip_grads_with_norm_", _clip_to_norm)
     after(torch.optim.Optimizer, "__init__", _STEPS.note_optimizer)
     after(torch.optim.Optimizer, "zero_grad", _STEPS.note_clearing)
     after(torch, "compile", TRAINING.fingerprints.note_compile)

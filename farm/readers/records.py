@@ -40,9 +40,15 @@ def record_event(
     values = {name: value for name, value in values.items() if not name.startswith("_")}
     if any(str(record.get(name)).lower() in HELD_OUT for name in SPLIT_NAMES):
         values = {held_out_name(name): value for name, value in values.items()}
+    nulls = [name for name, value in record.items() if value is None and classify(name)[0] is Kind.LOSS]
+    doubts: list[Event] = [
+        Notice(message=f"a null {name} was taken as not logged, though some JSON writers turn NaN into null")
+        for name in nulls
+    ]
     if not values:
-        return []
+        return doubts
     return [
+        *doubts,
         Metrics(
             values=values,
             step=int(step) if 0 <= step <= MAX_STEP else None,

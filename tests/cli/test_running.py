@@ -14,7 +14,7 @@ LONG = """
     concurrency: one
     jobs:
       - {name: quick, stages: [{kind: command, run: echo done}]}
-      - {name: long, stages: [{kind: train, run: "python fake.py children=1 steps=${STEPS:-9999} pace=0.05"}]}
+      - {name: long, stages: [{kind: train, run: "python fake.py children=1 steps=${STEPS:-1200} pace=0.05"}]}
 """
 
 

@@ -18,6 +18,16 @@ from tests.commands import marked, wait_for
 
 RAY = str(Path(sys.executable).with_name("ray"))
 FAKE_HEAD = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
+# `ray start --address` refuses to run with the setting that keeps Ray on loopback.
+WORKER = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_port=None, dashboard_agent_listen_port=0)
+settings = RayParams(gcs_address=sys.argv[1], num_cpus=4, num_gpus=2, object_store_memory=200_000_000, **ports)
+Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
+"""
 
 
 def free_port():
@@ -43,13 +53,15 @@ class LocalCluster:
         flags = ["--head", f"--port={self.address.partition(':')[2]}", f"--temp-dir={self.folder}", "--num-cpus=1"]
         flags += [f"--include-dashboard={dashboard}", f"--dashboard-port={self.url.rpartition(':')[2]}"]
         flags.append(f"--ray-client-server-port={free_port()}")
+        flags += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
+        flags += ["--object-store-memory=200000000", "--disable-usage-stats"]
         env = {}
         if worker_types:
             flags.append(f"--autoscaling-config={self._autoscaling(worker_types)}")
             env = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_autoscaler_v2": "1"}
             env |= {"RAY_CLOUD_INSTANCE_ID": FAKE_HEAD, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD}
         try:
-            self._start(flags, env)
+            self._start([RAY, "start", *flags], env)
             for _ in range(workers):
                 self.add_worker()
         except BaseException:
@@ -62,7 +74,9 @@ class LocalCluster:
             "max_workers": 4,
             "idle_timeout_minutes": 0.05,
             "provider": {
-                "type": "fake_multinode",
+                # Ray's wheel lacks the defaults file that the provider's own type would need.
+                "type": "external",
+                "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
                 "gcs_address": self.address,
                 "head_node_id": FAKE_HEAD,
                 **dict.fromkeys(
@@ -76,6 +90,8 @@ class LocalCluster:
             },
             "head_node_type": "head",
             "auth": {},
+            "file_mounts": {},
+            "cluster_synced_files": [],
             "docker": {},
             **{
                 f"{name}_commands": []
@@ -93,17 +109,15 @@ class LocalCluster:
         return self.folder / "autoscaling.json"
 
     def add_worker(self):
-        self._start([f"--address={self.address}", "--num-cpus=4", "--num-gpus=2"], {})
+        self._start([sys.executable, "-c", WORKER, self.address], {})
 
-    def _start(self, flags, env):
+    def _start(self, words, env):
         mark = f"{self.folder.name}-{len(self.marks)}"
         self.marks.append(mark)
         own = {"MARK": mark, "HOME": quiet_home(self.folder), "FARM_SCRATCH": str(self.folder / mark)}
         own["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        ports = ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
         inherited = {name: value for name, value in os.environ.items() if name not in ("FARM_HOME", "PROGRAMS")}
         with open(self.folder / f"{mark}.log", "w") as log:
-            words = [RAY, "start", *flags, *ports, "--object-store-memory=200000000", "--disable-usage-stats"]
             done = subprocess.run(words, env=inherited | self.env | own | env, cwd=self.folder, stdout=log, stderr=log)
         assert done.returncode == 0, (self.folder / f"{mark}.log").read_text()
         self.nodes[mark] = self.folder / mark
