@@ -46,11 +46,11 @@ file_mounts:
 setup_commands:
   - pip install "$(ls ~/farm-wheel/regression_farm-*.whl)[postgres,s3]"
 
-# Each is a fresh container, so there is no earlier Ray to stop. The farm reads what the autoscaler
-# could add from its second version. The dashboard stays on loopback: reach it with `ray dashboard`.
+# Each is a fresh container, so there is no earlier Ray to stop.
+# The dashboard stays on loopback: reach it with `ray dashboard`.
 head_start_ray_commands:
   - >-
-    RAY_AUTH_MODE=token RAY_enable_autoscaler_v2=1 ray start --head --port=6379 --disable-usage-stats
+    RAY_AUTH_MODE=token ray start --head --port=6379 --disable-usage-stats
     --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
-  - RAY_AUTH_MODE=token RAY_enable_autoscaler_v2=1 ray start --address=$RAY_HEAD_IP:6379
+  - RAY_AUTH_MODE=token ray start --address=$RAY_HEAD_IP:6379

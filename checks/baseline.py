@@ -94,7 +94,8 @@ class BaselineCheck(Check[BaselineSettings]):
         def add(step: int, value: float) -> None:
             if isfinite(value):
                 for drift in drifts:
-                    if (departure := drift.add(step, value)) is not None:
+                    # What the first band is about to fail is a jump, not creep.
+                    if (departure := drift.add(step, value)) and (drift is drifts[0] or not drifts[0].outside):
                         self._departed(series, drift, departure)
 
         def add_the_step_before(step: int, value: float) -> None:

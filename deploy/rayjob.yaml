@@ -5,7 +5,9 @@ kind: RayJob
 metadata:
   generateName: farm-nightly-
 spec:
-  entrypoint: farm run /repository/jobs/nightly.yaml --address auto --require-baseline --out /results/latest
+  # KubeRay's autoscaler is a container of its own, where the farm cannot read which nodes may come.
+  entrypoint: >-
+    farm run /repository/jobs/nightly.yaml --address auto --wait-for-nodes 20m --require-baseline --out /results/latest
   shutdownAfterJobFinishes: true
   activeDeadlineSeconds: 14400
   rayClusterSpec:

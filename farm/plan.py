@@ -33,6 +33,8 @@ class StagePlan:
     resumes: str | None = None
     """For a resume stage, the nearest train or resume stage that it needs, directly or not."""
     resources: Resources = field(default_factory=Resources)
+    gpus_written: float = 0
+    """On each node, whatever `--cpu` has made of `resources`: launchers take it for their process count."""
     processes: int | None = None
     """Per node. None where the suite does not write it."""
     env: dict[str, str] = field(default_factory=dict)

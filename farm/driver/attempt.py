@@ -57,7 +57,7 @@ class StageAttempt:
     async def _call(self, call: Any) -> Any:
         """A dead runner, or a bug in one, becomes an outcome like any other."""
         try:
-            return await call
+            answer = await call
         except RayError as error:
             self.sound = False
             cause = error.cause if isinstance(error, RayTaskError) else error
@@ -66,6 +66,9 @@ class StageAttempt:
             if isinstance(cause, RayError):
                 return Outcome(how="lost", message="its runner or its node was lost")
             return Outcome(how="error", message=f"the runner failed: {type(cause).__name__}: {cause}")
+        if isinstance(failure := _failure_in(answer) if isinstance(answer, Prepared) else answer, Outcome):
+            self.sound &= failure.how not in ("lost", "error")
+        return answer
 
     async def _everywhere(self, calls: list[Any], fails: Callable[[Any], bool]) -> list[Any]:
         """The first node to fail ends the others."""

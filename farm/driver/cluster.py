@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from farm.driver.autoscaler import node_types
 from farm.driver.options import Options
 from farm.driver.pool import Pool
 from farm.monitor import Monitor
@@ -35,7 +36,7 @@ def start_monitor() -> Any:
 
 @asynccontextmanager
 async def open_cluster(options: Options, environment: dict[str, str]) -> AsyncIterator[Cluster]:
-    monitor, pool = start_monitor(), Pool(options.wait_for_nodes)
+    monitor, pool = start_monitor(), Pool(options.wait_for_nodes, node_types() if options.address else [])
     try:
         yield Cluster(monitor, pool, ray.get_runtime_context().get_node_id(), environment)
     finally:

@@ -24,6 +24,12 @@ class Node:
         return next((name.removeprefix(ACCELERATOR) for name in self.resources if name.startswith(ACCELERATOR)), None)
 
 
+@dataclass(frozen=True)
+class NodeType:
+    resources: Amounts
+    most: int
+
+
 def bundle(resources: Resources) -> Amounts:
     amounts = {"CPU": resources.cpus, "GPU": resources.gpus, "memory": resources.memory}
     if resources.accelerator:
@@ -35,30 +41,22 @@ def fits(need: Mapping[str, float], free: Mapping[str, float]) -> bool:
     return all(free.get(name, 0) + EPSILON >= amount for name, amount in need.items())
 
 
-def survey() -> list[Node]:
+def survey(types: Iterable[NodeType]) -> list[Node]:
+    """The living nodes, and those that could be added."""
     import ray
 
     nodes = [Node(each["NodeID"], each["Resources"]) for each in ray.nodes() if each["Alive"]]
-    return nodes + _possible_nodes(nodes)
-
-
-def _possible_nodes(alive: list[Node]) -> list[Node]:
-    try:
-        from ray._private.state import state
-
-        config = state.get_cluster_config()
-    except (ImportError, AttributeError):
-        return []
-    possible = []
-    for index, group in enumerate(config.node_group_configs if config else ()):
-        resources = {name: float(amount) for name, amount in group.resources.items()}
-        kind = [resources.get(name, 0) for name in ("CPU", "GPU")]
-        running = sum([node.resources.get(name, 0) for name in ("CPU", "GPU")] == kind for node in alive)
+    sizes = [_size(node.resources) for node in nodes if "node:__internal_head__" not in node.resources]
+    for index, kind in enumerate(types):
         # Ray learns a node's memory only once it runs.
-        resources.setdefault("memory", float("inf"))
-        room = 64 if group.max_count < 0 else min(group.max_count - running, 256)
-        possible += [Node(f"possible-{index}-{number}", resources, real=False) for number in range(room)]
-    return possible
+        resources = {"memory": float(1 << 50)} | kind.resources
+        room = min(kind.most - sizes.count(_size(resources)), 256)
+        nodes += [Node(f"possible-{index}-{number}", resources, real=False) for number in range(room)]
+    return nodes
+
+
+def _size(resources: Amounts) -> tuple[float, float]:
+    return resources.get("CPU", 0), resources.get("GPU", 0)
 
 
 def describe(resources: Resources) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from ray.exceptions import RayError
 
 from farm.driver.crew import Crew
-from farm.driver.nodes import Amounts, Node, bundle, describe, fits, shortage, survey
+from farm.driver.nodes import Amounts, Node, NodeType, bundle, describe, fits, shortage, survey
 from farm.errors import FarmError, Lost
 from farm.plan import Resources
 from farm.text import show_duration
@@ -42,9 +42,10 @@ class _Waiter:
 
 
 class Pool:
-    def __init__(self, wait_for_nodes: float | None) -> None:
+    def __init__(self, wait_for_nodes: float | None, types: list[NodeType]) -> None:
+        self._types = types
         self._wait_for_nodes = wait_for_nodes
-        self.nodes = {node.id: node for node in survey()}
+        self.nodes = {node.id: node for node in survey(types)}
         self._waiting: dict[Need, list[_Waiter]] = {}
         self._busy: set[Crew] = set()
         self._idle: list[Crew] = []
@@ -234,7 +235,7 @@ class Pool:
                 waiter.future.set_exception(error)
 
     async def refresh(self) -> None:
-        self.nodes = {node.id: node for node in await asyncio.to_thread(survey)}
+        self.nodes = {node.id: node for node in await asyncio.to_thread(survey, self._types)}
         for crew in [*self._idle, *self._forming]:
             if any(node not in self.nodes and not node.startswith("possible") for node in crew.nodes):
                 self._drop(crew)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm.driver.claims import Concurrency, own_folder
@@ -43,7 +45,8 @@ def pending_result(plan: Plan, run: str | None = None) -> RunResult:
         )
         for job in plan.jobs
     ]
-    path = str(plan.path) if plan.path else None
+    near = plan.path and plan.path.is_relative_to(Path.cwd())
+    path = (os.path.relpath(plan.path) if near else str(plan.path)) if plan.path else None
     return RunResult(run=run or new_run_id(), suite=plan.name, suite_path=path, notices=list(plan.warnings), jobs=jobs)
 
 

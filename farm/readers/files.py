@@ -21,7 +21,7 @@ from farm.readers.tables import HEADER_WITHIN, TableReader, find_header, split_r
 from farm.readers.tensorboard import EventFileReader, is_event_file
 from farm.text import wide_encoding
 
-CHUNK = 1 << 18
+CHUNK = 1 << 17
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook; save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from itertools import compress, count
+from itertools import compress, count, repeat
 
 from farm.events import Event, Metrics, Notice, Sync
 from farm.readers.bars import BarValues, TrainerSteps
@@ -105,8 +105,7 @@ class LogReader:
     def _read_known_shapes(self, data: bytes) -> None:
         """Passes over lines of a shape that says nothing without a step of Python for each."""
         first, lines = self.line, data.split(b"\n")
-        known = self._shapes.get
-        shapes = [known(key, _UNSEEN) for key in data.translate(DIGITS_TO_ZERO).split(b"\n")]
+        shapes = list(map(self._shapes.get, data.translate(DIGITS_TO_ZERO).split(b"\n"), repeat(_UNSEEN)))
         for index in compress(count(), shapes):
             self.line, shape = first + index, shapes[index]
             if shape is not None and shape.plain and not shape.numbered:

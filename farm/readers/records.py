@@ -55,7 +55,7 @@ def record_event(
             rank=int(rank) if 0 <= rank < 1e6 else None,
             source=source,
             line=line,
-        )
+        ),
     ]
 
 

@@ -69,7 +69,7 @@ class RemoteRun:
         source = {
             "commit": commit,
             "dirty": dirty,
-            "suite_path": str(plan.path),
+            "suite_path": os.path.relpath(plan.path or "."),
             "jobs": [job.name for job in plan.jobs],
         }
         order = json.dumps({"arguments": arguments, "env": env, "source": source})

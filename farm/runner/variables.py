@@ -37,7 +37,7 @@ def placeholders(order: Order, workspace: Workspace, address: str, port: int) ->
         "job.dir": str(workspace.job_dir),
         "stage.port": str(port),
         "stage.master_addr": address,
-        "stage.gpus": str(math.ceil(resources.gpus)),
+        "stage.gpus": str(math.ceil(order.stage.gpus_written)),
         "stage.nodes": str(resources.nodes),
         "node.rank": str(order.node_rank),
     }

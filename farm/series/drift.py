@@ -52,6 +52,11 @@ class Drift:
         self._streak = 0
         self._last: Departure | None = None
 
+    @property
+    def outside(self) -> bool:
+        """The latest value is."""
+        return self._streak != 0
+
     def add(self, step: int, value: float) -> Departure | None:
         band = self.band
         if step <= self._step:

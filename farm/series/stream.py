@@ -43,7 +43,6 @@ class Series:
         self.count = 0
         self.first_step = 0
         self.last_step = 0
-        self.last_value = 0.0
         self.place = place
         self.giver = 0
         self.early_until = 0
@@ -124,25 +123,22 @@ class Stream:
             if value == _PLACEHOLDER_LOSS and self.kind_of(name) is Kind.LOSS:
                 continue
             series = self.series.get(name)
-            if series is None and event.rank:
-                self._hold(name, giver, step, value, event.time)
-                continue
             if series is None or series.giver != giver:
-                series = self._claim(name, giver, step)
-            if series is not None:
-                self._add(series, step, value)
-
-    def _add(self, series: Series, step: int, value: float) -> None:
-        series.count += 1
-        if series.count <= _EARLY_VALUES:
-            series.early_until = step
-            if series.count == 1:
-                series.first_step = step
-        series.last_step, series.last_value = step, value
-        if isfinite(value):
-            series.recorder.add(step, value)
-        for listener in series.listeners:
-            listener(step, value)
+                if series is None and event.rank:
+                    self._hold(name, giver, step, value, event.time)
+                    continue
+                if (series := self._claim(name, giver, step)) is None:
+                    continue
+            series.count += 1
+            if series.count <= _EARLY_VALUES:
+                series.early_until = step
+                if series.count == 1:
+                    series.first_step = step
+            series.last_step = step
+            if isfinite(value):
+                series.recorder.add(step, value)
+            for listener in series.listeners:
+                listener(step, value)
 
     def _claim(self, name: str, giver: int, step: int) -> Series | None:
         """The series that a new giver may write to, if any."""
@@ -206,11 +202,10 @@ class Stream:
             return
         held, self._held = self._held, {}
         for name, values in held.items():
-            best = min(values)
-            series = self._claim(name, best[0], best[1])
+            best = min(values)[0]
             for giver, step, value in values:
-                if series is not None and giver == best[0]:
-                    self._add(series, step, value)
+                if giver == best:
+                    self.deliver(Metrics(step=step, values={name: value}), giver)
 
 
 def _is_early(series: Series, step: int) -> bool:

@@ -85,10 +85,10 @@ class LocalCluster:
                 ),
             },
             "available_node_types": {
-                "head": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+                "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
                 **worker_types,
             },
-            "head_node_type": "head",
+            "head_node_type": "ray.head.default",
             "auth": {},
             "file_mounts": {},
             "cluster_synced_files": [],

@@ -154,7 +154,6 @@ def test_scaling_from_zero_and_back(write):
     }
     suite = "jobs: [{name: j, matrix: {gpus: [1, 2]}, resources: {gpus: '${{ matrix.gpus }}'}, stages: [{kind: command, run: 'true'}]}]"
     with closing(LocalCluster(worker_types=workers)) as cluster:
-        wait_for(lambda: cluster.ask("ray._private.state.state.get_cluster_config() is not None"))
         done = run_on(cluster, write("s.yaml", suite))
         assert [job["status"] for job in result_in("out")["jobs"]] == ["passed", "error"], done.stdout
         assert "for the autoscaler" in done.stdout and "can never fit" in done.stdout

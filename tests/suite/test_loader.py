@@ -70,6 +70,7 @@ def test_saved_on_windows_it_is_the_same_plan(write, encoding):
 def test_selection_and_cpu(write):
     plan = load_plan(write("s.yaml", SUITE), select=["zero=3"], cpu=True)
     assert [(job.name, job.stages[0].resources.gpus) for job in plan.jobs] == [("gpt[zero=3,python=3.10]", 0)]
+    assert plan.jobs[0].stages[0].gpus_written == 4
     with pytest.raises(InputError, match="no job's name contains 'bert'"):
         load_plan(plan.path, select=["bert"])
 
