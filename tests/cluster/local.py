@@ -135,7 +135,7 @@ class LocalCluster:
 
     def ask(self, expression):
         """The value of an expression, in a driver of its own."""
-        script = f"import json, ray; ray.init({self.address!r}, logging_level='error'); print(json.dumps({expression}))"
+        script = f"import json, ray; ray.init({self.address!r}, logging_level='error', log_to_driver=False); print(json.dumps({expression}))"
         done = subprocess.run(
             [sys.executable, "-c", script], env=os.environ | self.env, capture_output=True, text=True, check=True
         )
