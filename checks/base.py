@@ -17,7 +17,7 @@ from farm.verdict import Finding
 class Settings(BaseModel):
     """What stands under a check's name in a suite."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 def as_list(written: Any) -> Any:

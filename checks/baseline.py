@@ -92,7 +92,10 @@ class BaselineCheck(Check[BaselineSettings]):
         repeats = any(curve.repeats for curve in self._curves(self._past.recent, series))
 
         def add(step: int, value: float) -> None:
-            if isfinite(value):
+            if not isfinite(value) and series.kind not in (*_LOSSES, Kind.GRAD_NORM):
+                message = f"{series.name} is {show_number(value)} at step {step}; expected a number, as in past runs"
+                self.fail(message, step=step, series=series.name)
+            elif isfinite(value):
                 for drift in drifts:
                     # What the first band is about to fail is a jump, not creep.
                     if (departure := drift.add(step, value)) and (drift is drifts[0] or not drifts[0].outside):
@@ -157,7 +160,11 @@ class BaselineCheck(Check[BaselineSettings]):
                 self.fail(f"the stage never gave {name!r}, named under `baseline`{did_you_mean(name, names)}")
         if not self.judged:
             self.learning = True
-            self.note = f"{runs} of {MIN_RUNS} runs so far" if runs < MIN_RUNS else "no series is in enough past runs"
+            self.note = (
+                f"{runs} of {MIN_RUNS} runs so far"
+                if runs < MIN_RUNS
+                else "no series has steps in common with enough past runs"
+            )
         elif ending.complete and (gone := self._vanished()):
             self.note = f"past runs gave {show_names(gone)}, and this one does not"
 

@@ -70,7 +70,7 @@ class _Norm:
         self._count += 1
         if settings.max is not None and value > settings.max:
             self._fail(f"is {show_number(value)} at step {step}; expected at most {settings.max:g}", step)
-        elif self._count <= _SETTLING_VALUES:
+        elif self._count <= _SETTLING_VALUES and (self._count <= 2 or value < settings.growth**2 * self._level):
             self._first_level = self._level = max(self._level, value)
         elif value > settings.growth * self._level and value > settings.growth * self._first_level / 10:
             self._on_high(step, value)

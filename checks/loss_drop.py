@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from math import isfinite, sqrt
-from statistics import fmean, linear_regression, median
+from statistics import fmean, median
 
 from pydantic import Field
 
@@ -18,6 +18,7 @@ from farm.text import plural, show_number
 MIN_VALUES = 5
 _MAX_BLOCKS = 200
 _LEAST_SHARE = 1e-4
+_FAR_FROM_ZERO, _ZEROS_IN_A_ROW = 0.1, 3
 _PATIENCE, _LONGEST_PATIENCE = 10, 200
 
 
@@ -49,6 +50,9 @@ class LossDrop(Check[LossDropSettings]):
         if series is None or not ending.complete:
             return
         values, steps = series.curve.values, series.curve.steps
+        if 1 < len(values) < MIN_VALUES and values[-1] > 10 * abs(values[0]) > 0:
+            said = f"{series.name} rose from {show_number(values[0])} to {show_number(values[-1])} by step {steps[-1]}"
+            self.fail(f"{said}; expected it to fall", step=steps[-1], series=series.name)
         if len(values) < MIN_VALUES and (len(values) < 3 or len(set(values)) > 1):
             self.note = f"{plural(len(values), 'value')} of {series.name} cannot show a fall beyond noise"
             return
@@ -101,8 +105,11 @@ def _noise(values: Sequence[float]) -> float:
 
 def _scatter(values: Sequence[float]) -> float:
     """Around a straight line. Bends alone miss slow wandering, and in a short run may be small by chance."""
-    slope, start = linear_regression(range(len(values)), [max(-1e150, min(value, 1e150)) for value in values])
-    return 1.3 * median(abs(value - start - slope * index) for index, value in enumerate(values))
+    half = len(values) // 2
+    slope = median(later - earlier for earlier, later in zip(values, values[half:], strict=False)) / half
+    residuals = [value - slope * index for index, value in enumerate(values)]
+    centre = median(residuals)
+    return 1.4 * median(abs(each - centre) for each in residuals)
 
 
 def _mean_without_spikes(values: Sequence[float], noise: float) -> float:
@@ -118,13 +125,20 @@ class _Divergence:
         self._step, self._count = -1, 0
         self._start = self._smooth = self._best = self._noise = self._previous = 0.0
         self._high: deque[float] = deque(maxlen=_PATIENCE)
-        self._high_count = self._high_since = 0
+        self._high_count = self._high_since = self._zeros = 0
+        self._lowest = float("inf")
 
     def add(self, step: int, value: float) -> None:
         if step <= self._step or not isfinite(value):
             return
         self._step = step
+        if value == 0 and self._lowest > _FAR_FROM_ZERO and self._count:
+            self._on_zero(step)
+            return
         self._count += 1
+        self._zeros = 0
+        if value < self._lowest:
+            self._lowest = value
         if self._count <= 3:
             self._start = self._smooth = self._best = max(self._start, value) if self._count > 1 else value
             self._noise = max(self._noise, abs(value - self._previous)) if self._count > 1 else 0.0
@@ -138,6 +152,16 @@ class _Divergence:
             if self._smooth < self._best:
                 self._best = self._smooth
         self._previous = value
+
+    def _on_zero(self, step: int) -> None:
+        self._zeros += 1
+        if self._zeros == _ZEROS_IN_A_ROW and not self._series.shadowed:
+            self._check.fail(
+                f"{self._series.name} has been exactly 0 for {self._zeros} values at step {step}, straight from "
+                f"{show_number(self._previous)}; expected a real loss (Trainer prints NaN as 0)",
+                step=step,
+                series=self._series.name,
+            )
 
     def _on_high(self, step: int, value: float) -> None:
         if not self._high_count:

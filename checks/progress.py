@@ -126,8 +126,10 @@ class Progress(Check[ProgressSettings]):
         if len(steps) < 3 or loss.counted or loss.probe or clock.basis != "script":
             return
         interval = max(later - earlier for earlier, later in pairwise(steps))
-        for other in (self.stream.lead(Kind.GRAD_NORM), self.stream.lead(Kind.LR)):
-            if other and not other.probe and other.giver == loss.giver and other.last_step - steps[-1] > 3 * interval:
+        for other in self.stream.series.values():
+            companion = other.giver == loss.giver and other.first_step == loss.first_step and other.count >= loss.count
+            own_rhythm = other.kind in (Kind.EVAL, Kind.EVAL_LOSS, Kind.LOSS)
+            if companion and not own_rhythm and other.last_step - steps[-1] > 3 * interval:
                 message = (
                     f"{loss.name} vanishes after step {steps[-1]}, while {other.name} goes on to step "
                     f"{other.last_step}; expected a loss to the end (some trainers leave out one that is NaN)"

@@ -37,7 +37,11 @@ def find_check(name: str, own_checks: dict[str, str]) -> type[Check[Any]]:
 
 def parse_settings(check: type[Check[Any]], written: Any) -> Settings:
     """Raises pydantic's ValidationError. `true` and nothing at all mean the default settings."""
-    return check.settings_model.model_validate({} if written is None or written is True else written)
+    model, unset = check.settings_model, written is None or written is True
+    # Building a validator takes longer than judging a short log.
+    if unset and not any(field.is_required() for field in model.model_fields.values()):
+        return model.model_construct()
+    return model.model_validate({} if unset else written)
 
 
 @dataclass(frozen=True)

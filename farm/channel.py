@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import time
+from math import isfinite
 from typing import Any
 
 FOLDER_VARIABLE = "FARM_CHANNEL"
@@ -20,6 +21,9 @@ STACKS, REFUSAL = "stacks", "refusal"
 # A real-time signal, which no trainer or launcher uses.
 STACKS_SIGNAL = 49
 
+QUIET_SECONDS = 0.005
+
+_FLOAT_ONLY = frozenset([float])
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -48,19 +52,41 @@ class _Channel:
         self.bell = os.open(os.path.join(folder, BELL), os.O_RDWR | os.O_NONBLOCK)
         self.first_steps: list[int] = []
         self.last_step = 0
+        self.quiet_until = 0.0
+        self.layouts: dict[tuple[str, ...], str] = {}
         self.cooperates = False
 
-    def send(self, event: dict[str, Any]) -> None:
-        os.write(self.events, (_encode(event) + "\n").encode())
-        try:  # noqa: SIM105 - suppress() costs a tenth of the whole call
-            os.write(self.bell, b"!")
+    def write(self, line: str) -> None:
+        try:
+            os.write(self.events, line.encode())
+            # Waking a process costs more than all the rest, and the runner looks once more after each ring.
+            if (now := time.monotonic()) > self.quiet_until:
+                self.quiet_until = now + QUIET_SECONDS
+                os.write(self.bell, b"!")
         except BlockingIOError:
             pass
+        except OSError as error:
+            _give_up(error)
 
-    def note_step(self, step: int) -> None:
+    def report(self, step: int, metrics: dict[str, Any]) -> None:
         self.last_step = step
         if len(self.first_steps) < 2 and (not self.first_steps or step > self.first_steps[0]):
             self.first_steps.append(step)
+        values = tuple(metrics.values())
+        if _FLOAT_ONLY.issuperset(map(type, values)) and isfinite(sum(values)):
+            layout = self.layouts.get(names := tuple(metrics)) or self.lay_out(names)
+            self.write(layout % (step, time.monotonic_ns(), *values))
+        else:
+            send({"type": "Metrics", "source": "report", "step": step, "values": numbers(metrics), "rank": rank()})
+
+    def lay_out(self, names: tuple[str, ...]) -> str:
+        """The usual report as a format, which is several times quicker than the JSON encoder."""
+        values = ",".join(_encode(name).replace("%", "%%") + ":%r" for name in names)
+        layout = f'{{"type":"Metrics","source":"report","step":%d,"time":%de-9,"values":{{{values}}},'
+        layout += f'"rank":{_encode(rank())}}}\n'
+        if len(self.layouts) < 64:
+            self.layouts[names] = layout
+        return layout
 
     def should_stop(self) -> bool:
         if not self.cooperates:
@@ -91,6 +117,16 @@ def _open() -> _Channel | None:
     return _channel
 
 
+def _after_fork() -> None:
+    """A child may become another rank."""
+    if _channel is not None:
+        _channel.layouts = {}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def _give_up(error: OSError) -> None:
     global _channel
     _channel = None
@@ -103,10 +139,7 @@ def send(event: dict[str, Any]) -> None:
     if channel is not None:
         if "time" not in event:
             event["time"] = time.monotonic()
-        try:
-            channel.send(event)
-        except OSError as error:
-            _give_up(error)
+        channel.write(_encode(event) + "\n")
 
 
 def numbers(metrics: dict[Any, Any], prefix: str = "") -> dict[str, float]:
@@ -131,9 +164,7 @@ def report(step: int, **metrics: Any) -> None:
     """Gives the farm one step's metrics: numbers, flags or one-element tensors. A no-op outside it."""
     channel = _channel or _open()
     if channel is not None:
-        step = int(step)
-        channel.note_step(step)
-        send({"type": "Metrics", "source": "report", "step": step, "values": numbers(metrics), "rank": rank()})
+        channel.report(int(step), metrics)
 
 
 def should_stop() -> bool:

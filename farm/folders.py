@@ -7,10 +7,9 @@ import os
 import re
 import secrets
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ValidationError, to_json
 
 from farm.errors import InputError
 from farm.result import FORMAT, RunResult
@@ -48,13 +47,8 @@ def write_atomically(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-@cache
-def _adapter() -> TypeAdapter[RunResult]:
-    return TypeAdapter(RunResult)
-
-
 def result_json(result: RunResult) -> bytes:
-    return _adapter().dump_json(result, indent=1) + b"\n"
+    return to_json(result, indent=1, inf_nan_mode="null") + b"\n"
 
 
 @dataclass(frozen=True)
@@ -128,8 +122,10 @@ class RunFolder:
         write_atomically(self.result, result_json(result))
 
     def read_result(self) -> RunResult:
+        from pydantic import TypeAdapter
+
         try:
-            result = _adapter().validate_json(self.result.read_bytes())
+            result = TypeAdapter(RunResult).validate_json(self.result.read_bytes())
         except OSError as error:
             raise InputError(f"cannot read {self.result}: {error.strerror}") from None
         except ValidationError as error:

@@ -30,7 +30,7 @@ def check(
     kind: Annotated[str | None, Option(metavar="KIND", help="train, resume, infer or command.")] = None,
 ) -> None:
     """Judge saved logs or metric files, each on its own, without Ray."""
-    from farm.checks.context import Baseline, Context
+    from farm.checks.context import MIN_RUNS, Baseline, Context
     from farm.cli.one_stage import chosen_checks, stage_info, valid_patterns
     from farm.errors import InputError
     from farm.excerpts import lines_around
@@ -38,9 +38,12 @@ def check(
     from farm.replay import judge_file, trace_of
     from farm.reports.terminal import print_summary
     from farm.result import JobResult, RunResult, StageResult
+    from farm.verdict import Finding
 
     if kind not in (None, "train", "resume", "infer", "command"):
         raise InputError(f"--kind takes train, resume, infer or command, not {kind!r}")
+    if resume_of and kind not in (None, "resume"):
+        raise InputError(f"--resume-of judges a resumed run, so it does not go with --kind {kind}")
     chosen, sources = chosen_checks(checks, asserts)
     regexes = valid_patterns(patterns)
     kind = kind or ("resume" if resume_of or from_step else "train")
@@ -58,6 +61,9 @@ def check(
         stage = StageResult(name=kind, kind=kind, steps=steps, attempts=1)
         stage.take(judge_file(file, context, regexes))
         stage.checks = [each for each in stage.checks if baseline or each.status != "learning"]
+        unjudged = [each.note for each in stage.checks if (each.name, each.status) == ("baseline", "learning")]
+        if unjudged and len(baseline or ()) >= MIN_RUNS and stage.status == "passed":
+            stage.status, stage.findings = "error", [Finding(check="farm", message=f"--baseline: {unjudged[0]}")]
         for finding in stage.findings:
             finding.log = lines_around(Path(file), finding.line) if finding.line else []
         result.jobs.append(JobResult(name=file.encode(errors="replace").decode(), stages=[stage]))

@@ -25,6 +25,8 @@ QUIET_RAY = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 """Keeps a one-node Ray on loopback, with no usage reports. Ray reads the first when it is imported."""
+# Ray reads its token once in the life of a process.
+_TOKEN = secrets.token_hex(32)
 _OBJECT_STORE_BYTES = 512 << 20
 
 
@@ -76,7 +78,7 @@ def connected(options: Options, plan: Plan) -> Iterator[None]:
             _expect_an_answer(options.address)
             stack.enter_context(changed_environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}))
         else:
-            own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_worker_niceness": "0"}
+            own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN, "RAY_worker_niceness": "0"}
             stack.enter_context(changed_environment(QUIET_RAY | own))
         import ray
 

@@ -17,6 +17,7 @@ from farm.events import Event
 from farm.readers.documents import JsonDocumentReader
 from farm.readers.log import LogReader
 from farm.readers.records import JsonLinesReader
+from farm.readers.steps import StepNumbers
 from farm.readers.tables import HEADER_WITHIN, TableReader, find_header, split_row
 from farm.readers.tensorboard import EventFileReader, is_event_file
 from farm.text import wide_encoding
@@ -56,6 +57,7 @@ class FileReader:
         encoding = None if is_event_file(start) else wide_encoding(start)
         self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
         self._at_start = True
+        self._steps = StepNumbers(from_step)
         text = start.decode(encoding or "utf-8-sig", "replace")
         self.inner: Reader
         if is_event_file(start):
@@ -70,13 +72,16 @@ class FileReader:
         if self._at_start:
             data, self._at_start = data.removeprefix(codecs.BOM_UTF8), False
         try:
-            return self.inner.feed(data)
+            return self._renumbered(self.inner.feed(data))
         except InputError as error:
             raise InputError(f"{self._name}: {error}") from None
 
+    def _renumbered(self, events: list[Event]) -> list[Event]:
+        return events if isinstance(self.inner, LogReader) else self._steps.renumber(events)
+
     def close(self) -> list[Event]:
         try:
-            return self.inner.close()
+            return self._renumbered(self.inner.close())
         except InputError as error:
             raise InputError(f"{self._name}: {error}") from None
 
@@ -88,8 +93,10 @@ def _structured_reader(name: str, text: str, step_name: str | None) -> Reader | 
         is_document = len(lines) == 1 and any(mark in first for mark in ('"log_history"', '"values"', '": [', '":['))
         if is_document:
             return JsonDocumentReader(step_name)
-        if name.endswith((".jsonl", ".ndjson", ".json")) or all(line.startswith('{"') for line in lines[:-1]):
+        if name.endswith((".jsonl", ".ndjson", ".json")):
             return JsonLinesReader(step_name)
+        if all(line.startswith('{"') for line in lines[:-1]):
+            return JsonLinesReader(step_name, LogReader(step_name=step_name).feed)
     elif first.startswith(("{", "[")) and (name.endswith(".json") or _opens_json(text)):
         return JsonDocumentReader(step_name)
     if name.endswith((".jsonl", ".ndjson")):

@@ -18,11 +18,12 @@ _HEADING = re.compile(r"(Missing|Unexpected) keys\b[^:]*: *(\d{1,9}) keys?\b", r
 _ITEM = re.compile(r"(?:^|\s)- (\S+)\s*$")
 _REPORT = re.compile(r"(\S+) +LOAD REPORT")
 _ROW = re.compile(r"([\w.]+(?:\{[\d,. ]+\}[\w.]*)*) *\| *(MISSING|UNEXPECTED|MISMATCH|CONVERSION)\b")
+_KEY_LIST = r"[ _]key\(?s\)?[\w '()]{0,40}[:=] *(\[[^\]]*\]|\{[^}]*\}|\".*\"|[a-z_]\w*\.[\w., ]+$)"
 _LISTS = [
     (field, re.compile(pattern, re.IGNORECASE))
     for field, pattern in (
-        ("missing", r"(?<!ignore_)\bmissing[ _]key\(?s\)?[\w ']{0,40}[:=] *(\[[^\]]*\]|\".*\")"),
-        ("unexpected", r"(?<!ignore_)\bunexpected[ _]key\(?s\)?[\w ']{0,40}[:=] *(\[[^\]]*\]|\".*\")"),
+        ("missing", r"\bmissing" + _KEY_LIST),
+        ("unexpected", r"\bunexpected" + _KEY_LIST),
         ("missing", r"and are newly initialized: (\[[^\]]*\])"),
         ("unexpected", r"were not used when initializing \w+: (\[[^\]]*\])"),
         ("mismatched", r"size mismatch for ([\w.]+):"),
@@ -73,7 +74,7 @@ class LoadReader:
         else:
             for field, pattern in _LISTS:
                 if listed := pattern.search(text):
-                    self._add(field, re.findall(r"[^\s,'\"\[\]]+", listed[1]), line)
+                    self._add(field, re.findall(r"[^\s,'\"\[\]{}]+", listed[1]), line)
         return []
 
     def _add(self, field: str, keys: list[str], line: int) -> None:

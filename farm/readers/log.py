@@ -24,7 +24,7 @@ _MEASURES = frozenset((Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.GRAD_NORM, Kin
 def check_pattern(pattern: str) -> str:
     try:
         groups = set(re.compile(pattern).groupindex)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression: {error}") from None
     if not groups - {"step"}:
         raise ValueError(r"name each value's group, as in (?P<loss>\S+)")
@@ -40,6 +40,8 @@ class _Writer:
         self.trainer = TrainerSteps()
         self.steps = StepNumbers(from_step)
         self.copies = RankCopies()
+        self.epoch: float | None = None
+        """From a line of its own, such as `Epoch 2/10`."""
         self.training_names: tuple[str, ...] = ()
 
 
@@ -136,8 +138,10 @@ class LogReader:
             self._read_bar(shape, shape.bar, line, writer, rank)
         elif shape.overflow:
             self._events.append(Metrics(values={"overflow": 1.0}, rank=rank, line=self.line))
-        elif shape.keys and shape.step is None and not shape.kinds & _MEASURES:
+        elif shape.keys and not shape.kinds & _MEASURES:
             self._events += writer.loads.read(without_escapes(line).decode(errors="replace"), self.line)
+            if shape.step and shape.names:
+                self._read_values(shape, line, writer, rank)
         elif shape.names:
             self._events += writer.loads.flush()
             self._read_values(shape, line, writer, rank)
@@ -177,6 +181,8 @@ class LogReader:
         if writer.loads.open:
             self._events += writer.loads.flush()
         step = int(line[shape.step])
+        if writer.epoch is not None and not shape.global_step:
+            step = writer.steps.across_epochs(step, writer.epoch)
         writer.steps.note(step)
         writer.training_names = shape.names
         self._events.append(Metrics(values=shape.values(line), step=step, rank=rank, line=self.line))
@@ -201,11 +207,13 @@ class LogReader:
         if step is not None and shape.rounded_to:
             step = writer.steps.unrounded(step, shape.rounded_to, values)
         elif step is not None:
-            if epoch is not None and shape.kinds & {Kind.LOSS, Kind.SYNC}:
+            if epoch is not None and shape.kinds & {Kind.LOSS, Kind.SYNC} and not shape.global_step:
                 step = writer.steps.across_epochs(step, epoch)
             writer.steps.note(step)
         event = Metrics(values=values, step=step, rank=rank, line=self.line)
-        if Kind.LOSS in shape.kinds:
+        if shape.kinds == {Kind.EPOCH} and step is None:
+            writer.epoch = epoch
+        elif Kind.LOSS in shape.kinds:
             writer.training_names = shape.names
         elif step is not None and Kind.GRAD_NORM in shape.kinds:
             _restore_vanished_loss(values, writer.training_names)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from farm.channel import numbers
@@ -60,7 +60,9 @@ def record_event(
 
 
 class JsonLinesReader:
-    def __init__(self, step_name: str | None) -> None:
+    def __init__(self, step_name: str | None, read_text: Callable[[bytes], list[Event]] | None = None) -> None:
+        """`read_text` takes the lines that are not JSON, in a log that only began as JSON Lines."""
+        self._read_text = read_text
         self._step_name, self._rest, self._line = step_name, b"", 0
 
     def feed(self, data: bytes) -> list[Event]:
@@ -82,6 +84,13 @@ class JsonLinesReader:
     def _read(self, line: bytes) -> list[Event]:
         if len(line) > MAX_RECORD:
             raise InputError(f"line {self._line} is longer than the limit of {MAX_RECORD:,} bytes")
+        if self._read_text and not line.startswith(b'{"'):
+            events = self._read_text(line + b"\n")
+            for event in events:
+                event.line = self._line
+                if isinstance(event, Metrics):
+                    event.source = "file"
+            return events
         if not line.startswith(b"{"):
             return []
         try:

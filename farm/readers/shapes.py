@@ -58,6 +58,14 @@ _EVALUATES = re.compile(
     re.IGNORECASE,
 )
 _SPLIT = re.compile(rb"\b(?:split|phase|mode|stage)['\"]? *[:=] *['\"]?(?:%s|test)\b" % _HELD_OUT, re.IGNORECASE)
+_HELD_OUT_WORD = re.compile(rb"\b(?:%s|test)\b" % _HELD_OUT, re.IGNORECASE)
+# `Resumed from step 30, loss 1.4` tells of a step, and is not one.
+_ANNOUNCES = re.compile(
+    rb"(?i)\b(?:load|restor|resum|sav)(?:ed|ing) "
+    rb"(?:from|at|to|the|a|new|best|checkpoint|model|state|pretrained|training)\b"
+    rb"|(?<![\w/.])(?:config|args|arguments|hyperparameters|scheduler|namespace)[:(]"
+)
+_BRACKETED_STEP = re.compile(rb"(?i)\bepoch\S{0,8} *\[\d+\] *\[ *(\d+)/\d+\]")
 _OVERFLOW = re.compile(rb"(?i)overflow.{0,80}skipping (?:step|update)")
 _SIZES = {b"K": 1e3, b"M": 1e6, b"B": 1e9}
 _FLAGS = {b"true": 1.0, b"false": 0.0}
@@ -72,6 +80,7 @@ class Shape:
     converters: tuple[Convert, ...] | None = None
     """None where `float` reads them all."""
     step: slice | None = None
+    global_step: bool = False
     rounded_to: int = 0
     """The unit of a step such as `2K`."""
     rank: slice | None = None
@@ -151,18 +160,24 @@ def _find_pairs(shape: Shape, text: bytes, step_name: str | None, evaluates: boo
         group = next(group for group in ("quoted", "cell", "word", "spaced") if match[group])
         name = match[group].decode(errors="replace")
         if not _SOURCE_FILE.search(name) and not re.search(r"\d\dT\d\d$", name):
+            if name in pairs and _HELD_OUT_WORD.search(text, pairs[name].end(), match.start()):
+                name = f"eval/{name}"
             pairs.setdefault(name, match)
             if re.search(r"\d", name):
                 shape.numbered.append(slice(*match.span(group)))
     if not pairs:
         return
     lead_in = text[: next(iter(pairs.values())).start()][-200:]
+    if _ANNOUNCES.search(lead_in):
+        return
     evaluates = evaluates or bool(_EVALUATES.search(lead_in) or _SPLIT.search(text))
     if (step := _step_among(pairs, step_name)) is not None:
         match = pairs.pop(step)
         evaluates = evaluates or not HELD_OUT.isdisjoint(step.lower().split())
-        shape.step = _value_span(match)
+        shape.step, shape.global_step = _value_span(match), "global" in step.lower()
         shape.rounded_to = int(_SIZES[match["size"]]) if match["size"] and not match["exact"] else 0
+    elif step_name is None and (bracketed := _BRACKETED_STEP.search(text)):
+        shape.step = slice(*bracketed.span(1))
     for name in [name for name in pairs if name.lower() in ("rank", "global_rank", "pid", "local_rank")]:
         match = pairs.pop(name)
         if shape.rank is None and name.lower() in ("rank", "global_rank") and match["value"].isdigit():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from farm.events import Event, Metrics
+from farm.series.names import Kind, classify
 
 _MAX_COPIES = 64
 
@@ -14,7 +15,8 @@ class StepNumbers:
         self._last = from_step or 0
         self._interval = 0
         self._epoch: float | None = None
-        self._offset = self._in_epoch = 0
+        self._offset = self._in_epoch = self._epoch_began = 0
+        self._pace = 1
         self._rounded_values: dict[str, float] = {}
 
     def note(self, step: int) -> None:
@@ -31,12 +33,25 @@ class StepNumbers:
         return self._last
 
     def across_epochs(self, step: int, epoch: float) -> int:
-        if self._epoch is not None and epoch > self._epoch and epoch % 1 == 0 and step < self._in_epoch:
-            self._offset += self._in_epoch + (step == 0)
-            self._in_epoch = step
-        if self._epoch is None or epoch >= self._epoch:
-            self._epoch, self._in_epoch = epoch, max(step, self._in_epoch)
+        if self._epoch is None or epoch > self._epoch:
+            # An epoch's summary may repeat its last step; but one line an epoch, always at the same step, restarts.
+            restarts = step < self._in_epoch or step == self._in_epoch == self._epoch_began
+            if self._epoch is not None and epoch % 1 == 0 and restarts:
+                self._offset += self._in_epoch + (step == 0) * self._pace
+            self._epoch, self._epoch_began, self._in_epoch = epoch, step, step
+        elif epoch == self._epoch and step > self._in_epoch:
+            self._pace, self._in_epoch = step - self._in_epoch, step
         return self._offset + step
+
+    def renumber(self, events: list[Event]) -> list[Event]:
+        """For the records of a file. Evaluation rows follow the training rows' count."""
+        for event in events:
+            if isinstance(event, Metrics) and event.step is not None and "epoch" in event.values:
+                trains = any(classify(name)[0] is Kind.LOSS for name in event.values)
+                event.step = (
+                    self.across_epochs(event.step, event.values["epoch"]) if trains else event.step + self._offset
+                )
+        return events
 
 
 class RankCopies:

@@ -148,6 +148,14 @@ class Execution:
         inbox = self._sources.inbox if self._sources else None
         reported = inbox.read() if inbox and (printed or inbox.more or inbox.bell in ready) else []
         self._put(reported + printed)
+        if inbox and inbox.rang:
+            inbox.rang = False
+            self._timers[self._read_inbox] = time.monotonic() + channel.QUIET_SECONDS
+
+    def _read_inbox(self) -> None:
+        """Takes what was written without a ring, just after one."""
+        assert self._sources
+        self._sources.inbox.more = True
 
     def _read_the_rest(self) -> None:
         sources = self._sources

@@ -25,7 +25,7 @@ class Inbox:
         self.bell = os.open(folder / channel.BELL, os.O_RDWR | os.O_NONBLOCK)
         self._events = os.open(folder / channel.EVENTS, os.O_RDONLY | os.O_CREAT, 0o600)
         self._rest = b""
-        self.more = False
+        self.more = self.rang = False
 
     def close(self) -> None:
         os.close(self.bell)
@@ -39,7 +39,7 @@ class Inbox:
 
     def read(self) -> list[Event]:
         with suppress(BlockingIOError):
-            os.read(self.bell, 65536)
+            self.rang = bool(os.read(self.bell, 65536))
         data = os.read(self._events, _READ)
         self.more = len(data) == _READ
         whole, _, self._rest = (self._rest + data).rpartition(b"\n")

@@ -137,7 +137,7 @@ def _spread(deviations: Floats, freedom: Floats) -> Floats:
     variance = (deviations**2).sum(axis=0) / freedom
     # Pooling standard deviations keeps the wild first steps from swamping their neighbours.
     pooled = _pool(np.sqrt(variance), 1 if len(variance) < DENSE else 8) * (1 + 1 / (4 * freedom))
-    return np.maximum(pooled, 0.8 * np.sqrt(variance))
+    return np.asarray(np.maximum(pooled, 0.8 * np.sqrt(variance)))
 
 
 def _shrink(scores: Floats, freedom: Floats, window: int) -> Floats:
@@ -163,4 +163,4 @@ def _floor(centre: Floats, sample: Curve, leeway: Leeway, logarithmic: bool) -> 
     if leeway.last_digit:
         precision = Precision(sample.values)
         floor = np.maximum(floor, [1.001 * precision.last_digit(value) for value in values.tolist()])
-    return np.log1p(floor / values) if logarithmic else np.maximum(floor, 1e-12 * (values.max() or 1))
+    return np.asarray(np.log1p(floor / values) if logarithmic else np.maximum(floor, 1e-12 * (values.max() or 1)))

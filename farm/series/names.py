@@ -37,7 +37,9 @@ _SETTING = _set(
     "weight weights coef coeff coefficient lambda alpha beta factor threshold interval every freq frequency type "
     "clip clipping decay warmup patience size window target tolerance multiplier mult smoothing power"
 )
-_STATISTIC = _set("best std var variance min max delta diff change count num ratio initial base peak")
+_STATISTIC = _set(
+    "best lowest highest prev previous std var variance min max delta diff change count num ratio initial base peak"
+)
 _COST = _set(
     "time runtime second seconds sec ms s duration elapsed throughput speed steps step samples iters iter batches "
     "batch epoch epochs tokens memory mem mfu tps flops tflops examples episodes n seed workers split"
@@ -119,7 +121,8 @@ def classify(name: str) -> tuple[Kind, int]:
     """The name's kind, and its place among names of that kind: the lowest is taken for the whole."""
     ordered = words_of(name)
     words, text = set(ordered), " ".join(ordered)
-    if words & _SETTING:
+    measured = ordered[-1:] == ["loss"] or re.search(r"\b(before|after|pre|post) clip", text)
+    if words & _SETTING and not measured:
         return Kind.OTHER, 0
     if re.search(r"\b(loss|grad|amp) scal(e|er|ing)$", text) and not words & _STATISTIC:
         return Kind.LOSS_SCALE, len(ordered)

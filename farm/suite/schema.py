@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+from itertools import pairwise
 from typing import Any
 
 from farm.checks.registry import builtin_checks
@@ -16,6 +19,8 @@ def suite_schema() -> dict[str, Any]:
     checks = {}
     for name, check in builtin_checks().items():
         settings = check.settings_model.model_json_schema()
+        for key, description in _descriptions(check.settings_model).items():
+            settings["properties"][key]["description"] = description
         definitions |= settings.pop("$defs", {})
         short_forms = [{"type": ["array", "string"]}] if name == "assert" else []
         checks[name] = {"anyOf": [{"type": ["boolean", "null"]}, _loosened(settings), *short_forms]}
@@ -30,6 +35,16 @@ def suite_schema() -> dict[str, Any]:
         "additionalProperties": False,
     }
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _descriptions(model: type) -> dict[str, str]:
+    """The docstrings under its fields. Pydantic would read them at import, which every command would pay for."""
+    (definition,) = ast.parse(inspect.getsource(model)).body
+    return {
+        ast.unparse(field.target): str(ast.literal_eval(text.value))
+        for field, text in pairwise(getattr(definition, "body", ()))
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
 
 
 def _loosened(section: dict[str, Any]) -> dict[str, Any]:

@@ -118,3 +118,10 @@ def test_the_envelope_rule(finals, passes, fails):
             judge(steps(reward=[final]), {"baseline": {"rule": "envelope"}}, baseline=history, profile="rl").status
             == status
         )
+
+
+def test_a_watched_metric_that_turns_nan_fails():
+    history = past(*[steps(loss=QUIET, eval_acc=[0.9] * 100)] * 3)
+    assert "eval_acc is NaN at step 1" in said(
+        judge(steps(loss=QUIET, eval_acc=[float("nan")] * 100), baseline=history), "baseline"
+    )

@@ -13,7 +13,9 @@ def test_stuck_at_zero():
     assert verdict.findings[0].step == 12
 
 
-@pytest.mark.parametrize("norms", [[1] * 20 + [500] * 20, [1] * 10 + [1.3**step for step in range(40)]])
+@pytest.mark.parametrize(
+    "norms", [[1] * 3 + [1e6] * 20, [1] * 20 + [500] * 20, [1] * 10 + [1.3**step for step in range(40)]]
+)
 def test_exploding(norms):
     assert "exploded" in said(verdict_of(norms), "grad_norm")
 

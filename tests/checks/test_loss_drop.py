@@ -58,3 +58,12 @@ def test_too_few_values_are_not_called_a_pass():
 
 def test_an_rl_loss_need_not_fall():
     assert judge(steps(loss=falling()[::-1], grad_norm=[0] * 40), profile="rl").status == "passed"
+
+
+def test_a_collapse_to_exactly_zero_fails_and_converging_to_it_does_not():
+    assert findings(judge(steps(loss=[3, 2.9, 2.8, *[0] * 9])), "loss_drop")[0].step == 6
+    assert judge(steps(loss=[round(3 * 0.6**step, 3) for step in range(40)])).status == "passed"
+
+
+def test_a_short_run_that_blows_up_fails():
+    assert findings(judge(steps(loss=[2.3, 50, 9000])), "loss_drop")

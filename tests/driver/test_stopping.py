@@ -121,3 +121,14 @@ def test_a_flood_meets_its_limits_and_is_still_judged(run_suite):
     log = ran.folder / ran["long-line"].folder / "log.txt"
     assert log.stat().st_size < 257 << 20
     log.unlink()
+
+
+def test_a_report_right_after_another_is_not_held_back(run_suite, write):
+    write(
+        "burst.py",
+        "import farm, time\nfarm.report(1, loss=2.0, **{'100%': 1.0})\nfarm.report(2, loss=float('nan'))\ntime.sleep(600)",
+    )
+    ran = run_suite(
+        "jobs: [{name: j, stages: [{kind: train, run: python burst.py, timeout: 30s, checks: {assert: 100% == 1}}]}]"
+    )
+    assert (ran["j"].stopped_early, ran.says("j")) == (True, "finite: loss is NaN at step 2; expected a finite loss")

@@ -155,3 +155,22 @@ def test_each_checkpoints_trainer_state_repeats_the_one_before(tmp_path):
     first = followed(follower.poll())
     saved(tmp_path, "2.json", KINDS["trainer_state.json"](LOSSES[:3]))
     assert [step for step, _ in first + followed(follower.close())] == [2, 3]
+
+
+def test_steps_that_restart_each_epoch_go_on(tmp_path):
+    rows = "".join(f"{index // 3},{index % 3 + 1},{loss}\n" for index, loss in enumerate(LOSSES))
+    assert judge_file(saved(tmp_path, "a.csv", "epoch,step,loss\n" + rows), Context()).trace.loss.steps == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        6,
+    ]
+
+
+def test_a_log_that_only_begins_as_json_lines(tmp_path):
+    verdict = judge_file(
+        saved(tmp_path, "a.log", lines(LOSSES * 7) + "{'eval_loss': 1}\nstep=43 loss=nan\n"), Context()
+    )
+    assert (verdict.findings[0].check, verdict.findings[0].step) == ("finite", 43)

@@ -194,3 +194,52 @@ def test_any_split_gives_the_same_events_and_nothing_crashes(data, sizes):
 @pytest.mark.parametrize("unit", ["a", " ", "1", "a ", "'a", "| a", "loss ", "%|", "key [", "1it [", "a:", "missing keys", "1,", "eval "])  # fmt: skip
 def test_no_long_line_hangs_the_reader(unit):
     assert isinstance(read("loss=1 ] " + unit * (70_000 // len(unit))), list)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda epoch, step: f"Epoch {epoch}/3\n" * (step == 1) + f"step {step} loss 1.5\n",
+        lambda epoch, step: f"Epoch: [{epoch}][ {step}/2]\tLoss 1.5 (1.6)\n",
+        lambda epoch, step: (
+            f"epoch={epoch} step={step} loss=1.5\n" + f"epoch={epoch} global_step={2 * epoch} acc=1\n" * (step == 2)
+        ),
+    ],
+)
+def test_other_ways_to_restart_each_epoch(line):
+    assert judge(read("".join(line(epoch, step) for epoch in (1, 2, 3) for step in (1, 2)))).trace.loss.steps == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        6,
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Resumed from step 30, loss 1.4",
+        "Loaded checkpoint: step=30 lr=0.1",
+        "Scheduler: warmup until step 100, lr 0.001",
+    ],
+)
+def test_a_line_that_only_tells_of_a_step_is_none(line):
+    assert read(line) == []
+
+
+def test_a_name_that_comes_again_for_validation():
+    assert read("step 4 | train: loss=1.2 | val: loss=3")[0].values == {"loss": 1.2, "eval/loss": 3}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Missing keys (2): ['a.w', 'b']",
+        "Missing keys: {'a.w', 'b'}",
+        "step=0 missing keys in source state_dict: a.w, b",
+    ],
+)
+def test_other_ways_to_list_missing_keys(line):
+    assert read(line) == [Load(missing=["a.w", "b"], line=1)]

@@ -80,7 +80,16 @@ def step_time(folder):
 def report_call(folder):
     sweep(folder, job("calls", folder, "farm", 5, gpus=8))
     run_trials(folder, trial("calls", "tune"), 5, gpus=8)
-    row("one report call", notes(folder, "farm"), "Tune", notes(folder, "tune"), "target: at most 0.005", "µs", 1e6)
+    for index, title in enumerate(("one report call, back to back", "one report call, after a pause")):
+        row(
+            title,
+            notes(folder, "farm", index),
+            "Tune",
+            notes(folder, "tune", index),
+            "target: at most 0.005",
+            "µs",
+            1e6,
+        )
 
 
 @contextlib.contextmanager

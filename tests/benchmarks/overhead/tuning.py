@@ -20,7 +20,7 @@ def run_trials(folder, function, trials, gpus=1):
         tune.with_resources(function, {"cpu": 1, "gpu": gpus}),
         param_space={"folder": str(folder)},
         tune_config=tune.TuneConfig(num_samples=trials, reuse_actors=True),
-        run_config=tune.RunConfig(storage_path=str(folder / "tune"), stop=StopOnNan(), verbose=0),
+        run_config=tune.RunConfig(storage_path=str(folder / "trials"), stop=StopOnNan(), verbose=0),
     )
     with contextlib.redirect_stdout(io.StringIO()):
         assert not tuner.fit().errors

@@ -39,15 +39,16 @@ def train(folder, name, report):
     note(folder, name, (stamps[-1] - stamps[1]) / (len(stamps) - 2))
 
 
-def calls(folder, name, report, count=300):
-    """The mean time of a call, with a pause between calls as in training."""
-    spent = 0.0
-    for step in range(1, count + 1):
-        time.sleep(0.001)
+def calls(folder, name, report, count=200):
+    """The mean time of a call: back to back, and then with a pause before each, which leaves the caches cold."""
+    spent = [0.0, 0.0]
+    for step in range(2 * count):
+        if step >= count:
+            time.sleep(0.01)
         began = time.perf_counter()
         report(step, loss=9 / (step + 9), grad_norm=1.0, lr=0.001)
-        spent += time.perf_counter() - began
-    note(folder, name, spent / count)
+        spent[step >= count] += (time.perf_counter() - began) * (step > 0)
+    note(folder, name, spent[0] / (count - 1), spent[1] / count)
 
 
 def flood(folder, name, report):
