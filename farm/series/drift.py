@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import deque
-from dataclasses import dataclass
-from math import exp, log
+from dataclasses import dataclass, replace
+from math import exp, inf, log
 
 from farm.series.band import DENSE, Band
 
@@ -14,6 +14,7 @@ _CAP = 1.5
 # In a sparse series, each value of a window must be this far towards the bar.
 _EACH = 0.6
 _LASTING_SPIKE = 8
+_BLOCK = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Departure:
     """As a distance from `expected`."""
     values: int
     """How many, up to this one, the evidence rests on."""
-    share: float
+    share: float = 0.0
     """Their mean deviation, as a share of what was expected."""
 
 
@@ -44,12 +45,16 @@ class Drift:
         self.band, self.compared = band, 0
         self._sides = {1: above, -1: below}
         self._dense = len(band.steps) >= DENSE
+        # A dense series' windows move on a block at a time, which costs a fraction and delays little.
+        self._block = _BLOCK if self._dense else 1
         self._windows = [(window, shares) for window, shares in band.shrink.items() if window > 1]
-        # Running totals of the deviation, of the floor (both in limits) and of the deviation's share.
-        self._totals: deque[tuple[float, float, float]] = deque([(0.0, 0.0, 0.0)], maxlen=max(band.shrink) + 1)
+        self._units = list(map(max, band.limit, band.floor))
+        # Running totals of the deviation and of the floor, both in units, and of the deviation's share.
+        self._score = self._floors = self._shares = 0.0
+        self._totals = deque([(0.0, 0.0, 0.0)], maxlen=max(band.shrink) // self._block + 1)
         self._step, self._index, self._hit = -1, -1, False
         self._sum, self._count = 0.0, 0
-        self._streak = 0
+        self._streak, self._shares_before_streak = 0, 0.0
         self._last: Departure | None = None
 
     @property
@@ -58,27 +63,45 @@ class Drift:
         return self._streak != 0
 
     def add(self, step: int, value: float) -> Departure | None:
-        band = self.band
-        if step <= self._step:
+        band, index = self.band, self._index + 1
+        if step <= self._step or index >= len(band.steps):
             return None
         self._step = step
         point = (log(value) if value > 0 else -700.0) if band.logarithmic else value
-        self._sum, self._count = self._sum + point, self._count + 1
-        index = self._index + 1
-        if index >= len(band.steps):
+        if band.steps[index] == step and not self._count:
+            self._index, self._hit = index, True
+            expected, floor, unit = band.centre[index], band.floor[index], self._units[index]
+        elif placed := self._place(step, index, point):
+            index, expected, floor = placed
+            unit = max(band.limit[index], floor)
+        else:
             return None
-        if band.steps[index] != step:
-            if step < band.steps[index] and (self._hit or index == 0):
-                return None
-            index = bisect_left(band.steps, step, index)
-            if index >= len(band.steps):
-                return None
-        expected, floor = self._expectation(step, index, point)
-        return self._judge(step, value, point - expected, expected, index, floor)
+        self.compared += 1
+        score = (point - expected) / unit
+        if not -1 <= score <= 1 or self._streak:
+            self._follow_streak(step, value, expected, score, unit)
+            score = max(-_CAP, min(score, _CAP))
+        self._score += score
+        self._floors += floor / unit
+        self._shares += point - expected if band.logarithmic else (point - expected) / (abs(expected) or inf)
+        if self._streak:
+            self._last = self._with_share(self._last, self._shares - self._shares_before_streak)
+            if abs(self._streak) >= self._streak_needed(band.limit[index] > floor):
+                return self._last
+        if self.compared % self._block:
+            return None
+        self._totals.append((self._score, self._floors, self._shares))
+        return self._judge_windows(step, value, expected, index, unit, 1 if score > 0 else -1)
 
-    def _expectation(self, step: int, index: int, point: float) -> tuple[float, float]:
-        band = self.band
-        previous, own_mean, own_count = self._index, self._sum / self._count, self._count
+    def _place(self, step: int, index: int, point: float) -> tuple[int, float, float] | None:
+        """For a run that logs at other steps than the past did: the index, the value expected and the floor."""
+        band, previous = self.band, self._index
+        self._sum, self._count = self._sum + point, self._count + 1
+        if step < band.steps[index] and (self._hit or index == 0):
+            return None
+        if (index := bisect_left(band.steps, step, index)) >= len(band.steps):
+            return None
+        own_mean, own_count = self._sum / self._count, self._count
         self._hit = band.steps[index] == step
         self._index, self._sum, self._count = index - (not self._hit), 0.0, 0
         expected, floor = band.centre[index], band.floor[index]
@@ -86,68 +109,65 @@ class Drift:
             along = (band.steps[index] - step) / (band.steps[index] - band.steps[index - 1])
             expected += along * (band.centre[index - 1] - expected)
             floor += 2 * max(band.bend[index], band.bend[index - 1])
-        # At another logging interval, the sparser log may hold the mean since its line before.
+        # The sparser log may hold the mean since its line before.
         if own_count > 1:
             expected = _nearest(point, expected, expected + point - own_mean)
         elif index - previous > 1:
             passed = band.centre[previous + 1 : index + 1]
             expected = _nearest(point, expected, sum(passed) / len(passed))
-        return expected, floor
+        return index, expected, floor
 
-    def _judge(
-        self, step: int, value: float, off: float, expected: float, index: int, floor: float
-    ) -> Departure | None:
-        band = self.band
-        self.compared += 1
-        sign = 1 if off > 0 else -1
-        side, limit = self._sides[sign], band.limit[index]
-        size = 1.0 if band.logarithmic else abs(expected)
-        unit = max(limit, floor)
-        totals = self._totals
-        score, floors, shares = totals[-1]
-        score += max(-_CAP, min(off / unit, _CAP))
-        floors += floor / unit
-        shares += off / size if size else 0.0
-        totals.append((score, floors, shares))
-        self._last = None
-        if side is None:
-            self._streak = 0
-            return None
-        allowed = max(side.slack * unit, side.share * size)
-        self._streak = (self._streak if self._streak * sign > 0 else 0) + sign if abs(off) > allowed else 0
-        if self._streak:
-            self._last = self._departure(step, value, expected, allowed, min(abs(self._streak), len(totals) - 1))
-            if abs(self._streak) >= self._streak_needed(sign, limit > floor):
-                return self._last
-        for window, shrink in self._windows:
-            if window >= len(totals):
-                break
-            if window < _LASTING_SPIKE * 2 and self._dense and limit > floor:
-                continue
-            earlier = totals[-1 - window]
-            mean = sign * (score - earlier[0]) / window
-            bar = max(shrink[index] * limit / unit, (floors - earlier[1]) / window)
-            if mean <= side.slack * bar or sign * (shares - earlier[2]) / window <= side.share:
-                continue
-            if (
-                self._dense
-                or min(sign * (totals[-i][0] - totals[-i - 1][0]) for i in range(1, window + 1)) > _EACH * bar
-            ):
-                return self._departure(step, value, expected, max(side.slack * bar * unit, side.share * size), window)
-        return None
+    def _allowed(self, side: Side, distance: float, expected: float) -> float:
+        return max(side.slack * distance, side.share * (1.0 if self.band.logarithmic else abs(expected)))
 
-    def _streak_needed(self, sign: int, noisy: bool) -> int:
+    def _follow_streak(self, step: int, value: float, expected: float, score: float, unit: float) -> None:
+        sign = 1 if score > 0 else -1
+        side = self._sides[sign]
+        if side is None or abs(score) * unit <= (allowed := self._allowed(side, unit, expected)):
+            self._streak, self._last = 0, None
+            return
+        if self._streak * sign <= 0:
+            self._streak, self._shares_before_streak = 0, self._shares
+        self._streak += sign
+        self._last = self._departure(step, value, expected, sign * allowed, abs(self._streak))
+
+    def _streak_needed(self, noisy: bool) -> int:
         if not self._dense:
             return 2
         # Noisy training has spikes that last a few steps and recover.
-        return _LASTING_SPIKE if noisy and sign > 0 and abs(self._streak) < self.compared else 3
+        return _LASTING_SPIKE if noisy and 0 < self._streak < self.compared else 3
+
+    def _judge_windows(
+        self, step: int, value: float, expected: float, index: int, unit: float, sign: int
+    ) -> Departure | None:
+        side, totals, limit = self._sides[sign], self._totals, self.band.limit[index] / unit
+        if side is None:
+            return None
+        for window, shrink in self._windows:
+            if window > self.compared:
+                break
+            score, floors, shares = totals[-1 - window // self._block]
+            mean = sign * (self._score - score) / window
+            if mean <= shrink[index] * limit or (window < 2 * _LASTING_SPIKE and self._dense and limit == 1):
+                continue
+            bar = max(shrink[index] * limit, (self._floors - floors) / window)
+            if mean <= side.slack * bar or sign * (self._shares - shares) / window <= side.share:
+                continue
+            each = (sign * (totals[-i][0] - totals[-i - 1][0]) for i in range(1, window + 1))
+            if self._dense or min(each) > _EACH * bar:
+                found = self._departure(step, value, expected, sign * self._allowed(side, bar * unit, expected), window)
+                return self._with_share(found, self._shares - shares)
+        return None
 
     def _departure(self, step: int, value: float, expected: float, allowed: float, values: int) -> Departure:
-        share = (self._totals[-1][2] - self._totals[-1 - values][2]) / values
         if self.band.logarithmic:
-            expected, share = exp(expected), exp(min(share, 700)) - 1
-            allowed = expected * abs(exp(min(allowed, 700) * (1 if share > 0 else -1)) - 1)
-        return Departure(step, value, expected, allowed, values, share)
+            expected = exp(expected)
+            allowed = expected * (exp(min(allowed, 700)) - 1)
+        return Departure(step, value, expected, abs(allowed), values)
+
+    def _with_share(self, found: Departure | None, total: float) -> Departure | None:
+        share = total / found.values if found else 0.0
+        return found and replace(found, share=exp(min(share, 700)) - 1 if self.band.logarithmic else share)
 
     def close(self) -> Departure | None:
         """The last value of a sparse series has no later one to confirm it, and stands alone."""
