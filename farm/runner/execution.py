@@ -79,6 +79,8 @@ class Execution:
         self._oom_kills = oom_kills()
         self._death: tuple[int, int] | None = None
         self._stalled = False
+        self._ticks = 0
+        self._pids: list[int] = []
 
     def run(self, script: str, env: dict[str, str], cwd: Path, ranks: list[dict[str, str]]) -> Outcome:
         processes, control = self._processes, self._control
@@ -212,7 +214,11 @@ class Execution:
 
     def _tick(self) -> None:
         if self._control.running and self._control.stop is None:
-            tick = self._meter.tick(self._processes.pids() if self._order.stage.info.trains else [])
+            # Listing them means reading all of /proc.
+            if self._order.stage.info.trains and (self._ticks < 4 or self._ticks % 8 == 0):
+                self._pids = self._processes.pids()
+            self._ticks += 1
+            tick = self._meter.tick(self._pids)
             tick.quiet = round(time.monotonic() - self._heard_at, 3)
             self._put([tick])
             self._timers[self._tick] = time.monotonic() + TICK_SECONDS

@@ -87,8 +87,11 @@ def installed_packages(python: Path) -> dict[str, str]:
     packages: dict[str, str] = {}
     for folder in _import_path(python):
         if "thirdparty_files" not in folder and os.path.isdir(folder):
-            for entry in os.listdir(folder):
-                if entry.endswith(".dist-info"):
-                    name, _, version = entry.removesuffix(".dist-info").partition("-")
-                    packages.setdefault(name.lower().replace("_", "-"), version)
+            packages = _packages_in(folder, os.stat(folder).st_mtime_ns) | packages
     return packages
+
+
+@cache
+def _packages_in(folder: str, changed: int) -> dict[str, str]:
+    entries = (each.removesuffix(".dist-info") for each in os.listdir(folder) if each.endswith(".dist-info"))
+    return {name.lower().replace("_", "-"): version for name, _, version in (each.partition("-") for each in entries)}

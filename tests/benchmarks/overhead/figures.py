@@ -4,7 +4,7 @@ from statistics import median
 
 
 def spread(values, scale=1.0):
-    return f"{median(values) * scale:,.4g} [{min(values) * scale:,.4g}, {max(values) * scale:,.4g}]"
+    return f"{median(values) * scale:,.5g} [{min(values) * scale:,.5g}, {max(values) * scale:,.5g}]"
 
 
 def row(title, ours, peer, theirs, target, unit="", scale=1.0):

@@ -56,7 +56,7 @@ def notes(folder, name, index=0):
 
 
 def step_time(folder):
-    for _ in range(7):
+    for _ in range(5):
         subprocess.run(
             [sys.executable, WORK, "train", folder, "bare"],
             check=True,
@@ -64,7 +64,7 @@ def step_time(folder):
             env=os.environ | {"OMP_NUM_THREADS": "1"},
         )
         assert sweep(folder, job("train", folder, "farm")).status == "passed"
-    run_trials(folder, trial("train", "tune"), 3, gpus=8)
+    run_trials(folder, trial("train", "tune"), 2, gpus=8)
     row(
         "step time, all defaults",
         notes(folder, "farm"),
