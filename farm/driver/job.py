@@ -50,7 +50,7 @@ class JobRun:
             if reasons[name]:
                 stage.give_up(f"the stage can never fit: {reasons[name]}")
             else:
-                stage.pass_over("skipped", "another stage of its job can never fit")
+                stage.set_status("skipped", "another stage of its job can never fit")
         return True
 
     def cancel(self) -> None:
@@ -77,9 +77,9 @@ class JobRun:
                 return
             unmet = next((need for need in stage.plan.needs if self.stages[need].result.status != "passed"), None)
             if stage.cancelled and (not unmet or self.stages[unmet].result.status == "cancelled"):
-                stage.pass_over("cancelled", self.sweep.cancellation)
+                stage.set_status("cancelled", self.sweep.cancellation)
             elif unmet:
-                stage.pass_over("skipped", f"it needs {unmet}, which did not pass")
+                stage.set_status("skipped", f"it needs {unmet}, which did not pass")
             else:
                 try:
                     await stage.run()

@@ -78,9 +78,9 @@ class Run:
         while not interruption.reason:
             await asyncio.sleep(_POLL_SECONDS)
             if self.folder.stop_request.exists():
-                interruption.raise_("stopped by `farm stop`")
+                interruption.request("stopped by `farm stop`")
             elif group and (successor := await asyncio.to_thread(group.successor)):
-                interruption.raise_(f"superseded by run {successor}")
+                interruption.request(f"superseded by run {successor}")
 
 
 @contextmanager

@@ -27,7 +27,7 @@ class Interruption:
         self.reason = ""
         self.listeners: list[Callable[[str], None]] = []
 
-    def raise_(self, reason: str) -> None:
+    def request(self, reason: str) -> None:
         self.reason = self.reason or reason
         for listener in list(self.listeners):
             listener(self.reason)
@@ -49,7 +49,7 @@ def in_session(plan: Plan, options: Options, work: Callable[[Cluster, Interrupti
     caught = [signal.SIGINT, signal.SIGTERM, *hang_up] if on_main else []
 
     def note(number: int, frame: object = None) -> None:
-        interruption.raise_(f"interrupted by {signal.Signals(number).name}")
+        interruption.request(f"interrupted by {signal.Signals(number).name}")
 
     async def main() -> T:
         from farm.driver.cluster import open_cluster

@@ -65,17 +65,14 @@ class StageRun:
         self.cancelled = bool(self._sweep.cancellation)
         # A failure stands: running it again could turn it green.
         if self.result.status not in ("regressed", "crashed", "error"):
-            self._set("pending", "its job starts over")
-
-    def pass_over(self, status: Status, reason: str) -> None:
-        self._set(status, reason)
+            self.set_status("pending", "its job starts over")
 
     def give_up(self, message: str) -> None:
         log = lines_around(self._folder.log(), None)
         self.result.findings = [Finding(check="farm", step=self.result.last_step, message=message, log=log)]
-        self._set("error")
+        self.set_status("error")
 
-    def _set(self, status: Status, reason: str = "") -> None:
+    def set_status(self, status: Status, reason: str = "") -> None:
         if (status, reason) != (self.result.status, self.result.reason):
             self.result.status, self.result.reason = status, reason
             self._sweep.changed(self._job.plan, self.result)
@@ -105,11 +102,11 @@ class StageRun:
                     return
             await self._make_clean()
         self._end_attempt("cancelled", "")
-        self._set("cancelled", self._sweep.cancellation)
+        self.set_status("cancelled", self._sweep.cancellation)
 
     async def _make_clean(self) -> None:
         job, pool = self._job, self._sweep.cluster.pool
-        self._set("pending", "it will be tried again")
+        self.set_status("pending", "it will be tried again")
         await asyncio.sleep(_RETRY_PAUSE)
         await pool.refresh()
         others = [stage.result for stage in job.stages.values() if stage is not self]
@@ -133,7 +130,7 @@ class StageRun:
                 return None
             priority = (*job.priority, list(job.stages).index(self.plan.name))
             wait = self._sweep.cluster.pool.acquire(
-                job.need(self.plan), priority, lambda why: self._set("pending", why)
+                job.need(self.plan), priority, lambda why: self.set_status("pending", why)
             )
             self._waiting = asyncio.create_task(wait)
             try:
@@ -185,7 +182,7 @@ class StageRun:
         result.attempt_log.append(Attempt(started=time.time()))
         result.folder = path.relative_to(self._sweep.folder.path).as_posix()
         result.last_step, result.findings, self._before = None, [], {}
-        self._set("running")
+        self.set_status("running")
 
     async def _follow(self, attempt: StageAttempt) -> _Judged | None:
         prepared = await attempt.prepare()

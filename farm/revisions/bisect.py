@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 _MAX_AT_ONCE = 31
 _VOTES = 3
-_NEEDS_THE_WHOLE_RUN = ("speed", "progress", "loss_drop", "assert", "checkpoint", "inference", "exit", "timeout")
+_OFF_IN_A_SHORT_RUN = dict.fromkeys(("speed", "loss_drop", "assert", "checkpoint", "inference"), False)
+_NEEDS_THE_WHOLE_RUN = (*_OFF_IN_A_SHORT_RUN, "progress", "exit", "timeout")
 
 
 @dataclass
@@ -86,10 +87,9 @@ class Bisector:
             await self._search(suspects, found)
         done = self._trials.done[first:]
         found.trials = len(done)
-        origins = [stage.info.from_step or 0 for stage in self._job.stages]
-        by_name = dict(zip((stage.name for stage in self._job.stages), origins, strict=True))
+        origins = {stage.name: stage.info.from_step or 0 for stage in self._job.stages}
         stages = [stage for trial in done for stage in trial.result.jobs[0].stages]
-        found.steps = sum(max((stage.last_step or 0) - by_name[stage.name], 0) for stage in stages)
+        found.steps = sum(max((stage.last_step or 0) - origins[stage.name], 0) for stage in stages)
         if reason := self._trials.interruption.reason:
             found.first_bad, found.message = None, f"{reason}; {len(suspects.remaining())} commits are left"
         return found
@@ -131,8 +131,8 @@ class Bisector:
                 seen_after = max(finding.step - (stage.info.from_step or 0), 1)
                 self._borderline_after = finding.step + seen_after / 2 + 2
                 bound = min(2 * seen_after + 10, stage.info.exit_after or 2**62)
-                off = {name: False for name in _NEEDS_THE_WHOLE_RUN[:6] if name != "progress"}
-                stage = replace(stage, info=replace(stage.info, exit_after=bound), checks=stage.checks | off)
+                checks = stage.checks | _OFF_IN_A_SHORT_RUN
+                stage = replace(stage, info=replace(stage.info, exit_after=bound), checks=checks)
             if stage.name in needed:
                 needed.update(stage.needs)
                 stages.append(replace(stage, retry_failures=0))

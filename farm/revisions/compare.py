@@ -27,7 +27,7 @@ def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int
     expect_secrets(plan)
     # With no baseline from the base, a pass would mean nothing.
     options = replace(options, commit=head, require_baseline=True)
-    with open_run(replace(plan, webhook=None), options, None) as run:
+    with open_run(replace(plan, webhook=None, concurrency=None), options, None) as run:
 
         async def work(cluster: Cluster, interruption: Interruption) -> None:
             with closing(Trials(cluster, interruption, repository, run.folder.trials)) as trials:
@@ -38,7 +38,7 @@ def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int
                 run.result.notices += [f"at the base, {problem}" for problem in list(problems)[:3]]
                 if head:
                     await asyncio.to_thread(repository.copy, head, trials.copies / "head")
-                    run.plan = on_copy(plan, repository, trials.copies / "head")
+                    run.plan = on_copy(run.plan, repository, trials.copies / "head")
                 await run.sweep(cluster, interruption, Records(baselines=baselines_of(learned)))
 
         in_session(plan, options, work)

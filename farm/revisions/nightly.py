@@ -25,9 +25,9 @@ async def name_commits(cluster: Cluster, interruption: Interruption, run: Run, h
     result, budget = run.result, run.options.bisect_budget or 0
     nights = read_nights(history, result.suite, before=result.started)
     clock = Interruption()
-    interruption.listeners.append(clock.raise_)
+    interruption.listeners.append(clock.request)
     timer = asyncio.get_running_loop().call_later(
-        budget, clock.raise_, f"its budget of {show_duration(budget)} ran out"
+        budget, clock.request, f"its budget of {show_duration(budget)} ran out"
     )
     for plan, job in zip(run.plan.jobs, result.jobs, strict=True):
         stage = next((each for each in job.stages if each.status in ("regressed", "crashed")), None)
