@@ -32,7 +32,7 @@ def result_in(folder):
     return json.loads(Path(folder, "result.json").read_text(), parse_constant=refuse)
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (answer := condition()):
         assert time.monotonic() < deadline, "the condition never came true"

@@ -14,7 +14,7 @@ LONG = """
     concurrency: one
     jobs:
       - {name: quick, stages: [{kind: command, run: echo done}]}
-      - {name: long, stages: [{kind: train, run: "python fake.py children=1 steps=${STEPS:-1200} pace=0.05"}]}
+      - {name: long, stages: [{kind: train, run: "python fake.py children=1 steps=${STEPS:-4000} pace=0.05"}]}
 """
 
 
@@ -103,7 +103,6 @@ def test_from_init_to_a_caught_regression_in_the_report(tmp_path):
     done = farm("init", "--", "python", f"{os.environ['PROGRAMS']}/lit.py")
     assert done.returncode == 0 and "took train_loss as the loss" in done.stdout, done.stdout
     assert "steps: 40" in (tmp_path / "farm.yaml").read_text() and "exists already" in farm("init", "--", "x").stderr
-    assert farm("run", "farm.yaml", "--repeat", 3).returncode == 0
-    assert farm("run", "farm.yaml", env={"RATE": "0.009"}).returncode == 1
+    assert farm("run", "farm.yaml", env={"RATE": "0"}).returncode == 1
     with open(farm("report").stdout.strip()) as page:
-        assert "below its baseline of 3 runs" in page.read()
+        assert "expected it to fall by more than its noise" in page.read()

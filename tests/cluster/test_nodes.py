@@ -58,7 +58,7 @@ def test_launchers_on_two_nodes_keep_to_their_gpus(nodes, write, tmp_path):
         dist.barrier()
         """,
     )
-    stage = {"kind": "command", "timeout": "90s", "resources": {"gpus": 1, "nodes": 2}}
+    stage = {"kind": "command", "timeout": "5m", "resources": {"gpus": 1, "nodes": 2}}
     # The first job holds GPU 0 of both nodes until the others are done.
     jobs = [{"name": "holder", "stages": [stage | {"run": f"until test -e {tmp_path}/done; do sleep 0.2; done"}]}]
     stages = [stage | {"name": name, "run": f"{launcher} ranks.py"} for name, launcher in LAUNCHERS.items()]

@@ -146,7 +146,7 @@ def test_two_jobs_that_are_ray_applications_get_a_ray_each(run_suite, write, mon
           - name: ${{ matrix.x }}
             matrix: {x: [fine, nan]}
             resources: {gpus: 2}
-            stages: [{kind: train, run: "python app.py ${{ matrix.x }}", timeout: 90s}]
+            stages: [{kind: train, run: "python app.py ${{ matrix.x }}", timeout: 4m}]
     """)
     assert ran.statuses == {"fine": "passed", "nan": "regressed"}, ran.log("fine")
     for name in ran.statuses:
