@@ -27,7 +27,7 @@ class Fingerprints:
             self._inputs = None
             self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
 
-    def note_compile(self, *_: Any, **__: Any) -> None:
+    def note_compile(self) -> None:
         """A global hook would make a compiled model compile again, so its inputs go unseen."""
         self._compiled = True
         self._unhook()

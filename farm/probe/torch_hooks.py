@@ -17,7 +17,7 @@ from .parameters import Group
 from .training import TRAINING, Model, Update
 
 # The probe's own gradient norm may take this share of a step, or this long, before it is taken less often.
-_NORM_SHARE, _NORM_SECONDS, _LONGEST_INTERVAL = 0.005, 0.00025, 16
+_NORM_SHARE, _NORM_SECONDS, _LONGEST_INTERVAL = 0.002, 0.0001, 16
 _TAKEOVER = 50
 
 
@@ -168,8 +168,14 @@ class _Steps:
 
 
 _STEPS = _Steps()
-# torch.compile must not trace the probe.
-_untraced: Any = _disable_dynamo(safely)
+_untraced: Any = safely
+
+
+def _note_compile(*_: Any, **__: Any) -> None:
+    """torch.compile must not trace the probe. Hiding from it costs time at each step, so that waits until now."""
+    global _untraced
+    _untraced = _disable_dynamo(safely)
+    TRAINING.fingerprints.note_compile()
 
 
 def _is_capturing() -> bool:
@@ -228,7 +234,7 @@ def attach(_: Any) -> None:
         wrap(torch.nn.utils, "clip_grads_with_norm_", _clip_to_norm)
     after(torch.optim.Optimizer, "__init__", _STEPS.note_optimizer)
     after(torch.optim.Optimizer, "zero_grad", _STEPS.note_clearing)
-    after(torch, "compile", TRAINING.fingerprints.note_compile)
+    after(torch, "compile", _note_compile)
     scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
     after(scaler, "scale", _STEPS.note_scaling)
     wrap(scaler, "step", _scaler_step)

@@ -96,7 +96,7 @@ def test_each_kind_shows_a_nan_at_its_step(tmp_path, name):
         ("a.csv", "1,2\n3,4\n", "no header row"),
         ("a.jsonl", '{"loss": 1}\n{"loss": \n{"loss": 1}\n', "line 2 is not valid JSON"),
         ("a.json", '{\n"log_history": [', "not valid JSON"),
-        ("a.gz", gzip.compress(b"loss=1\n" * 99)[:-9], "damaged gzip"),
+        ("a.gz", gzip.compress(b"loss=1\n" * 99, mtime=0)[:-9], "damaged gzip"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
 )
