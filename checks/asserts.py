@@ -189,4 +189,9 @@ class Assert(Check[AssertSettings]):
             if not tally.decided:
                 self._decide(tally, "" if ending.complete else ", as far as the stage got")
         held = [tally for tally in self._tallies if tally.count and tally.holds]
-        self.note = "; ".join(f"`{tally.bound.text}` holds, with {show_number(tally.value)}" for tally in held)
+        self.note = "; ".join(map(self._describe, held))
+
+    def _describe(self, tally: _Tally) -> str:
+        reached = self.stream.clock.step or 0
+        short = f", but the stage ended at step {reached}" if reached < tally.bound.last_step < inf else ""
+        return f"`{tally.bound.text}` holds, with {show_number(tally.value)}{short}"

@@ -6,10 +6,13 @@ It keeps nothing that the runners' event files do not, so after a restart they r
 from __future__ import annotations
 
 import pickle
+import signal
 from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
-from farm.checks.context import Ending
+from farm.checks.context import Context, Ending
 from farm.checks.registry import builtin_checks
 from farm.events import Tick
 from farm.events.codec import decode
@@ -20,6 +23,7 @@ from farm.verdict import Verdict
 UNKNOWN = -1
 # A script that asks `farm.should_stop()` gets this many steps to act on it.
 _OVERRUN = 10
+_OWN_CHECK_SECONDS = 10
 
 
 @dataclass
@@ -28,6 +32,25 @@ class _Stage:
     offsets: dict[int, int] = field(default_factory=dict)
     error: str = ""
     changed: bool = False
+    has_own_checks: bool = False
+
+    def guarded(self) -> AbstractContextManager[None]:
+        return _time_limit() if self.has_own_checks else nullcontext()
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """A user's check that hangs would keep every other stage from being stopped."""
+
+    def interrupt(*_: object) -> None:
+        raise TimeoutError(f"it took over {_OWN_CHECK_SECONDS} s for one batch of values")
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, _OWN_CHECK_SECONDS, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 class Monitor:
@@ -46,13 +69,15 @@ class Monitor:
         try:
             if stage is None:
                 stage = self._stages[key] = _Stage()
-                stage.judge = Judge(pickle.loads(context or b""))
+                told: Context = pickle.loads(context or b"")
+                stage.judge, stage.has_own_checks = Judge(told), bool(told.own_checks)
             if offset == stage.offsets.setdefault(node, 0) and data:
                 stage.offsets[node] += len(data)
                 stage.changed = True
                 if stage.judge and not stage.error:
                     events = decode(data)
-                    stage.judge.feed([event for event in events if type(event) is not Tick] if node else events)
+                    with stage.guarded():
+                        stage.judge.feed([event for event in events if type(event) is not Tick] if node else events)
         except Exception as error:
             stage = self._stages[key]
             stage.error = _failure(error)
@@ -67,7 +92,8 @@ class Monitor:
         if stage is None or stage.judge is None or any(stage.offsets.get(n, 0) != size for n, size in sizes.items()):
             return None
         try:
-            return stage.judge.finish(ending)
+            with stage.guarded():
+                return stage.judge.finish(ending)
         except Exception as error:
             return _failure(error)
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from farm.errors import InputError
 from farm.events import Event
-from farm.readers.records import record_event
+from farm.readers.records import JsonRecords
 
 MAX_BYTES = 256_000_000
 
 
 class JsonDocumentReader:
     def __init__(self, step_name: str | None) -> None:
-        self._step_name, self._data = step_name, bytearray()
+        self._reader, self._data = JsonRecords(step_name), bytearray()
 
     def feed(self, data: bytes) -> list[Event]:
         self._data += data
@@ -25,7 +25,7 @@ class JsonDocumentReader:
     def close(self) -> list[Event]:
         try:
             records = _records(json.loads(self._data.decode(errors="replace")))
-            return [event for record in records for event in record_event(record, self._step_name, None)]
+            return [event for record in records for event in self._reader.read(record)]
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"it is not valid JSON of a known layout: {error}") from None
 

@@ -18,7 +18,8 @@ from farm.series.names import Kind, classify
 MAX_LINE = 65_536
 _MAX_SHAPE_BYTES = 8_000_000
 _UNSEEN = Shape()
-_MEASURES = frozenset((Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.GRAD_NORM, Kind.REWARD))
+_HELD_OUT = frozenset((Kind.EVAL_LOSS, Kind.EVAL))
+_MEASURES = _HELD_OUT | {Kind.LOSS, Kind.GRAD_NORM, Kind.REWARD}
 
 
 def check_pattern(pattern: str) -> str:
@@ -180,12 +181,14 @@ class LogReader:
         writer = self._writers.get(rank) or self._writer(rank)
         if writer.loads.open:
             self._events += writer.loads.flush()
-        step = int(line[shape.step])
-        if writer.epoch is not None and not shape.global_step:
+        step, values = int(line[shape.step]), shape.values(line)
+        if writer.epoch is None:
+            step = writer.steps.restarts.follow(step, values, self._events)
+        elif not shape.global_step:
             step = writer.steps.across_epochs(step, writer.epoch)
         writer.steps.note(step)
         writer.training_names = shape.names
-        self._events.append(Metrics(values=shape.values(line), step=step, rank=rank, line=self.line))
+        self._events.append(Metrics(values=values, step=step, rank=rank, line=self.line))
 
     def _read_bar(self, shape: Shape, bar: Bar, line: bytes, writer: _Writer, rank: int | None) -> None:
         position = int(line[bar.position][:15])
@@ -209,6 +212,12 @@ class LogReader:
         elif step is not None:
             if epoch is not None and shape.kinds & {Kind.LOSS, Kind.SYNC} and not shape.global_step:
                 step = writer.steps.across_epochs(step, epoch)
+            elif shape.kinds & _MEASURES and shape.kinds & _MEASURES <= _HELD_OUT:
+                step = writer.steps.of_evaluation(step)
+            elif Kind.LOSS in shape.kinds and epoch is None and writer.epoch is None:
+                step = writer.steps.restarts.follow(step, values, self._events)
+            else:
+                step += writer.steps.restarts.offset
             writer.steps.note(step)
         event = Metrics(values=values, step=step, rank=rank, line=self.line)
         if shape.kinds == {Kind.EPOCH} and step is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from farm.series.names import HELD_OUT, Kind, classify, step_place
 MAX_STEP = 2**53
 MAX_RECORD = 4_000_000
 SPLIT_NAMES = ("split", "phase", "mode", "stage")
+_NAN_TOGETHER = (Kind.LOSS, Kind.GRAD_NORM)
+_ALWAYS, _MAX_LAYOUTS = 3, 1000
 
 
 def step_name_among(names: Any, step_name: str | None) -> str | None:
@@ -29,26 +32,25 @@ def held_out_name(name: str) -> str:
     return name if classify(name)[0] in (Kind.EVAL, Kind.EVAL_LOSS, Kind.EPOCH) else f"eval/{name}"
 
 
+def _unwrapped(record: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(record.get("metrics"), dict):
+        return record
+    return {name: value for name, value in record.items() if name != "metrics"} | dict(record["metrics"])
+
+
 def record_event(
     record: dict[str, Any], step_name: str | None, line: int | None, source: Source = "file"
 ) -> list[Event]:
-    if isinstance(record.get("metrics"), dict):
-        record = {name: value for name, value in record.items() if name != "metrics"} | record["metrics"]
+    record = _unwrapped(record)
     values = {name.strip(): value for name, value in numbers(record).items()}
     step = values.pop(step_name_among(values, step_name) or "", -1.0)
     rank = values.pop("rank", -1.0)
     values = {name: value for name, value in values.items() if not name.startswith("_")}
     if any(str(record.get(name)).lower() in HELD_OUT for name in SPLIT_NAMES):
         values = {held_out_name(name): value for name, value in values.items()}
-    nulls = [name for name, value in record.items() if value is None and classify(name)[0] is Kind.LOSS]
-    doubts: list[Event] = [
-        Notice(message=f"a null {name} was taken as not logged, though some JSON writers turn NaN into null")
-        for name in nulls
-    ]
     if not values:
-        return doubts
+        return []
     return [
-        *doubts,
         Metrics(
             values=values,
             step=int(step) if 0 <= step <= MAX_STEP else None,
@@ -59,11 +61,38 @@ def record_event(
     ]
 
 
+class JsonRecords:
+    """Some writers turn NaN into null, and others an empty cell. It is NaN where such records always had a loss."""
+
+    def __init__(self, step_name: str | None) -> None:
+        self._step_name = step_name
+        self._numbers: dict[tuple[str, ...], float] = {}
+
+    def read(self, record: dict[str, Any], line: int | None = None) -> list[Event]:
+        record, notices = _unwrapped(record), list[Event]()
+        kinds = {name: classify(name)[0] for name in record}
+        company = [name for name, kind in kinds.items() if record[name] is not None and kind not in _NAN_TOGETHER]
+        if len(self._numbers) > _MAX_LAYOUTS:
+            self._numbers.clear()
+        for name in [name for name, kind in kinds.items() if kind is Kind.LOSS]:
+            seen = self._numbers.get(layout := (name, *company), 0)
+            if record[name] is not None:
+                self._numbers[layout] = seen + 1
+            elif seen >= _ALWAYS:
+                record[name] = math.nan
+                notices.append(Notice(message=f"a null {name} was taken as NaN, since the records before it had one"))
+            else:
+                self._numbers[layout] = -math.inf
+                doubt = f"a null {name} was taken as not logged, though some JSON writers turn NaN into null"
+                notices.append(Notice(message=doubt))
+        return notices + record_event(record, self._step_name, line)
+
+
 class JsonLinesReader:
     def __init__(self, step_name: str | None, read_text: Callable[[bytes], list[Event]] | None = None) -> None:
         """`read_text` takes the lines that are not JSON, in a log that only began as JSON Lines."""
         self._read_text = read_text
-        self._step_name, self._rest, self._line = step_name, b"", 0
+        self._records, self._rest, self._line = JsonRecords(step_name), b"", 0
 
     def feed(self, data: bytes) -> list[Event]:
         *lines, rest = (self._rest + data).replace(b"\r\n", b"\n").split(b"\n")
@@ -94,6 +123,6 @@ class JsonLinesReader:
         if not line.startswith(b"{"):
             return []
         try:
-            return record_event(json.loads(line.decode(errors="replace").rstrip(",")), self._step_name, self._line)
+            return self._records.read(json.loads(line.decode(errors="replace").rstrip(",")), self._line)
         except (ValueError, RecursionError) as error:
             raise InputError(f"line {self._line} is not valid JSON: {error}") from None

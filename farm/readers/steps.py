@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from farm.events import Event, Metrics
+from farm.events import Event, Metrics, Notice
 from farm.series.names import Kind, classify
 
 _MAX_COPIES = 64
+# Ranks on one pipe may be a few steps apart.
+_SHORTEST_EPOCH = 4
 
 
 class StepNumbers:
@@ -18,10 +20,18 @@ class StepNumbers:
         self._offset = self._in_epoch = self._epoch_began = 0
         self._pace = 1
         self._rounded_values: dict[str, float] = {}
+        self._evaluating_at: int | None = None
+        self.restarts = Restarts()
 
     def note(self, step: int) -> None:
         if step > self._last:
             self._interval, self._last = step - self._last, step
+
+    def of_evaluation(self, step: int) -> int:
+        """An evaluation that begins behind training and overtakes it is counting its own batches."""
+        if step < self._last:
+            self._evaluating_at = self._last
+        return min(step, self._last) if self._evaluating_at == self._last else step
 
     def unrounded(self, shown: int, unit: int, values: dict[str, float]) -> int:
         """`step:1K` comes several times; the interval of the lines before says which step each is."""
@@ -45,13 +55,50 @@ class StepNumbers:
 
     def renumber(self, events: list[Event]) -> list[Event]:
         """For the records of a file. Evaluation rows follow the training rows' count."""
+        renumbered: list[Event] = []
         for event in events:
-            if isinstance(event, Metrics) and event.step is not None and "epoch" in event.values:
-                trains = any(classify(name)[0] is Kind.LOSS for name in event.values)
-                event.step = (
-                    self.across_epochs(event.step, event.values["epoch"]) if trains else event.step + self._offset
-                )
-        return events
+            renumbered.append(event)
+            if isinstance(event, Metrics) and event.step is not None:
+                trains, epoch = _loss_in(event.values) is not None, event.values.get("epoch")
+                if not trains:
+                    event.step += self.restarts.offset if epoch is None else self._offset
+                elif epoch is None:
+                    event.step = self.restarts.follow(event.step, event.values, renumbered)
+                else:
+                    event.step = self.across_epochs(event.step, epoch)
+        return renumbered
+
+
+def _loss_in(values: dict[str, float]) -> float | None:
+    return next((value for name, value in values.items() if classify(name)[0] is Kind.LOSS), None)
+
+
+class Restarts:
+    """Steps that start again, with no epoch printed. Where the loss goes on from where it was, an epoch has ended.
+
+    Where it starts again too, the lines are another rank's or another run's.
+    """
+
+    def __init__(self) -> None:
+        self.offset = self._rises = 0
+        self._first_step = self._before = self._step = -1
+        self._first = self._latest = dict[str, float]()
+
+    def follow(self, step: int, values: dict[str, float], notices: list[Event]) -> int:
+        if step > self._step:
+            if not self._rises:
+                self._first_step, self._first = step, values
+            self._before, self._step, self._latest = self._step, step, values
+            self._rises += 1
+        elif step <= self._first_step and self._rises >= _SHORTEST_EPOCH and values.keys() == self._first.keys():
+            first, latest, loss = (_loss_in(each) or 0.0 for each in (self._first, self._latest, values))
+            if self.offset or abs(loss - latest) < abs(loss - first) / 2:
+                self.offset += self._step + (step == 0) * (self._step - self._before)
+                self._step, self._rises = step, 1
+            elif loss != first:
+                message = "the steps and the loss start again; of a step that came before, only `finite` judges more"
+                notices.append(Notice(message=message))
+        return self.offset + step
 
 
 class RankCopies:

@@ -3,7 +3,7 @@ from math import nan
 import pytest
 
 from farm.checks.asserts import parse_bound
-from tests.judging import findings, judge, said, steps
+from tests.judging import findings, judge, report, said, steps
 
 SERIES = {"eval/all/avg_score": [1, 5, 3, 2, 4], "time (ms)": [1] * 5}
 
@@ -51,3 +51,8 @@ def test_nan_satisfies_nothing(text):
 def test_anything_else_is_refused(text):
     with pytest.raises(ValueError, match="x"):
         parse_bound(text)
+
+
+def test_a_range_that_the_stage_did_not_finish_says_so():
+    notes = [report(verdict_of(f"max(x[1:{last}]) < 9", series={"x": [2, 2, 2]}), "assert").note for last in (3, 5)]
+    assert ["but the stage ended at step 3" in note for note in notes] == [False, True]

@@ -154,6 +154,8 @@ def test_metric_files_patterns_and_the_users_own_check(run_suite, write):
                     if value > self.settings.above:
                         self.fail(f"{value:.2f} is too hot", step=step)
                     1 / self.settings.above
+                    while self.settings.above == 99:
+                        pass
                 return add if series.name == "loss" else None
         """,
     )
@@ -167,10 +169,11 @@ def test_metric_files_patterns_and_the_users_own_check(run_suite, write):
           - name: pattern
             stages: [{kind: train, run: python fake.py nan=4 | tr = @, patterns: 'step@(?P<step>\\d+) loss@(?P<loss>\\S+)'}]
           - name: own
-            matrix: {above: [9, 2, 0]}
+            matrix: {above: [9, 2, 0, 99]}
             stages: [{kind: train, run: python fake.py, checks: {"mine.py:Hot": {above: "${{ matrix.above }}"}}}]
     """)
-    assert list(ran.statuses.values()) == ["regressed", "regressed", "passed", "regressed", "error"]
+    assert list(ran.statuses.values()) == ["regressed", "regressed", "passed", "regressed", "error", "error"]
+    assert "took over 10 s" in ran.says("own[above=99]")
     assert (ran["file"].findings[0].step, ran["file"].stopped_early, ran["pattern"].findings[0].step) == (5, True, 4)
     assert ran.says("own[above=2]") == "Hot: 3.81 is too hot" and "ZeroDivisionError" in ran.says("own[above=0]")
 

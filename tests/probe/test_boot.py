@@ -1,4 +1,5 @@
 import os
+import re
 import uuid
 
 from farm.events import Load
@@ -150,5 +151,7 @@ def test_two_jobs_that_are_ray_applications_get_a_ray_each(run_suite, write, mon
     """)
     assert ran.statuses == {"fine": "passed", "nan": "regressed"}, ran.log("fine")
     for name in ran.statuses:
-        assert f"on {','.join(ran[name].attempt_log[0].devices[0])} {os.environ['HOME']}" in ran.log(name)
+        # Ray lists a task's devices in any order.
+        devices, home = re.search(r" on (\d,\d) (\S+)", ran.log(name)).groups()
+        assert (set(devices.split(",")), home) == (set(ran[name].attempt_log[0].devices[0]), os.environ["HOME"])
     assert not marked(mark)

@@ -174,3 +174,22 @@ def test_a_log_that_only_begins_as_json_lines(tmp_path):
         saved(tmp_path, "a.log", lines(LOSSES * 7) + "{'eval_loss': 1}\nstep=43 loss=nan\n"), Context()
     )
     assert (verdict.findings[0].check, verdict.findings[0].step) == ("finite", 43)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "list.json"])
+def test_a_null_is_nan_where_such_records_always_had_a_loss(tmp_path, name):
+    verdict = judge_file(saved(tmp_path, name, KINDS[name]([*LOSSES[:4], None, 1.0])), Context())
+    assert [(finding.check, finding.step) for finding in verdict.findings] == [("finite", 5)]
+
+
+def test_a_null_is_an_empty_cell_in_an_evaluation_row_or_a_sparse_series(tmp_path):
+    evaluated = [*(row | {"eval_loss": None} for row in records(LOSSES)), {"step": 6, "loss": None, "eval_loss": 2}]
+    sparse = records([each for loss in LOSSES for each in (loss, None)])
+    for rows in (evaluated, sparse):
+        verdict = judge_file(saved(tmp_path, "a.json", json.dumps(rows)), Context())
+        assert (verdict.status, verdict.trace.loss.values) == ("passed", LOSSES)
+
+
+def test_a_tables_steps_that_restart_with_no_epoch_go_on_counting(tmp_path):
+    second = csv([1.25 - step / 50 for step in range(1, 7)], head="")
+    assert judge_file(saved(tmp_path, "a.csv", csv(LOSSES) + second), Context()).last_step == 12

@@ -243,3 +243,29 @@ def test_a_name_that_comes_again_for_validation():
 )
 def test_other_ways_to_list_missing_keys(line):
     assert read(line) == [Load(missing=["a.w", "b"], line=1)]
+
+
+def passes(*rounds):
+    """A log in which each list of (loss, norm) is numbered from 1."""
+    rows = (row for each in rounds for row in enumerate(each, 1))
+    return read("".join(f"step={step} loss={loss} grad_norm={norm}\n" for step, (loss, norm) in rows))
+
+
+def test_steps_that_restart_with_no_epoch_go_on_counting_where_the_loss_goes_on():
+    first, second = [(loss, 1) for loss in LOSSES], [(1.25 - step / 50, 1) for step in range(1, 7)]
+    healthy = judge(passes(first, second), steps=12)
+    assert (healthy.status, healthy.trace.loss.steps) == ("passed", list(range(1, 13)))
+    frozen = judge(passes(first, [(loss, 0) for loss, _ in second]))
+    assert "has been 0 since step 7" in frozen.findings[0].message
+
+
+@pytest.mark.parametrize(("shift", "notices"), [(0, 0), (0.01, 1)])
+def test_another_ranks_or_runs_lines_are_no_second_epoch(shift, notices):
+    verdict = judge(passes([(loss, 1) for loss in LOSSES], [(loss + shift, 1) for loss in LOSSES]))
+    assert (verdict.status, verdict.last_step, len(verdict.notices)) == ("passed", 6, notices)
+
+
+def test_an_evaluations_own_batch_numbers_are_no_progress():
+    batches = "".join(f"Validation step {batch}/20 loss=1.3\n" for batch in range(1, 21))
+    assert "ended at step 6" in judge(read(log_of("plain", LOSSES) + batches), steps=20).findings[0].message
+    assert judge(read(log_of("plain", LOSSES) + "step=7 val_loss=1.3\n"), steps=7).status == "passed"
