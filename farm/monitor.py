@@ -5,11 +5,13 @@ It keeps nothing that the runners' event files do not, so after a restart they r
 
 from __future__ import annotations
 
+import os
 import pickle
 import signal
+import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from farm.checks.context import Context, Ending
@@ -18,6 +20,7 @@ from farm.events import Tick
 from farm.events.codec import decode
 from farm.judge import Judge
 from farm.series.names import Kind
+from farm.shortcut import Answer, ShortcutServer, Ticket
 from farm.verdict import Verdict
 
 UNKNOWN = -1
@@ -57,10 +60,28 @@ class Monitor:
     def __init__(self) -> None:
         self._stages: dict[str, _Stage] = {}
         self._closed: deque[str] = deque(maxlen=256)
+        self._lock = threading.Lock()
+        self._server: ShortcutServer | None = None
         builtin_checks()
 
-    def ingest(self, key: str, node: int, offset: int, data: bytes, context: bytes | None) -> tuple[int, str | None]:
-        """Gives how far this node's events are judged, and an order. On UNKNOWN, send them again with the context."""
+    def shortcut(self, key: str, node: int) -> Ticket | None:
+        """None where calls must go through Ray: it encrypts them, or its main thread must time a user's check."""
+        import ray
+
+        stage, encrypted = self._stages.get(key), os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+        if encrypted or stage is None or stage.has_own_checks:
+            return None
+        with suppress(OSError):
+            self._server = self._server or ShortcutServer(ray.util.get_node_ip_address())
+            return self._server.admit(lambda offset, data: self.ingest(key, node, offset, data, None))
+        return None
+
+    def ingest(self, key: str, node: int, offset: int, data: bytes, context: bytes | None) -> Answer:
+        """On UNKNOWN, send the events again with the context."""
+        with self._lock:
+            return self._ingest(key, node, offset, data, context)
+
+    def _ingest(self, key: str, node: int, offset: int, data: bytes, context: bytes | None) -> Answer:
         stage = self._stages.get(key)
         if stage is None and key in self._closed:
             return offset + len(data), "stop"
@@ -85,8 +106,9 @@ class Monitor:
 
     def close(self, key: str, sizes: dict[int, int], ending: Ending) -> Verdict | str | None:
         """The verdict, or why there is none. None means that a restart lost some of the stage's events."""
-        stage = self._stages.pop(key, None)
-        self._closed.append(key)
+        with self._lock:
+            stage = self._stages.pop(key, None)
+            self._closed.append(key)
         if stage is not None and stage.error:
             return stage.error
         if stage is None or stage.judge is None or any(stage.offsets.get(n, 0) != size for n, size in sizes.items()):
@@ -100,11 +122,12 @@ class Monitor:
     def progress(self, keys: list[str]) -> dict[str, tuple[int | None, list[float]]]:
         """The step and a sketch of the loss, for each stage with news."""
         news = {}
-        for key in keys:
-            if (stage := self._stages.get(key)) and stage.changed and stage.judge:
-                stage.changed = False
-                loss = stage.judge.stream.lead(Kind.LOSS)
-                news[key] = stage.judge.stream.clock.step, loss.curve.sketch() if loss else []
+        with self._lock:
+            for key in keys:
+                if (stage := self._stages.get(key)) and stage.changed and stage.judge:
+                    stage.changed = False
+                    loss = stage.judge.stream.lead(Kind.LOSS)
+                    news[key] = stage.judge.stream.clock.step, loss.curve.sketch() if loss else []
         return news
 
 

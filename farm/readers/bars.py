@@ -66,7 +66,7 @@ class TrainerSteps:
         self._position: int | None = None
         self._cleared = False
         self._redraws: deque[int] = deque(maxlen=4096)
-        self._held: Metrics | None = None
+        self.held: Metrics | None = None
         self._step = 0
         self._epoch: float | None = None
 
@@ -75,7 +75,7 @@ class TrainerSteps:
 
     def draw(self, position: int) -> list[Event]:
         self._position = position
-        if self._cleared and self._held is None:
+        if self._cleared and self.held is None:
             self._redraws.append(position)
         self._cleared = False
         return self.flush()
@@ -86,7 +86,7 @@ class TrainerSteps:
         events = self.flush()
         if self._cleared and (trains or not self._redraws or self._redraws[-1] <= self._step):
             self._redraws.clear()
-            self._held = event
+            self.held = event
             return events
         if trains or event.values.get("epoch") != self._epoch:
             while self._redraws and self._redraws[0] <= self._step:
@@ -95,7 +95,7 @@ class TrainerSteps:
         return [*events, self._stamped(event)]
 
     def flush(self) -> list[Event]:
-        held, self._held = self._held, None
+        held, self.held = self.held, None
         if held is None:
             return []
         self._step = self._position or 0

@@ -83,6 +83,10 @@ class LogReader:
             self._read_known_shapes(data)
         return self._take()
 
+    @property
+    def holds_back(self) -> bool:
+        return bool(self._rest) or any(each.trainer.held or each.loads.open for each in self._writers.values())
+
     def idle(self) -> list[Event]:
         """The pipe has gone quiet: gives what was held back in case more followed."""
         if is_whole_bar(self._rest):

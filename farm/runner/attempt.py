@@ -123,7 +123,7 @@ class Attempt:
         self._values = placeholders(order, self.workspace, address, port)
         self.before = archives.list_folder(self.workspace.job_dir)
         events = self.workspace.records.events(order.node_rank)
-        self._sender = Sender(events, monitor, order.key, order.node_rank, context, self.control.obey)
+        self._sender = Sender(events, monitor, order, context, self.control.obey)
         self._held.callback(self._sender.close)
         inbox = Inbox(self.workspace.channel, info.series.get("step"))
         self._held.callback(inbox.close)

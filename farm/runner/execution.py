@@ -214,7 +214,7 @@ class Execution:
 
     def _tick(self) -> None:
         if self._control.running and self._control.stop is None:
-            # Listing them means reading all of /proc.
+            # Finding them means listing all of /proc.
             if self._order.stage.info.trains and (self._ticks < 4 or self._ticks % 8 == 0):
                 self._pids = self._processes.pids()
             self._ticks += 1

@@ -57,7 +57,7 @@ class Pipe:
         self._partial = b""
         self.closed = False
         self.heard_at: float | None = None
-        """When it last gave bytes, until the reader has been told of the silence since."""
+        """When it last gave bytes, if the reader waits to be told of the silence since."""
 
     def read(self) -> list[Event] | None:
         """None where nothing waits."""
@@ -67,8 +67,9 @@ class Pipe:
             return None
         if not data:
             return self.close()
-        self.heard_at = time.monotonic()
-        return self._take(self._masker.stream(data))
+        events = self._take(self._masker.stream(data))
+        self.heard_at = time.monotonic() if self._reader.holds_back else None
+        return events
 
     def idle(self) -> list[Event]:
         self.heard_at = None

@@ -35,8 +35,9 @@ class Processes:
                 cwd="/",
                 check=True,
             )
-        self._pid: int = json.loads(self.link.recv(4096))["supervisor"]
-        self._mark = f"{self._pid}-{os.urandom(8).hex()}"
+        pid: int = json.loads(self.link.recv(4096))["supervisor"]
+        self._family = supervisor.Family(pid)
+        self._mark = f"{pid}-{os.urandom(8).hex()}"
         self._bash = shutil.which("bash") or "/bin/bash"
         self._started: list[int] = []
         self.exits: dict[int, int] = {}
@@ -96,7 +97,7 @@ class Processes:
             self.listen()
 
     def pids(self) -> list[int]:
-        return supervisor.descendants(self._pid)
+        return list(self._family.members())
 
     def _kill_orphans(self) -> None:
         self.empty = True

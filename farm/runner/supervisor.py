@@ -15,32 +15,51 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
 MAX_MESSAGE = 1 << 20
 _SET_CHILD_SUBREAPER = 36
 
 
-def descendants(root: int) -> list[int]:
-    children: dict[int, list[int]] = {}
-    for name in os.listdir("/proc"):
-        if name.isdigit():
+class Family:
+    """A process's descendants. A stranger never becomes one, so each is looked at only once."""
+
+    def __init__(self, root: int) -> None:
+        self._root = root
+        # The inode tells a process from an earlier one with the same id.
+        self._strangers: set[tuple[str, int]] = set()
+
+    def members(self) -> dict[int, int]:
+        """Each one's process group, by its id."""
+        listed = {(entry.name, entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()}
+        self._strangers &= listed
+        known = {int(name) for name, _ in self._strangers} | {0}
+        children: dict[int, list[tuple[int, int]]] = {}
+        for name, _ in listed - self._strangers:
             try:
-                descriptor = os.open(f"/proc/{name}/stat", os.O_RDONLY)
-                try:
-                    parent = os.read(descriptor, 256).rpartition(b")")[2].split(None, 2)[1]
-                finally:
-                    os.close(descriptor)
-            except (OSError, IndexError):
+                with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                    _, parent, group, _ = file.read(256).rpartition(b")")[2].split(None, 3)
+            except (OSError, ValueError):
                 continue
-            children.setdefault(int(parent), []).append(int(name))
-    found = list(children.get(root, ()))
-    for pid in found:
-        found += children.pop(pid, ())
+            children.setdefault(int(parent), []).append((int(name), int(group)))
+        found = _below([self._root], children)
+        # One whose parent died while the list was read is neither yet.
+        strange = _below(list(known), children)
+        self._strangers |= {entry for entry in listed if int(entry[0]) in strange}
+        return found
+
+
+def _below(parents: list[int], children: dict[int, list[tuple[int, int]]]) -> dict[int, int]:
+    found: dict[int, int] = {}
+    for parent in parents:
+        own = dict(children.pop(parent, ()))
+        found |= own
+        parents += own
     return found
 
 
-def send_signal(pids: list[int], number: int) -> None:
+def send_signal(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         try:
             os.kill(pid, number)
@@ -52,6 +71,7 @@ class Supervisor:
     def __init__(self, link: socket.socket) -> None:
         self._link: socket.socket | None = link
         self._commands: set[int] = set()
+        self._family = Family(os.getpid())
         self._busy = False
         self._kill_at: float | None = None
         self._woken, wake = os.pipe()
@@ -62,6 +82,7 @@ class Supervisor:
 
     def serve(self) -> None:
         self._say(supervisor=os.getpid())
+        self._family.members()
         while self._link is not None or self._busy:
             wait = None if self._kill_at is None else max(self._kill_at - time.monotonic(), 0)
             watched: list[Any] = [self._woken, self._link] if self._link else [self._woken]
@@ -71,7 +92,7 @@ class Supervisor:
             if self._link in ready:
                 self._obey()
             if self._kill_at is not None and time.monotonic() >= self._kill_at:
-                send_signal(descendants(os.getpid()), signal.SIGKILL)
+                send_signal(self._family.members(), signal.SIGKILL)
                 # Again and again, since a process may fork while it is being listed.
                 self._kill_at = time.monotonic() + 0.02
             self._reap()
@@ -91,10 +112,15 @@ class Supervisor:
         elif self._busy:
             deadline = time.monotonic() + order["grace"]
             if self._kill_at is None:
-                everyone = descendants(os.getpid())
-                send_signal(everyone, signal.SIGTERM)
-                send_signal(everyone, signal.SIGCONT)
+                self._terminate()
             self._kill_at = min(deadline, self._kill_at or deadline)
+
+    def _terminate(self) -> None:
+        # The commands' own groups go first, since that needs no search.
+        send_signal([-pid for pid in self._commands], signal.SIGTERM)
+        everyone = self._family.members()
+        send_signal([pid for pid, group in everyone.items() if group not in self._commands], signal.SIGTERM)
+        send_signal(everyone, signal.SIGCONT)
 
     def _spawn(self, order: dict[str, Any], output: int) -> None:
         os.set_inheritable(output, False)
