@@ -55,26 +55,29 @@ def notes(folder, name, index=0):
     return [json.loads(line)[index] for line in (folder / name).read_text().splitlines()]
 
 
+@contextlib.contextmanager
+def bare_twin(folder):
+    turns = [folder / f"turn{which}" for which in (True, False)]
+    for turn in turns:
+        turn.unlink(missing_ok=True)
+        os.mkfifo(turn)
+    words, env = [sys.executable, WORK, "train", folder, "bare"], os.environ | {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, env=env), open(turns[1], "r+b", buffering=0) as first:
+        first.write(b"!")
+        yield
+
+
 def step_time(folder):
     for _ in range(5):
-        subprocess.run(
-            [sys.executable, WORK, "train", folder, "bare"],
-            check=True,
-            stdout=subprocess.DEVNULL,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-        )
-        assert sweep(folder, job("train", folder, "farm")).status == "passed"
-    run_trials(folder, trial("train", "tune"), 2, gpus=8)
-    row(
-        "step time, all defaults",
-        notes(folder, "farm"),
-        "bare",
-        notes(folder, "bare"),
-        "target: at most 1.02",
-        "ms",
-        1000,
+        with bare_twin(folder):
+            assert sweep(folder, job("train", folder, "farm")).status == "passed"
+    with bare_twin(folder):
+        run_trials(folder, trial("train", "tune"), 1)
+    ours, (*bare, last), (theirs,) = (notes(folder, name) for name in ("farm", "bare", "tune"))
+    row("step time, all defaults", ours, "bare", bare, "target: at most 1.02", "ms", 1000)
+    print(
+        f"    pair by pair {spread([a / b for a, b in zip(ours, bare, strict=True)])}; under Tune {theirs / last:.3f}"
     )
-    print(f"    under Tune {spread(notes(folder, 'tune'), 1000)} ms")
 
 
 def report_call(folder):

@@ -1,11 +1,12 @@
 """The jobs that are timed. The farm runs this file, and Tune calls its functions with its own `report`."""
 
-import itertools
 import json
 import math
 import os
 import sys
 import time
+
+STEPS, TURN = 300, 10
 
 
 def note(folder, name, *values):
@@ -18,9 +19,7 @@ def say(step, **metrics):
 
 
 def train(folder, name, report):
-    """A real model, given 50 ms a step."""
-    import statistics
-
+    """A real model, given 50 ms a step. It takes turns with its twin, so that both meet the same machine."""
     import torch
 
     torch.set_num_threads(1)
@@ -29,19 +28,23 @@ def train(folder, name, report):
         *(each for _ in range(8) for each in (torch.nn.Linear(256, 256), torch.nn.LayerNorm(256)))
     )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    data, stamps = torch.randn(64, 256), []
-    for step in range(1, 121):
-        stamps.append(time.perf_counter())
+    data, spent = torch.randn(64, 256), 0.0
+    own, twins = (os.open(f"{folder}/turn{which}", os.O_RDWR) for which in (name == "bare", name != "bare"))
+    for step in range(1, STEPS + 1):
+        if step % TURN == 1:
+            os.read(own, 1)
+        began = time.perf_counter()
         loss = (model(data) - data).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         # The rest of the step is a wait, as for a GPU. It hides no cost: it starts after the work and is fixed.
-        time.sleep(0.04)
+        time.sleep(0.037)
         report(step, loss=loss.item())
-    # Without the slowest tenth, which on a shared machine is its other users' doing.
-    seconds = sorted(later - earlier for earlier, later in itertools.pairwise(stamps))
-    note(folder, name, statistics.fmean(seconds[: len(seconds) * 9 // 10]))
+        spent += time.perf_counter() - began
+        if step % TURN == 0:
+            os.write(twins, b"!")
+    note(folder, name, spent / STEPS)
 
 
 def calls(folder, name, report, count=200):
