@@ -13,7 +13,8 @@ from farm.events import Metrics
 from farm.series.names import Kind
 from farm.text import show_number
 
-_JUDGED = (Kind.LOSS, Kind.EVAL_LOSS, Kind.GRAD_NORM)
+_Layout = tuple[list[tuple[str, int]], list[str], list[str]]
+"""Of an event's names: the signs of loss scaling, each with its value without any; the losses; the norms."""
 # With no sign of loss scaling, an infinite norm gets the benefit of the doubt this many times in a row.
 _UNEXPLAINED_IN_A_ROW = 3
 
@@ -50,7 +51,7 @@ class Finite(Check[FiniteSettings]):
 
     def start(self) -> None:
         self._scaling = self.settings.loss_scaling
-        self._layouts: dict[tuple[str, ...], list[tuple[str, Kind]]] = {}
+        self._layouts: dict[tuple[str, ...], _Layout] = {}
         self._skips: dict[str, _Skips] = {}
 
     def on_event(self, event: Metrics) -> None:
@@ -58,27 +59,28 @@ class Finite(Check[FiniteSettings]):
         layout = self._layouts.get(tuple(values))
         if layout is None:
             layout = self._layout(tuple(values))
-        for name, kind in layout:
-            value = values[name]
-            if kind is Kind.GRAD_NORM:
-                self.judged += 1
-                self._on_norm(name, value, event)
-            elif kind is Kind.LOSS_SCALE or kind is Kind.SKIPPED:
-                if self.settings.loss_scaling is None and value not in (0, kind is Kind.LOSS_SCALE):
-                    self._scaling = True
-            else:
-                self.judged += 1
-                if not isfinite(value):
-                    self._fail(name, value, event, "expected a finite loss")
+        signs, losses, norms = layout
+        for name, idle in signs:
+            if self.settings.loss_scaling is None and values[name] not in (0, idle):
+                self._scaling = True
+        for name in losses:
+            self.judged += 1
+            if not isfinite(values[name]):
+                self._fail(name, values[name], event, "expected a finite loss")
+        for name in norms:
+            self.judged += 1
+            self._on_norm(name, values[name], event)
 
-    def _layout(self, names: tuple[str, ...]) -> list[tuple[str, Kind]]:
-        order = (Kind.LOSS_SCALE, Kind.SKIPPED, *_JUDGED)
-        kinds = [(name, self.stream.kind_of(name)) for name in names]
+    def _layout(self, names: tuple[str, ...]) -> _Layout:
+        def of(*kinds: Kind) -> list[str]:
+            return [name for kind in kinds for name in names if self.stream.kind_of(name) is kind]
+
         if len(self._layouts) > 256:
             self._layouts.clear()
         if "probe/backwards" in names and "probe/loss_scale" not in names and self._scaling is None:
             self._scaling = False
-        self._layouts[names] = sorted((each for each in kinds if each[1] in order), key=lambda e: order.index(e[1]))
+        signs = [(name, 1) for name in of(Kind.LOSS_SCALE)] + [(name, 0) for name in of(Kind.SKIPPED)]
+        self._layouts[names] = signs, of(Kind.LOSS, Kind.EVAL_LOSS), of(Kind.GRAD_NORM)
         return self._layouts[names]
 
     def _on_norm(self, name: str, value: float, event: Metrics) -> None:

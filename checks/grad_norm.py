@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import isfinite
+from math import inf, isfinite
 
 from pydantic import Field
 
@@ -52,6 +52,7 @@ class GradNorm(Check[GradNormSettings]):
 class _Norm:
     def __init__(self, check: GradNorm, series: Series) -> None:
         self._check, self._series = check, series
+        self._max, self._growth = check.settings.max or inf, check.settings.growth
         self._step = -1
         self._zeros = self._highs = self._since = self._count = 0
         self._first_level = self._level = 0.0
@@ -61,24 +62,23 @@ class _Norm:
         if step <= self._step or self._series.shadowed or not isfinite(value):
             return
         self._step = step
-        settings = self._check.settings
         self._check.judged += 1
         if value == 0:
             self._on_zero(step)
             return
         self._zeros = 0
         self._count += 1
-        if settings.max is not None and value > settings.max:
-            self._fail(f"is {show_number(value)} at step {step}; expected at most {settings.max:g}", step)
-        elif self._count <= _SETTLING_VALUES and (self._count <= 2 or value < settings.growth**2 * self._level):
+        if value > self._max:
+            self._fail(f"is {show_number(value)} at step {step}; expected at most {self._max:g}", step)
+        elif self._count <= _SETTLING_VALUES and (self._count <= 2 or value < self._growth**2 * self._level):
             self._first_level = self._level = max(self._level, value)
-        elif value > settings.growth * self._level and value > settings.growth * self._first_level / 10:
+        elif value > self._growth * self._level and value > self._growth * self._first_level / 10:
             self._on_high(step, value)
             return
         else:
             self._highs = 0
             # Slow to rise, so that a steady explosion outruns it.
-            self._level += 0.02 * (min(value, 2 * self._level) - self._level)
+            self._level += 0.02 * (self._level if value > 2 * self._level else value - self._level)
         self._last = step, value
 
     def _on_zero(self, step: int) -> None:

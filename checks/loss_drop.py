@@ -123,7 +123,7 @@ class _Divergence:
     def __init__(self, check: LossDrop, series: Series) -> None:
         self._check, self._series = check, series
         self._step, self._count = -1, 0
-        self._start = self._smooth = self._best = self._noise = self._previous = 0.0
+        self._start = self._smooth = self._best = self._bar = self._noise = self._previous = 0.0
         self._high: deque[float] = deque(maxlen=_PATIENCE)
         self._high_count = self._high_since = self._zeros = 0
         self._lowest = float("inf")
@@ -142,16 +142,22 @@ class _Divergence:
         if self._count <= 3:
             self._start = self._smooth = self._best = max(self._start, value) if self._count > 1 else value
             self._noise = max(self._noise, abs(value - self._previous)) if self._count > 1 else 0.0
-        elif value - 4 * self._noise > self._best + max(0.5 * (self._start - self._best), 0.1 * abs(self._start)):
+            self._set_bar()
+        elif value - 4 * self._noise > self._bar:
             self._on_high(step, value)
             return
         else:
             self._high_count = 0
-            self._noise += 0.05 * (min(abs(value - self._previous), 2 * self._noise or 1e300) - self._noise)
+            change, noise = abs(value - self._previous), self._noise
+            self._noise += 0.05 * (noise if change > 2 * noise > 0 else change - noise)
             self._smooth += 0.2 * (value - self._smooth)
             if self._smooth < self._best:
                 self._best = self._smooth
+                self._set_bar()
         self._previous = value
+
+    def _set_bar(self) -> None:
+        self._bar = self._best + max(0.5 * (self._start - self._best), 0.1 * abs(self._start))
 
     def _on_zero(self, step: int) -> None:
         self._zeros += 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from farm.judge import Judge
 from farm.readers.files import read_file
 from farm.verdict import Verdict
 
+LARGE_FILE_BYTES = 32 << 20
+
 
 def open_source(source: Path | str, context: Context, patterns: Sequence[str] = ()) -> Iterator[Event]:
     """The events of whatever a FILE argument names."""
@@ -20,7 +24,12 @@ def open_source(source: Path | str, context: Context, patterns: Sequence[str] = 
         from farm.readers.wandb import read_wandb_run
 
         return read_wandb_run(str(source), stage.series.get("step"))
-    return read_file(source, patterns, step_name=stage.series.get("step"), from_step=stage.from_step)
+    events = read_file(source, patterns, step_name=stage.series.get("step"), from_step=stage.from_step)
+    if sys.platform == "linux" and os.path.isfile(source) and os.path.getsize(source) > LARGE_FILE_BYTES:
+        from farm.readers.ahead import read_ahead
+
+        return read_ahead(events)
+    return events
 
 
 def judge_file(path: Path | str, context: Context, patterns: Sequence[str] = ()) -> Verdict:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 
@@ -9,6 +11,9 @@ from farm.errors import FarmError
 
 
 def main() -> None:
+    # Collecting among the imports' objects, as they are made and again at exit, is much of a short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     from farm.cli.app import app
 
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from io import BytesIO
 from itertools import compress, count, repeat
 
 from farm.events import Event, Metrics, Notice, Sync
@@ -111,15 +112,16 @@ class LogReader:
 
     def _read_known_shapes(self, data: bytes) -> None:
         """Passes over lines of a shape that says nothing without a step of Python for each."""
-        first, lines = self.line, data.split(b"\n")
-        shapes = list(map(self._shapes.get, data.translate(DIGITS_TO_ZERO).split(b"\n"), repeat(_UNSEEN)))
+        # Twice as quick as `split`.
+        first, lines = self.line, BytesIO(data).readlines()
+        shapes = list(map(self._shapes.get, BytesIO(data.translate(DIGITS_TO_ZERO)), repeat(_UNSEEN)))
         for index in compress(count(), shapes):
             self.line, shape = first + index, shapes[index]
             if shape is not None and shape.plain and not shape.numbered:
                 self._read_plain(shape, lines[index])
             else:
-                self._read(lines[index])
-        self.line = first + len(lines) - 1
+                self._read(lines[index][:-1])
+        self.line = first + len(lines)
 
     def _read(self, line: bytes) -> None:
         if len(line) > MAX_LINE:
@@ -152,7 +154,7 @@ class LogReader:
             self._read_values(shape, line, writer, rank)
 
     def _shape_of(self, line: bytes) -> Shape | None:
-        key = line.translate(DIGITS_TO_ZERO)
+        key = line.translate(DIGITS_TO_ZERO) + b"\n"
         shape = self._shapes.get(key, _UNSEEN)
         if shape is _UNSEEN:
             shape = self._shapes[key] = self._find_shape(line)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import itemgetter
 
 from farm.readers.loads import MENTIONS_KEYS
 from farm.readers.records import held_out_name
@@ -76,9 +75,7 @@ Convert = Callable[[bytes], float]
 @dataclass(slots=True)
 class Shape:
     names: tuple[str, ...] = ()
-    texts: Callable[[bytes], tuple[bytes, ...]] = itemgetter(slice(0), slice(0))
-    converters: tuple[Convert, ...] | None = None
-    """None where `float` reads them all."""
+    fields: tuple[tuple[str, slice, Convert], ...] = ()
     step: slice | None = None
     global_step: bool = False
     rounded_to: int = 0
@@ -96,10 +93,7 @@ class Shape:
     """Names with digits in them, which the shape alone does not settle."""
 
     def values(self, line: bytes) -> dict[str, float]:
-        if self.converters is None:
-            return dict(zip(self.names, map(float, self.texts(line)), strict=False))
-        texts = zip(self.names, self.converters, self.texts(line), strict=False)
-        return {name: convert(text) for name, convert, text in texts}
+        return {name: convert(line[span]) for name, span, convert in self.fields}
 
 
 @dataclass(slots=True)
@@ -184,9 +178,8 @@ def _find_pairs(shape: Shape, text: bytes, step_name: str | None, evaluates: boo
             shape.rank = slice(*match.span("value"))
     shape.names = tuple(held_out_name(name) if evaluates else name for name in pairs)
     spans = [_value_span(match) for match in pairs.values()]
-    shape.texts = itemgetter(*spans, slice(0), slice(0)) if len(spans) < 2 else itemgetter(*spans)
-    converters = tuple(float if _is_plain(text[span]) else read_number for span in spans)
-    shape.converters = converters if read_number in converters else None
+    converters = [float if _is_plain(text[span]) else read_number for span in spans]
+    shape.fields = tuple(zip(shape.names, spans, converters, strict=True))
     shape.kinds = frozenset(classify(name)[0] for name in shape.names)
     special = shape.keys or shape.bar or shape.overflow or shape.kinds & {Kind.SYNC, Kind.EPOCH}
     exact_step = shape.step is not None and text[shape.step].isdigit() and len(text[shape.step]) < 16

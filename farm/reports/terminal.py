@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from farm.excerpts import printable
@@ -88,15 +92,26 @@ def _stage_lines(stage: StageResult) -> list[tuple[str, str]]:
 
 
 def print_summary(result: RunResult, folder: Path | None = None) -> None:
-    console = plain_console()
+    lines = _summary(result, folder)
+    if sys.stdout.isatty() or os.environ.get("FORCE_COLOR"):
+        console = plain_console()
+        for line, style in lines:
+            console.print(line, style=style)
+    else:
+        # A closed pipe must not change the exit status.
+        with suppress(BrokenPipeError):
+            print(*(line for line, _ in lines), sep="\n", flush=True)
+
+
+def _summary(result: RunResult, folder: Path | None) -> Iterator[tuple[str, str]]:
     # Failures come last, where the eye lands.
     for job in sorted(result.jobs, key=lambda job: job.status != "passed"):
         for stage in job.stages:
-            console.print(headline(job.name, stage), style=STYLES[stage.status])
+            yield headline(job.name, stage), STYLES[stage.status]
             for line, style in _stage_lines(stage):
-                console.print("    " + printable(line).replace("\n", "\n    "), style=style)
+                yield "    " + printable(line).replace("\n", "\n    "), style
     for notice in result.notices:
-        console.print(printable(f"note: {notice}"), style="yellow")
+        yield printable(f"note: {notice}"), "yellow"
     counts = Counter(job.status for job in result.jobs)
     total = ", ".join(f"{count} {status}" for status, count in counts.items())
     stages = [stage for job in result.jobs for stage in job.stages]
@@ -104,6 +119,6 @@ def print_summary(result: RunResult, folder: Path | None = None) -> None:
         total += f"; {saved} steps saved"
     if gpu_seconds := round(sum(stage.gpu_seconds_saved for stage in stages)):
         total += f", about {gpu_seconds} GPU-seconds"
-    console.print(f"{result.status}: {total}", style=STYLES[result.status])
+    yield f"{result.status}: {total}", STYLES[result.status]
     if folder is not None:
-        console.print(printable(f"run {result.run} is in {folder}"))
+        yield printable(f"run {result.run} is in {folder}"), ""

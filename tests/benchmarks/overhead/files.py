@@ -43,7 +43,7 @@ def timed(*words):
         while not (ended := os.waitpid(process.pid, os.WNOHANG))[0]:
             with open(f"/proc/{process.pid}/status") as status:
                 peak = max([peak, *(int(line.split()[1]) for line in status if line.startswith("VmHWM"))])
-            time.sleep(0.005)
+            time.sleep(0.002 + (time.perf_counter() - began) / 200)
     assert ended[1] == 0, words
     return time.perf_counter() - began, peak / 1000
 

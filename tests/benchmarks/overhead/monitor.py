@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import ray
@@ -10,6 +11,7 @@ import ray
 from farm.checks.context import Baseline, Context
 from farm.driver.cluster import start_monitor
 from farm.events.codec import encode
+from farm.shortcut import Shortcut
 from tests.benchmarks.overhead.figures import percentile, row
 from tests.benchmarks.overhead.sweeps import notes, trial
 from tests.benchmarks.overhead.tuning import run_trials
@@ -70,29 +72,25 @@ def throughput(folder):
 
 def thousand_stages(folder, stages=1000, seconds=20):
     """Each stream behaves as a runner does: one call in flight, with all that has come since the last."""
-    lines, opening, monitor, delays = (
-        [encode([each]) for each in records(11, 10 * seconds)],
-        context(10 * seconds),
-        start_monitor(),
-        [],
-    )
+    lines = [encode([each]) for each in records(11, 10 * seconds)]
+    opening, monitor, delays = context(10 * seconds), start_monitor(), []
+    ray.get([monitor.ingest.remote(str(n), 0, 0, lines[0], opening) for n in range(stages)])
+    shortcuts = [Shortcut(each) for each in ray.get([monitor.shortcut.remote(str(n), 0) for n in range(stages)])]
+    began = time.monotonic() + 1
 
-    async def stream(key, offset, began):
-        sent = 1
+    def stream(number):
+        sent, offset, start = 1, len(lines[0]), began + number / stages / 10
         while sent < len(lines):
-            await asyncio.sleep(began + sent / 10 - time.monotonic())
-            due = max(int((time.monotonic() - began) * 10) + 1, sent + 1)
-            offset, _ = await monitor.ingest.remote(key, 0, offset, b"".join(lines[sent:due]), None)
-            delays.append(time.monotonic() - began - sent / 10)
+            time.sleep(max(start + sent / 10 - time.monotonic(), 0))
+            due = max(int((time.monotonic() - start) * 10) + 1, sent + 1)
+            offset, order = shortcuts[number].ingest(offset, b"".join(lines[sent:due]))
+            assert order is None
+            delays.append(time.monotonic() - start - sent / 10)
             sent = due
 
-    async def main():
-        await asyncio.gather(*(monitor.ingest.remote(str(n), 0, 0, lines[0], opening) for n in range(stages)))
-        began = time.monotonic()
-        await asyncio.gather(*(stream(str(n), len(lines[0]), began + n / stages / 10) for n in range(stages)))
-        return time.monotonic() - began
-
-    rate = stages * len(lines) / asyncio.run(main())
+    with ThreadPoolExecutor(stages) as threads:
+        list(threads.map(stream, range(stages)))
+    rate = stages * len(lines) / (time.monotonic() - began)
     print(
         f"1,000 stages at 10 records a second\n    {rate:,.0f} records a second; judged within {percentile(delays, 0.95):.2f} s (95th percentile)"
     )

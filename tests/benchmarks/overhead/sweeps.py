@@ -93,6 +93,7 @@ def report_call(folder):
             "µs",
             1e6,
         )
+    print(f"    one bare write to a file, after a pause {spread(notes(folder, 'farm', 2), 1e6)} µs")
 
 
 @contextlib.contextmanager
@@ -157,6 +158,8 @@ def packing(folder):
     ours, theirs = (max(notes(folder, name, 1)) - min(notes(folder, name)) for name in ("farm", "tune"))
     row("64 stages of 4 s on 8 GPUs, once", [ours], "Tune", [theirs], "target: at most 1", "s")
     print(f"    {ours / 32:.3f} times the ideal 32 s (target: at most 1.10)")
+    starts = sorted(notes(folder, "farm"))
+    print(f"    of which {starts[7] - starts[0]:.1f} s passed before Ray had started the eighth runner")
 
 
 def many_jobs(folder):
