@@ -73,18 +73,8 @@ def toy(path):
     )
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], cwd=path, check=True)
     tools = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
-    install = [
-        "env/bin/python",
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-index",
-        "--no-build-isolation",
-        "--editable",
-        ".",
-    ]
-    subprocess.run(install, cwd=path, env=tools, check=True)
+    install = "env/bin/python -m pip install --quiet --no-index --no-build-isolation --editable ."
+    subprocess.run(install.split(), cwd=path, env=tools, check=True)
     return repository
 
 

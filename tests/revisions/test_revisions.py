@@ -2,7 +2,9 @@ import json
 import random
 
 import pytest
+from typer.testing import CliRunner
 
+from farm.cli.app import app
 from farm.driver.options import Options
 from farm.driver.runs import run_plan
 from farm.errors import InputError
@@ -17,30 +19,32 @@ from tests.revisions.repository import Repository, sixty_four_commits, toy
 WORSE = {"src/toy/settings.py": "FACTOR = 1.01\n"}
 
 
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    repository = toy(tmp_path_factory.mktemp("toy"))
+    return repository, repository.git("rev-parse", "HEAD")
+
+
 @pytest.fixture
-def repository(tmp_path):
-    return toy(tmp_path / "toy")
+def repository(installed):
+    """At its first commit."""
+    repository, first = installed
+    repository.git("reset", "--quiet", "--hard", first)
+    return repository
+
+
+def bisect(repository, *flags, exit_status):
+    """In this process, and so on the shared Ray."""
+    done = CliRunner().invoke(app, ["bisect", str(repository.path / "suite.yaml"), "--json", *flags])
+    assert done.exit_code == exit_status, done.output
+    return json.loads(done.stdout)
 
 
 def test_the_commit_is_named_among_sixty_four_within_three_rounds(repository):
     culprit, before = sixty_four_commits(repository), repository.state()
     first = repository.git("rev-list", "--max-parents=0", "HEAD")
-    done = farm(
-        "bisect",
-        "suite.yaml",
-        "-k",
-        "toy",
-        "--good",
-        first,
-        "--bad",
-        "HEAD",
-        "--json",
-        "--num-cpus",
-        7,
-        "--num-gpus",
-        4,
-        cwd=repository.path,
-    )
+    words = f"bisect suite.yaml -k toy --good {first} --bad HEAD --json --num-cpus 7 --num-gpus 4"
+    done = farm(*words.split(), cwd=repository.path)
     found = json.loads(done.stdout)
     assert (done.returncode, found["first_bad"]) == (0, culprit), done.stderr
     assert found["rounds"] <= 3 and found["steps"] < 45 * found["trials"]
@@ -74,27 +78,18 @@ def test_a_nightly_run_names_the_commit_behind_a_new_failure(cluster, repository
     result = run_plan(plan, Options(out=tmp_path / "out", bisect_budget=300))
     assert result.jobs[0].stages[0].first_bad == commits[1] and commits[1] in (tmp_path / "out/report.html").read_text()
     assert len({stage.run for stage in History().recent(99)}) == 4
-    found = json.loads(
-        farm("bisect", "suite.yaml", "--run", result.run, "--json", "--num-gpus", 2, cwd=repository.path).stdout
-    )
-    assert found["first_bad"] == commits[1]
+    assert bisect(repository, "--run", result.run, exit_status=0)["first_bad"] == commits[1]
 
 
-def test_several_candidates_and_a_fault_that_does_not_reproduce(repository):
+def test_several_candidates_and_a_fault_that_does_not_reproduce(cluster, repository):
     commits = [
         repository.commit({"src/toy/__init__.py": "1 / 0"}),
         repository.commit({"src/toy/__init__.py": ""} | WORSE),
     ]
-
-    def bisect(good):
-        done = farm("bisect", "suite.yaml", "--good", good, "--json", "--num-gpus", 2, cwd=repository.path)
-        assert done.returncode == 3
-        return json.loads(done.stdout)
-
-    found = bisect("HEAD~2")
+    found = bisect(repository, "--good", "HEAD~2", exit_status=3)
     assert (found["first_bad"], found["candidates"], list(found["skipped"])) == (None, commits, commits[:1])
     repository.commit({"a": ""})
-    assert "does not reproduce" in bisect("HEAD~1")["message"]
+    assert "does not reproduce" in bisect(repository, "--good", "HEAD~1", exit_status=3)["message"]
 
 
 def test_a_copy_has_its_submodules(tmp_path):
