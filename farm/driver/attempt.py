@@ -37,7 +37,8 @@ class StageAttempt:
     folder: StageFolder
     sound: bool = True
     """Its runners can serve another stage."""
-    cancelled: bool = False
+    closed: bool = False
+    """Its runners have let go of it, and may already serve another."""
     _sizes: dict[int, int] = field(default_factory=dict)
     _fetched: dict[Path, int] = field(default_factory=dict)
     _fetching: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -47,8 +48,8 @@ class StageAttempt:
         return self.orders[0].key
 
     def cancel(self) -> None:
-        self.cancelled = True
-        self._tell("cancel")
+        if not self.closed:
+            self._tell("cancel")
 
     def _tell(self, order: str) -> None:
         for runner in self.crew.runners:
@@ -96,6 +97,7 @@ class StageAttempt:
             outcomes = await self._everywhere(calls, lambda each: each.how in ("error", "lost", "crashed", "timeout"))
             self._sizes = {node: outcome.event_bytes for node, outcome in enumerate(outcomes)}
             outcome = _worst(outcomes)
+            self.closed = outcome.closed
             if outcome.how == "finished":
                 outcome = await self._conclude()
             elif outcome.how in ("crashed", "stopped") and len(runners) > 1:
@@ -187,7 +189,8 @@ class StageAttempt:
             return f"the stage's events could not be judged: {type(error).__name__}: {error}"
 
     async def close(self, passed: bool) -> None:
-        await asyncio.gather(*(self._call(runner.close.remote(passed)) for runner in self.crew.runners))
+        if not self.closed:
+            await asyncio.gather(*(self._call(runner.close.remote(passed)) for runner in self.crew.runners))
 
 
 def _failure_in(answer: Prepared | Outcome) -> Outcome | None:

@@ -25,6 +25,8 @@ class Crew:
         self.since = time.monotonic()
         self.placed = self.formed = False
         self.runners: list[Any] = []
+        self.machines: dict[str, str] = {}
+        """Each node's kind of processor."""
         selectors = [{"ray.io/node-id": node.id} if node.real else {} for node in nodes]
         self._group = placement_group(
             [self.need] * shape.nodes,
@@ -43,7 +45,9 @@ class Crew:
             ).remote()
             for index in range(self.shape.nodes)
         ]
+        machines = await asyncio.gather(*(runner.machine.remote() for runner in self.runners))
         self.nodes = list(await asyncio.gather(*(runner.node.remote() for runner in self.runners)))
+        self.machines = dict(zip(self.nodes, machines, strict=True))
         self.formed, self.since = True, time.monotonic()
 
     def is_placed(self) -> bool:

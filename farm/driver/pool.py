@@ -90,14 +90,15 @@ class Pool:
             self._schedule()
             raise
 
-    def release(self, crew: Crew, sound: bool) -> None:
+    def release(self, crew: Crew, sound: bool, at_once: bool = False) -> None:
+        """`at_once` is for a stage that has no successor to wait for."""
         if crew in self._busy and sound:
             self._busy.remove(crew)
             crew.since = time.monotonic()
             self._idle.append(crew)
         elif crew in self._busy:
             self._drop(crew)
-        self._schedule()
+        self._assign() if at_once else self._schedule()
 
     def _drop(self, crew: Crew) -> None:
         self._busy.discard(crew)
@@ -112,6 +113,8 @@ class Pool:
         self._pass = self._pass or asyncio.get_running_loop().call_later(0.001, self._assign)
 
     def _assign(self) -> None:
+        if self._pass:
+            self._pass.cancel()
         self._pass = None
         free = {node.id: dict(node.resources) for node in self.nodes.values()}
         for crew in self._busy:

@@ -49,6 +49,7 @@ class StageRun:
         self._folder = job.sweep.folder.stage(job.plan.name, plan.name)
         self.cancelled = False
         self._waiting: asyncio.Task[Crew] | None = None
+        self._crew: Crew | None = None
         self._attempt: StageAttempt | None = None
         self._losses = self._failures = 0
         self._recorded = False
@@ -118,8 +119,8 @@ class StageRun:
         job.spoilt |= self._before
 
     def _end_attempt(self, status: Status, message: str) -> None:
-        if self.result.attempt_log and (last := self.result.attempt_log[-1]).ended is None:
-            last.status, last.message, last.ended = status, message, time.time()
+        if self.result.attempt_log and (last := self.result.attempt_log[-1]).status == "running":
+            last.status, last.message, last.ended = status, message, last.ended or time.time()
 
     async def _acquire(self) -> Crew | None:
         job = self._job
@@ -144,7 +145,7 @@ class StageRun:
             return waiting.result()
 
     async def _try(self) -> _Judged | None:
-        crew = await self._acquire()
+        crew = self._crew = await self._acquire()
         if crew is None:
             return None
         attempt, judged = None, None
@@ -164,7 +165,12 @@ class StageRun:
                 await attempt.close(passed=judged is not None and judged.verdict.status == "passed")
             if self._sweep.options.fail_fast and judged and judged.verdict.status in ("regressed", "crashed"):
                 self._fail_fast()
-            self._sweep.cluster.pool.release(crew, sound=attempt is None or attempt.sound)
+            self._release(sound=attempt is None or attempt.sound)
+
+    def _release(self, sound: bool, at_once: bool = False) -> None:
+        crew, self._crew = self._crew, None
+        if crew:
+            self._sweep.cluster.pool.release(crew, sound, at_once)
 
     def _fail_fast(self) -> None:
         if self._failures >= self.plan.retry_failures:
@@ -185,16 +191,23 @@ class StageRun:
         self.set_status("running")
 
     async def _follow(self, attempt: StageAttempt) -> _Judged | None:
-        prepared = await attempt.prepare()
+        key = StageKey.of(self._sweep.plan.name, self._job.plan, self.plan, self._hardware(attempt.crew))
+        preparing = asyncio.create_task(attempt.prepare())
+        try:
+            past = await self._sweep.in_store(self._sweep.records.past, key)
+        except FarmError:
+            attempt.cancel()
+            raise
+        finally:
+            prepared = await preparing
         if isinstance(prepared, Outcome):
             await attempt.fetch()
-            return self._unprepared(prepared)
+            return self._unprepared(prepared, key)
         if not all(each.clean for each in prepared):
             self._end_attempt("cancelled", "an earlier attempt changed the job's files")
             raise StartOver
+        self.result.hardware = key.hardware
         self._note_placement(attempt.crew, prepared)
-        key = StageKey.of(self._sweep.plan.name, self._job.plan, self.plan, self.result.hardware)
-        past = await self._sweep.in_store(self._sweep.records.past, key)
         context = Context(
             stage=self.plan.info,
             baseline=past.baseline,
@@ -205,6 +218,10 @@ class StageRun:
         began = time.monotonic()
         outcome = await attempt.run(prepared[0], context)
         seconds = time.monotonic() - began
+        if outcome.closed and not self._sweep.options.fail_fast:
+            # A stopped stage cannot pass, so its GPUs need not wait for its verdict.
+            self.result.attempt_log[-1].ended = time.time()
+            self._release(attempt.sound, at_once=True)
         verdict = await attempt.judge(outcome, context)
         # A hang is what the ranks of a lost node's peers show; any other finding stands.
         if outcome.how in ("lost", "error") and all(finding.stall for finding in verdict.findings):
@@ -213,15 +230,19 @@ class StageRun:
             await self._sweep.keep_checkpoint(attempt, self.result, outcome.checkpoint)
         return _Judged(verdict, outcome, key, past, prepared[0].packages, seconds)
 
-    def _unprepared(self, outcome: Outcome) -> _Judged | None:
+    def _unprepared(self, outcome: Outcome, key: StageKey) -> _Judged | None:
         if outcome.how in ("lost", "error"):
             raise Lost(outcome.message) if outcome.how == "lost" else FarmError(outcome.message)
         if outcome.how == "cancelled":
             return None
         verdict = Verdict(status="crashed", findings=[Finding(check="setup", message=outcome.message)])
-        return _Judged(
-            verdict, outcome, StageKey.of(self._sweep.plan.name, self._job.plan, self.plan, ""), Past(), {}, 0
-        )
+        return _Judged(verdict, outcome, key, Past(), {}, 0)
+
+    def _hardware(self, crew: Crew) -> str:
+        if not self.plan.resources.gpus:
+            return f"{crew.machines[crew.nodes[0]]} CPU"
+        first = self._sweep.cluster.pool.nodes.get(crew.nodes[0])
+        return f"{first.accelerator if first and first.accelerator else 'unnamed'} GPU"
 
     def _note_placement(self, crew: Crew, prepared: list[Prepared]) -> None:
         for node in crew.nodes:
@@ -231,9 +252,6 @@ class StageRun:
         attempt.nodes = [each.host + f"/{node[:6]}" * several for each, node in zip(prepared, crew.nodes, strict=True)]
         attempt.devices = [each.devices for each in prepared]
         self._before = {node: each.listing for each, node in zip(prepared, crew.nodes, strict=True)}
-        first = pool.nodes.get(crew.nodes[0])
-        gpu = f"{first.accelerator if first and first.accelerator else 'unnamed'} GPU"
-        self.result.hardware = gpu if self.plan.resources.gpus else f"{prepared[0].machine} CPU"
         self._sweep.changed(self._job.plan, self.result)
 
     async def _settle(self, judged: _Judged) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import platform
 import tempfile
 import threading
 from collections.abc import Callable
@@ -36,6 +37,9 @@ class Runner:
 
     def node(self) -> str:
         return self._node
+
+    def machine(self) -> str:
+        return platform.machine()
 
     def _current(self) -> Attempt:
         assert self._attempt is not None
@@ -71,7 +75,12 @@ class Runner:
         return result if isinstance(result, Prepared) else Prepared(failure=result)
 
     def run(self, address: str, port: int, monitor: Any, context: bytes) -> Outcome:
-        return self._guarded(lambda: self._current().run(address, port, monitor, context))
+        outcome = self._guarded(lambda: self._current().run(address, port, monitor, context))
+        order = self._current().order
+        if outcome.how == "stopped" and order.here and order.stage.resources.nodes == 1:
+            self.close(passed=False)
+            return replace(outcome, closed=True)
+        return outcome
 
     def order(self, key: str, order: str) -> None:
         if order == "cancel":

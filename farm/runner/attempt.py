@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 import pickle
-import platform
 import socket
 import sys
 from contextlib import ExitStack
@@ -75,7 +74,6 @@ class Attempt:
             host=socket.gethostname(),
             port=port,
             devices=self._devices,
-            machine=platform.machine(),
             packages=installed_packages(self._python),
             listing=self.before,
         )
@@ -137,7 +135,8 @@ class Attempt:
 
             ranks = (order.stage.processes or 1) * order.stage.resources.nodes
             self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob, ranks)
-        outcome = self._execute(*self._render(order.stage.run), Sources(inbox, files, self._put), rank_variables(order))
+        sources = Sources(inbox, files, self._put, self._sender.start)
+        outcome = self._execute(*self._render(order.stage.run), sources, rank_variables(order))
         outcome = replace(outcome, event_bytes=self._sender.drain())
         if inbox.has(channel.REFUSAL):
             raise FarmError((self.workspace.channel / channel.REFUSAL).read_text(errors="replace").splitlines()[0])

@@ -66,6 +66,7 @@ class Sources:
     inbox: Inbox
     files: FileFollower | None
     put: Callable[[list[Event]], None]
+    start_sending: Callable[[], None]
 
 
 class Execution:
@@ -91,7 +92,9 @@ class Execution:
                 descriptor = processes.start(script, env | variables, cwd)
                 self._pipes.append(Pipe(descriptor, self._log, self._order, rank, read=self._sources is not None))
                 control.running = True
-            if control.stop or "stop" in control.orders:
+            if self._sources:
+                self._sources.start_sending()
+            if control.stop:
                 control.end(control.stop or "stopped")
             self._watch()
         finally:

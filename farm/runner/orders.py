@@ -54,7 +54,6 @@ class Prepared:
     host: str = ""
     port: int = 0
     devices: list[str] = field(default_factory=list)
-    machine: str = ""
     packages: dict[str, str] = field(default_factory=dict)
     listing: Listing = field(default_factory=dict)
     clean: bool = True
@@ -69,3 +68,5 @@ class Outcome:
     event_bytes: int = 0
     checkpoint: str | None = None
     stored: str | None = None
+    closed: bool = False
+    """The runner has nothing more to give, and is ready for another stage."""

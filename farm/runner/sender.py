@@ -38,6 +38,8 @@ class Sender:
         self._failure: FarmError | None = None
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def put(self, events: list[Event]) -> None:
@@ -65,6 +67,8 @@ class Sender:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+        if self._thread.ident is None:
+            os.close(self._file)
 
     def _serve(self) -> None:
         failing_since = None

@@ -29,6 +29,7 @@ def test_when_the_connection_breaks_each_event_is_still_judged_once(cluster, tmp
     context = pickle.dumps(Context(checks={"progress": {"values": 40}}))
     order = SimpleNamespace(key="k", node_rank=0, stage=StagePlan(name="train", run=""))
     sender = Sender(tmp_path / "events", monitor, order, context, obey=pytest.fail)
+    sender.start()
     for part in (events[:10], events[10:20]):
         sender.put(part)
         sender.drain()
