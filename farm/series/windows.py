@@ -40,7 +40,10 @@ class SharedPipe:
         self._shift = 0
         self._done: tuple[float, int] = -1, -2
         self._open: dict[tuple[float, int], list[int]] = {}
+        self._doubted: dict[tuple[float, int], list[int]] = {}
+        """Windows with too many micro-batches, which may only mean that a rank is still inside."""
         self._ranks = 1
+        self._alone: bool | None = None
         self._unlabelled = _Unlabelled(every, emit)
 
     def add(self, flag: Sync) -> None:
@@ -73,33 +76,50 @@ class SharedPipe:
     def _add_by_window(self, flag: Sync) -> None:
         label = int(flag.epoch or 0), (flag.step or 0) - self._shift * flag.boundary
         if label <= self._done:
+            self._alone = False
+            if tally := self._doubted.get(label):
+                tally[flag.boundary] += 1
+                if not self._is_long(tally):
+                    del self._doubted[label]
             return
         tally = self._open.setdefault(label, [0, 0])
         tally[flag.boundary] += 1
         self._ranks = max(self._ranks, tally[1])
         if tally[0] > (self._every + 64) * max(_RANKS_ASSUMED, self._ranks):
-            self._settle(label)
+            self._settle(label, self._open)
         while len(self._open) > 1:
-            oldest = min(self._open)
-            inside, boundaries = self._open[oldest]
-            # Too many micro-batches may only mean that a rank is still inside the window.
-            if inside > (self._every - 1) * boundaries and len(self._open) <= max(_RANKS_ASSUMED, 2 * self._ranks):
-                break
-            self._settle(oldest)
+            self._leave(min(self._open))
 
-    def _settle(self, label: tuple[float, int]) -> None:
-        inside, boundaries = self._open.pop(label)
-        self._done = label
+    def _is_long(self, tally: list[int]) -> bool:
+        return tally[0] > (self._every - 1) * tally[1]
+
+    def _leave(self, label: tuple[float, int]) -> None:
+        """Some rank has gone on to a later window."""
+        if self._is_long(self._open[label]) and not (self._alone and self._ranks == 1):
+            self._done, self._doubted[label] = label, self._open.pop(label)
+            self._emit(self._every, label[1] + self._shift)
+            if len(self._doubted) > max(_RANKS_ASSUMED, 2 * self._ranks):
+                self._settle(min(self._doubted), self._doubted)
+        else:
+            # Any other rank must begin with the first window, and will show there or come late.
+            self._alone = not self._doubted if self._alone is None else self._alone
+            self._settle(label, self._open)
+
+    def _settle(self, label: tuple[float, int], among: dict[tuple[float, int], list[int]]) -> None:
+        inside, boundaries = among.pop(label)
+        self._done = max(self._done, label)
         size = inside / max(boundaries, 1) + 1
         self._emit(int(size) + (size > self._every and size % 1 > 0), label[1] + self._shift)
 
     def close(self, step: int | None) -> None:
         if self._add is None and self._early:
             self._learn_labels(last=True)
+        for label in sorted(self._doubted):
+            self._settle(label, self._doubted)
         for label in sorted(self._open):
             inside, boundaries = self._open[label]
             if boundaries or label != max(self._open) or inside >= self._every * self._ranks:
-                self._settle(label)
+                self._settle(label, self._open)
         self._unlabelled.close(step)
         self._one.close(step)
 

@@ -69,3 +69,9 @@ def test_a_short_window_that_no_epoch_explains_fails():
     windows = [4, 4, 2] + [4] * 12
     assert "at step 3" in said(probed(windows), "grad_sync")
     assert probed(windows, short_windows="any").status == "passed"
+
+
+def test_a_rank_may_pause_inside_a_window_while_others_run_to_the_end():
+    alone = flags([4] * 30, 1, "window")
+    assert not fails([*alone[:1], *alone, *alone[1:]])
+    assert not fails([*alone, *alone[:42], *alone, *alone[42:]])
