@@ -17,7 +17,12 @@ from farm.text import show_names
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _WEIGHTS_UNDER = ("model", "module", "state_dict", "model_state_dict", "model_state", "net", "weights")
-_NOT_WEIGHTS = re.compile(r"optim|^opt\b|schedul|rng|random_state|scaler|training_args|callbacks|loops|sampler|loader")
+_OPTIMIZER = re.compile(r"optim(?!i[sz]ed|al)|^opt(?![a-z]|[-_]\d+(\.\d+)?[mb])")
+_NOT_WEIGHTS = re.compile(
+    _OPTIMIZER.pattern
+    + r"|schedul|random_state|training_args|loader|(?<![a-z])(rng|(grad)?scaler|callbacks|loops|sampler)"
+)
+_STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
 _PERIODIC = re.compile(r"(checkpoint|ckpt|global_step|step|iter|epoch)[-_=]?\d+|^\d+$|^\.")
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(.*)")
 _RANKED = re.compile(r"(.*(?:rank|shard|rng_state|random_states)[-_]?)(\d+)(\.\w+)")
@@ -38,23 +43,28 @@ def _read_file(path: Path) -> Contents:
         if file.read(9)[8:] == b"{" or path.suffix == ".safetensors":
             return Contents(weights=read_safetensors(path))
     loaded = weights = read_torch_file(path)
+    under = ""
     while isinstance(weights, dict) and (key := next((k for k in _WEIGHTS_UNDER if _holds(weights.get(k))), None)):
-        weights = weights[key]
+        weights, under = weights[key], under or key
     tensors = tensors_in(weights)
     if weights is loaded and isinstance(loaded, dict):
-        tensors = tensors_in({key: value for key, value in loaded.items() if _may_be_weights(str(key), value)})
-    optimizer = {
-        name: each for name, each in tensors_in(loaded).items() if re.match("opt", name) and name not in tensors
+        tensors = tensors_in({key: value for key, value in loaded.items() if _may_be_weights(str(key))})
+    parts = loaded if isinstance(loaded, dict) and weights is not loaded else {}
+    beside = tensors_in({key: each for key, each in parts.items() if _may_be_weights(str(key))})
+    # Such as an average of the weights. A lone number may be a best score that is still infinite.
+    others = {name: each for name, each in beside.items() if each.shape and not name.startswith(f"{under}.")}
+    others |= {
+        name: each for name, each in tensors_in(loaded).items() if _OPTIMIZER.match(name) and name not in tensors
     }
-    step = next((loaded[key] for key in ("global_step", "step") if isinstance(loaded, dict) and key in loaded), None)
-    return Contents(weights=tensors, optimizer=optimizer, step=step if type(step) is int else None)
+    step = next((loaded[key] for key in _STEP_KEYS if isinstance(loaded, dict) and key in loaded), None)
+    return Contents(weights=tensors, others=others, step=step if type(step) is int else None)
 
 
 def _holds(value: Any) -> bool:
-    return isinstance(value, dict | Inert)
+    return isinstance(value, dict | Inert) and bool(tensors_in(value))
 
 
-def _may_be_weights(key: str, value: Any) -> bool:
+def _may_be_weights(key: str) -> bool:
     return "." in key or not (_NOT_WEIGHTS.search(key) or key.startswith("best"))
 
 
@@ -67,16 +77,21 @@ def _read_folder(folder: Path, ranks: int) -> Contents:
         return _read_distributed(folder)
     files = sorted(each for each in folder.iterdir() if each.is_file())
     _expect_every_shard(files, ranks)
-    files = [each for each in files if each.suffix in _SUFFIXES]
+    files = [each for each in files if each.suffix in _SUFFIXES] or [each for each in files if each.name == "model.pkl"]
+    parts = [each for each in sorted(folder.iterdir()) if each.is_dir() and not _PERIODIC.search(each.name)]
+    nested = [each for part in parts for each in sorted(part.iterdir()) if each.suffix in _SUFFIXES]
     if all(_NOT_WEIGHTS.search(each.name) for each in files):
-        parts = [each for each in sorted(folder.iterdir()) if each.is_dir() and not _PERIODIC.search(each.name)]
-        files += [each for part in parts for each in sorted(part.iterdir()) if each.suffix in _SUFFIXES]
+        files, nested = files + nested, []
     contents = Contents()
+    for file in (each for each in nested if not _NOT_WEIGHTS.search(each.name)):
+        # Beside a model, a folder may hold anything.
+        with suppress(Damaged):
+            contents.others |= {f"{file.relative_to(folder)}:{n}": t for n, t in read_checkpoint(file).weights.items()}
     for file in files:
         part = _read_file(file)
-        contents.optimizer |= {f"{file.name}:{name}": tensor for name, tensor in part.optimizer.items()}
-        if "optim" in file.name:
-            contents.optimizer |= {f"{file.name}:{name}": tensor for name, tensor in part.weights.items()}
+        contents.others |= {f"{file.name}:{name}": tensor for name, tensor in part.others.items()}
+        if _OPTIMIZER.search(file.name):
+            contents.others |= {f"{file.name}:{name}": tensor for name, tensor in part.weights.items()}
         elif not _NOT_WEIGHTS.search(file.name):
             clash = not contents.weights.keys().isdisjoint(part.weights)
             contents.weights |= {f"{file.name}:" * clash + name: tensor for name, tensor in part.weights.items()}
@@ -101,7 +116,9 @@ def _expect_every_shard(files: list[Path], ranks: int) -> None:
             count = int(stated[1]) if stated else ranks
             sets.setdefault((f"{ranked[1]}*{ranked[3]}", count), set()).add(int(ranked[2]))
     for (pattern, count), present in sets.items():
-        if len(present) < max(count, max(present)):
+        # As in lora_rank8.pt.
+        is_a_setting = count == 1 and all(number > 1 and number + 1 not in present for number in present)
+        if not is_a_setting and len(present) < max(count, max(present)):
             raise Damaged(f"has only {len(present)} of {max(count, max(present))} shards {pattern}")
 
 

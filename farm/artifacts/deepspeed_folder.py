@@ -58,7 +58,7 @@ def read_deepspeed(folder: Path) -> Contents:
             weights |= _gathered(models, shards)
         prefix = f"mp_rank_{part}." if parts > 1 else ""
         contents.weights |= {prefix + name: tensor for name, tensor in weights.items()}
-        contents.optimizer |= tensors_in({f"{prefix}optimizer": shards or model.get("optimizer")})
+        contents.others |= tensors_in({f"{prefix}optimizer": shards or model.get("optimizer")})
         contents.step = model.get("global_steps")
         part += 1
     for layer in sorted(folder.glob("layer_*_states.pt")):

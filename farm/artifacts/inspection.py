@@ -80,7 +80,7 @@ class Inspection:
         event.empty = [name for name, each in weights.items() if not each.size and "_extra_state" not in name]
         event.non_finite = [
             name
-            for name, tensor in (weights | contents.optimizer).items()
+            for name, tensor in (weights | contents.others).items()
             if not is_finite(tensor, minus_infinity_is_fine="mask" in name)
         ]
         source = settings.source or self._stage.source_checkpoint

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import csv
 import hashlib
 import json
 import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +17,38 @@ from farm.artifacts.safetensors_file import read_safetensors
 from farm.artifacts.tensors import Array, Damaged, Tensor, is_finite
 from farm.artifacts.torch_file import read_torch_file, tensors_in
 from farm.events.artifacts import Output
+from farm.series.names import words_of
 
 MAX_TEXT_BYTES = 256 << 20
 _SAMPLES, _SAMPLED_ARRAYS = 256, 32
-_NOT_RESULTS = re.compile(r"(^|[._])(ids?|idx|index|labels?|targets?|inputs?|prompts?|questions?|references?|masks?)$")
-_TIMING = re.compile(r"time|latency|duration|elapsed|seconds|_ms$|throughput|per_sec|date|path$")
+# These are matched against a name's last part, as lower-case words.
+_RESULTS = re.compile(
+    r"\b(pred|prediction|predicted|output|logit|score|prob|probabilitie|generated|generation|completion|response)s?\b"
+)
+_NOT_RESULTS = re.compile(
+    r"\b(id|idx|index|label|target|input|prompt|question|reference|mask|true|truth|gold|file|filename)s?$"
+)
+_TIMING = re.compile(
+    r"\b(latency|latencies|elapsed|throughput|timestamp|per sec(ond)?|time (taken|spent|per|s|sec))\b"
+    r"|\b(time|runtime|walltime|timing|duration|second|sec|ms|date|datetime|path|filepath)s?$"
+)
+
+
+def _words(name: str) -> str:
+    return " ".join(words_of(name.rpartition(".")[2]))
+
+
+def _is_timing(name: str) -> bool:
+    return bool(_TIMING.search(_words(name))) and not _words(name).startswith(("pred ", "predicted "))
 
 
 def read_output(path: Path) -> dict[str, Tensor]:
     """Timings and paths are left out: no two runs share them."""
     try:
         arrays = _read(path)
-    except (OSError, ValueError, RecursionError, EOFError, OverflowError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, RecursionError, EOFError, OverflowError, csv.Error, zipfile.BadZipFile) as error:
         raise Damaged(f"cannot be read ({error})") from None
-    results = {name: each for name, each in arrays.items() if not _TIMING.search(name.rpartition(".")[2].lower())}
+    results = {name: each for name, each in arrays.items() if not _is_timing(name)}
     return {name or "values": tensor for name, tensor in (results or arrays).items()}
 
 
@@ -48,7 +68,28 @@ def _read(path: Path) -> dict[str, Tensor]:
     lines = [line for line in text.splitlines() if line.strip()]
     if path.suffix in (".jsonl", ".ndjson"):
         return _flatten([json.loads(line) for line in lines], "")
-    return _flatten(json.loads(text) if path.suffix == ".json" else _table(lines) or lines, "")
+    if path.suffix == ".json":
+        return _flatten(json.loads(text), "")
+    return _flatten(_table(lines) or (path.suffix in (".csv", ".tsv") and _columns(lines)) or lines, "")
+
+
+def _columns(lines: list[str]) -> dict[str, list[Any]] | None:
+    """A table in which some columns are text."""
+    rows = list(csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))) if lines else []
+    if len(rows) < 2 or any(len(row) != len(rows[0]) for row in rows):
+        return None
+    has_header = len(set(rows[0])) == len(rows[0]) and not any(cell and _as_numbers([cell]) for cell in rows[0])
+    names = rows[0] if has_header else [f"column {number}" for number in range(1, len(rows[0]) + 1)]
+    columns = zip(names, zip(*rows[has_header:], strict=True), strict=True)
+    return {name or "index": _as_numbers(cells) or list(cells) for name, cells in columns}
+
+
+def _as_numbers(cells: Sequence[str]) -> list[float] | None:
+    """pandas writes NaN as an empty cell."""
+    try:
+        return [float(cell or "nan") for cell in cells] if any(cells) else None
+    except ValueError:
+        return None
 
 
 def _table(lines: list[str]) -> list[Any] | None:
@@ -90,7 +131,7 @@ def _leaves(value: Any) -> list[Any]:
 def summarise(arrays: dict[str, Tensor], output: Output) -> Output:
     output.values = sum(tensor.size for tensor in arrays.values())
     output.non_finite = [name for name, tensor in arrays.items() if not is_finite(tensor)]
-    results = {name: tensor for name, tensor in arrays.items() if not _NOT_RESULTS.search(name.lower())} or arrays
+    results = _results(arrays)
     largest = max((tensor.size for tensor in results.values()), default=0)
     if not largest:
         output.problem = "is empty"
@@ -107,6 +148,12 @@ def summarise(arrays: dict[str, Tensor], output: Output) -> Output:
                 output.samples[name], output.shapes[name] = sample.real.astype(float).tolist(), list(tensor.shape)
         output.text_digest = digest.hexdigest()[:16]
     return output
+
+
+def _results(arrays: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Inputs and labels that are saved beside constant predictions still vary."""
+    named = {name: each for name, each in arrays.items() if _RESULTS.search(_words(name)) and each.size != 1}
+    return named or {name: each for name, each in arrays.items() if not _NOT_RESULTS.search(_words(name))} or arrays
 
 
 def _sameness(name: str, tensor: Tensor) -> str:

@@ -111,3 +111,31 @@ def test_a_whole_module_and_a_distributed_checkpoint():
     assert problems(lambda: torch.save(module, "out"), source_checkpoint="source") == ""
     assert problems(lambda: distributed.save(weights(), checkpoint_id="whole", no_dist=True), "whole") == ""
     assert "shard" in problems(lambda: next(Path("whole").glob("*.distcp")).unlink(), "whole")
+
+
+def saving(files):
+    def write():
+        for name, content in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            torch.save(content, name)
+
+    return write
+
+
+BESIDE = {
+    "ema": lambda x: {"out": {"model": weights(), "ema": x}},
+    "resampler": lambda x: {"out": {"encoder": weights(), "resampler": x}},
+    "upsampler": lambda x: {"out/model.pt": weights(), "out/upsampler.pt": x},
+    "vae": lambda x: {"out/model.pt": weights(), "out/vae/model.pt": x},
+    "config": lambda x: {"out": {"model": {"width": 4}, "state_dict": x}},
+    "opt": lambda x: {"out/opt-125m.pt": x},
+    "pkl": lambda x: {"out/model.pkl": x},
+    "lora": lambda x: {"out/lora_rank8.pt": x},
+}
+
+
+@pytest.mark.parametrize("layout", BESIDE)
+@pytest.mark.parametrize("value", [1.0, torch.nan])
+def test_every_model_in_a_checkpoint_is_read_whatever_its_name(layout, value):
+    found = problems(saving(BESIDE[layout]({"w": torch.tensor([value, 2.0])})))
+    assert ("1 non-finite tensor" in found) == bool(found) == (value != 1.0)

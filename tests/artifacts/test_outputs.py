@@ -70,3 +70,30 @@ def test_text(text, expected):
         "inference",
     )
     assert expected in problems and bool(problems) == bool(expected)
+
+
+def problems_in(name, text):
+    return said(inspected(lambda: Path(name).write_text(text), kind="infer", outputs=(name,)), "inference")
+
+
+@pytest.mark.parametrize(
+    ("field", "judged"),
+    [("sentiment", True), ("candidates", True), ("predicted_duration", True), ("eval_time", False), ("latencyMs", False)],
+)  # fmt: skip
+def test_only_timings_are_left_out(field, judged):
+    rows = [{"y": index, field: float("nan")} for index in range(4)]
+    assert ("NaN" in problems_in("out.json", json.dumps(rows))) == judged
+
+
+@pytest.mark.parametrize("field", ["prediction", "predicted_label", "y_pred"])
+@pytest.mark.parametrize("classes", [1, 2])
+def test_inputs_that_vary_do_not_hide_constant_predictions(field, classes):
+    rows = [{"text": f"review {index}", "y_true": index % 2, field: index % classes} for index in range(8)]
+    assert ("is constant" in problems_in("out.json", json.dumps(rows))) == (classes == 1)
+
+
+@pytest.mark.parametrize("header", ["file,score\n", ""])
+@pytest.mark.parametrize(("last", "fails"), [("0.3", False), ("nan", True), ("", True)])
+def test_a_table_with_a_column_of_text(header, last, fails):
+    found = problems_in("out.csv", f'{header}"a, b.png",0.1\nc.png,0.2\nd.png,{last}\n')
+    assert ("NaN" in found) == fails == bool(found)
