@@ -219,11 +219,11 @@ class LogReader:
             if epoch is not None and shape.kinds & {Kind.LOSS, Kind.SYNC} and not shape.global_step:
                 step = writer.steps.across_epochs(step, epoch)
             elif shape.kinds & _MEASURES and shape.kinds & _MEASURES <= _HELD_OUT:
-                step = writer.steps.of_evaluation(step)
+                step = writer.steps.of_evaluation(writer.steps.restarts.place(step))
             elif Kind.LOSS in shape.kinds and epoch is None and writer.epoch is None:
                 step = writer.steps.restarts.follow(step, values, self._events)
             else:
-                step += writer.steps.restarts.offset
+                step = writer.steps.restarts.place(step)
             writer.steps.note(step)
         event = Metrics(values=values, step=step, rank=rank, line=self.line)
         if shape.kinds == {Kind.EPOCH} and step is None:

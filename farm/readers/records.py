@@ -66,7 +66,13 @@ class JsonRecords:
 
     def __init__(self, step_name: str | None) -> None:
         self._step_name = step_name
-        self._numbers: dict[tuple[str, ...], float] = {}
+        self._numbers: dict[frozenset[str], float] = {}
+
+    def _count(self, layout: frozenset[str]) -> float:
+        """What is made from the loss, such as a perplexity, turns null with it."""
+        if layout in self._numbers:
+            return self._numbers[layout]
+        return max((count for wider, count in self._numbers.items() if wider > layout), default=0)
 
     def read(self, record: dict[str, Any], line: int | None = None) -> list[Event]:
         record, notices = _unwrapped(record), list[Event]()
@@ -75,10 +81,10 @@ class JsonRecords:
         if len(self._numbers) > _MAX_LAYOUTS:
             self._numbers.clear()
         for name in [name for name, kind in kinds.items() if kind is Kind.LOSS]:
-            seen = self._numbers.get(layout := (name, *company), 0)
+            layout = frozenset((name, *company))
             if record[name] is not None:
-                self._numbers[layout] = seen + 1
-            elif seen >= _ALWAYS:
+                self._numbers[layout] = self._numbers.get(layout, 0) + 1
+            elif self._count(layout) >= _ALWAYS:
                 record[name] = math.nan
                 notices.append(Notice(message=f"a null {name} was taken as NaN, since the records before it had one"))
             else:

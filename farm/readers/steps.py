@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 
 from farm.events import Event, Metrics, Notice
 from farm.series.names import Kind, classify
@@ -61,7 +61,7 @@ class StepNumbers:
             if isinstance(event, Metrics) and event.step is not None:
                 trains, epoch = _loss_in(event.values) is not None, event.values.get("epoch")
                 if not trains:
-                    event.step += self.restarts.offset if epoch is None else self._offset
+                    event.step = self.restarts.place(event.step) if epoch is None else event.step + self._offset
                 elif epoch is None:
                     event.step = self.restarts.follow(event.step, event.values, renumbered)
                 else:
@@ -74,31 +74,44 @@ def _loss_in(values: dict[str, float]) -> float | None:
 
 
 class Restarts:
-    """Steps that start again, with no epoch printed. Where the loss goes on from where it was, an epoch has ended.
+    """Steps that start again, with no epoch printed.
 
-    Where it starts again too, the lines are another rank's or another run's.
+    That is a new epoch, unless the loss is clearly back where it began: then the lines are another rank's or run's.
     """
 
     def __init__(self) -> None:
-        self.offset = self._rises = 0
+        self._offset = self._rises = 0
         self._first_step = self._before = self._step = -1
-        self._first = self._latest = dict[str, float]()
+        self._first: dict[str, float] = {}
+        self._latest: deque[dict[str, float]] = deque(maxlen=16)
 
     def follow(self, step: int, values: dict[str, float], notices: list[Event]) -> int:
+        """For a record with a training loss."""
         if step > self._step:
             if not self._rises:
                 self._first_step, self._first = step, values
-            self._before, self._step, self._latest = self._step, step, values
+            self._before, self._step = self._step, step
+            self._latest.append(values)
             self._rises += 1
         elif step <= self._first_step and self._rises >= _SHORTEST_EPOCH and values.keys() == self._first.keys():
-            first, latest, loss = (_loss_in(each) or 0.0 for each in (self._first, self._latest, values))
-            if self.offset or abs(loss - latest) < abs(loss - first) / 2:
-                self.offset += self._step + (step == 0) * (self._step - self._before)
+            first, loss = _loss_in(self._first) or 0.0, _loss_in(values) or 0.0
+            if self._offset or not self._is_back(first, loss):
+                self._offset += self._step + (step == 0) * (self._step - self._before)
                 self._step, self._rises = step, 1
             elif loss != first:
                 message = "the steps and the loss start again; of a step that came before, only `finite` judges more"
                 notices.append(Notice(message=message))
-        return self.offset + step
+        return self._offset + step
+
+    def _is_back(self, first: float, loss: float) -> bool:
+        latest = [_loss_in(each) or 0.0 for each in self._latest]
+        bends = [abs(a - 2 * b + c) for a, b, c in zip(latest, latest[1:], latest[2:], strict=False)]
+        fall = first - sum(latest[-3:]) / 3
+        return loss == first or (fall > 2.5 * sum(bends) / len(bends) and abs(loss - first) < fall / 3)
+
+    def place(self, step: int) -> int:
+        """For any other record, which may count from the epoch's start or from the run's."""
+        return self._offset + step if step <= 2 * self._step - min(self._before, self._step) else step
 
 
 class RankCopies:

@@ -214,3 +214,8 @@ def test_a_reader_that_is_killed_gives_no_verdict():
 
     with pytest.raises(FarmError, match="not judged to its end"):
         list(read_ahead(dies()))
+
+
+def test_a_null_loss_beside_a_null_perplexity(tmp_path):
+    rows = [row | {"ppl": row["loss"]} for row in records([*LOSSES, None])]
+    assert judge_file(saved(tmp_path, "a.json", json.dumps(rows)), Context()).findings[0].step == 7

@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -269,3 +270,21 @@ def test_an_evaluations_own_batch_numbers_are_no_progress():
     batches = "".join(f"Validation step {batch}/20 loss=1.3\n" for batch in range(1, 21))
     assert "ended at step 6" in judge(read(log_of("plain", LOSSES) + batches), steps=20).findings[0].message
     assert judge(read(log_of("plain", LOSSES) + "step=7 val_loss=1.3\n"), steps=7).status == "passed"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_noisy_epochs_are_all_counted(seed):
+    chance = random.Random(seed)
+    epochs = [[(1 + math.exp(-(e * 50 + s) / 200) + chance.gauss(0, 0.1), 1) for s in range(50)] for e in range(6)]
+    assert judge(passes(*epochs)).last_step == 300
+
+
+def test_an_epoch_that_diverges_from_its_first_step():
+    verdict = judge(passes([(loss, 1) for loss in LOSSES], [(20 + step, 1) for step in range(40)]))
+    assert "has diverged since step 7" in verdict.findings[0].message
+
+
+def test_evaluations_follow_steps_that_restart():
+    epochs = ([loss - 1.25 * epoch for loss in LOSSES] for epoch in range(2))
+    text = "".join(log_of("plain", losses) + "step=6 val_acc=0.8\n" for losses in epochs)
+    assert judge(read(text)).trace.curves["val_acc"].steps == [6, 12]
