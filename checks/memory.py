@@ -11,6 +11,7 @@ from pydantic import ByteSize, Field
 
 from farm.checks.base import Check, Settings
 from farm.checks.context import MIN_RUNS, Context
+from farm.events import Metrics
 from farm.series.stream import Listener, Series
 from farm.text import show_bytes
 
@@ -30,6 +31,7 @@ class MemorySettings(Settings):
 class Memory(Check[MemorySettings]):
     name = "memory"
     settings_model = MemorySettings
+    events = (Metrics,)
     order = 45
     looks_for = "memory readings, which need the probe"
 
@@ -41,23 +43,36 @@ class Memory(Check[MemorySettings]):
         self._usages: dict[str, _Usage] = {}
 
     def follow(self, series: Series) -> Listener | None:
-        if series.name not in _NAMES:
-            return None
-        past = self.context.baseline
-        peaks = [peak for trace in past.recent if (peak := trace.facts.get(self.name, {}).get(series.name))]
+        return self._watch(series.name, 0).add if series.name in _NAMES else None
+
+    def on_event(self, event: Metrics) -> None:
+        """The series is one rank's, and any other may leak."""
+        if event.rank and event.source == "probe":
+            for name in _NAMES.keys() & event.values.keys():
+                usage = self._usages.get(_key(name, event.rank)) or self._watch(name, event.rank)
+                usage.add(event.step or 0, event.values[name])
+
+    def _watch(self, name: str, rank: int) -> _Usage:
+        past, key = self.context.baseline, _key(name, rank)
+        peaks = [peak for trace in past.recent if (peak := trace.facts.get(self.name, {}).get(key))]
         known = len(peaks) >= (1 if past.accepted else MIN_RUNS)
-        self._usages[series.name] = _Usage(self, series.name, max(peaks) if known else inf)
-        return self._usages[series.name].add
+        self._usages[key] = _Usage(self, name, rank, max(peaks) if known else inf)
+        return self._usages[key]
 
     def remember(self) -> Any:
         return {name: usage.peak for name, usage in self._usages.items()} or None
 
 
+def _key(name: str, rank: int) -> str:
+    return f"{name}@{rank}" if rank else name
+
+
 class _Usage:
     """A leak lifts the lowest reading of window after window. Windows of every length are watched."""
 
-    def __init__(self, check: Memory, name: str, usual_peak: float) -> None:
+    def __init__(self, check: Memory, name: str, rank: int, usual_peak: float) -> None:
         self._check, self._name, self._usual_peak = check, name, usual_peak
+        self._where = f" on rank {rank}" if rank else ""
         self.peak = 0.0
         self._seen = 0
         self._warm = 0, 0.0
@@ -108,4 +123,4 @@ class _Usage:
             )
 
     def _fail(self, what: str, step: int) -> None:
-        self._check.fail(f"{_NAMES[self._name]} {what}", step=step, series=self._name)
+        self._check.fail(f"{_NAMES[self._name]}{self._where} {what}", step=step, series=self._name)

@@ -47,6 +47,8 @@ class RankSync(Check[RankSyncSettings]):
             if replica.update == 0:
                 self._sharded |= bool(differing) or first.checksums.keys() != replica.checksums.keys()
                 self._alike_at_start |= {first.rank, replica.rank}
+            if self._sharded:
+                self.note = "the ranks have no wrapper and began with different weights, so they were taken for shards"
             if self._sharded or not {first.rank, replica.rank} <= self._alike_at_start:
                 return
         self.judged += 1

@@ -45,6 +45,7 @@ class Resume(Check[ResumeSettings]):
     def start(self) -> None:
         self.repeats = self.stage.profile != "rl" if self.settings.values is None else self.settings.values
         self._lost: list[str] | None = None
+        self._knows_rate = False
         self._followers: dict[str, _Follower] = {}
 
     def original(self, series: Series) -> Curve | None:
@@ -63,7 +64,7 @@ class Resume(Check[ResumeSettings]):
     def on_event(self, now: Fingerprint) -> None:
         saved = self.context.original.facts.get("fingerprints", []) if self.context.original else []
         then = next((each for each in saved if (each["step"], each["world"]) == (now.step, now.world)), None)
-        if then is None or now.rank or now.step != self.stage.from_step:
+        if then is None or now.lr is None or now.rank or now.step != self.stage.from_step:
             return
         if then["weights"] != now.weights:
             # Not a failure yet: the script's steps may not be its optimizer's, and the losses will tell.
@@ -72,7 +73,8 @@ class Resume(Check[ResumeSettings]):
         self.judged += 1
         optimizer = _unequal_state(then["optimizer"], now.optimizer)
         self._lost = [f"the optimizer ({optimizer})"] if optimizer else []
-        if not isclose(then["lr"], now.lr, rel_tol=max(self.settings.tolerance, 1e-6)):
+        self._knows_rate = then["lr"] is not None
+        if self._knows_rate and not isclose(then["lr"], now.lr, rel_tol=max(self.settings.tolerance, 1e-6)):
             self._lost.append(f"the scheduler (the learning rate is {now.lr:.6g}, and was {then['lr']:.6g})")
         certain = bool(self._lost)
         other_data = None not in (then["inputs"], now.inputs) and then["inputs"] != now.inputs
@@ -87,7 +89,7 @@ class Resume(Check[ResumeSettings]):
     def cause(self, inferred: str = "") -> str:
         if self._lost:
             return f"; not restored: {' and '.join(self._lost)}"
-        if self._lost is not None:
+        if self._lost is not None and self._knows_rate:
             return "; weights, optimizer and learning rate began equal, so by inference the data or RNG parted later"
         return f"; by inference from the curve alone, {inferred}" if inferred else ""
 
@@ -197,7 +199,7 @@ class _Follower:
             if abs(value - start) < abs(value - then):
                 return "the weights were not restored"
             return "the data order, the RNG or some weights were not restored"
-        return "the first step matched, so the optimizer or the scheduler was not restored"
+        return "the first step matched, so the optimizer or the scheduler was not restored, or runs do not repeat"
 
     def _judge_without_overlap(self) -> None:
         original, series = self._original, self._series

@@ -55,7 +55,8 @@ class StateKeys(Check[StateKeysSettings]):
         if earlier and not load.continues:
             self._judge(earlier)
         # A further shard may bring the keys that are missing so far.
-        if load.source == "probe" and load.missing and not (load.unexpected or load.mismatched or load.whole):
+        partial = load.source == "probe" and load.missing and not (load.unexpected or load.mismatched or load.whole)
+        if partial or load.raised:
             self._open[load.source, load.rank] = load
         else:
             self._judge(load)

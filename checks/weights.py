@@ -11,10 +11,12 @@ from pydantic import Field
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.checks.context import Context, Ending
 from farm.events.probe import Parameters, Unstepped
+from farm.series.names import Kind
+from farm.series.stream import Listener, Series
 from farm.text import plural, show_names
 
 _ROUTED = re.compile(r"expert|moe|router", re.IGNORECASE)
-_UPDATES_FOR_ROUTED, _UPDATES_AT_THE_END = 50, 3
+_UPDATES_FOR_ROUTED, _UPDATES_FOR_BRANCHES, _UPDATES_AT_THE_END = 50, 20, 3
 
 
 class WeightsSettings(Settings):
@@ -39,17 +41,37 @@ class Weights(Check[WeightsSettings]):
         self._latest: dict[int, Parameters] = {}
         self._model: dict[str, Any] | None = None
         self._unstepped: Unstepped | None = None
+        self._most_backwards, self._losses_at_update = 1.0, 0
+
+    def follow(self, series: Series) -> Listener | None:
+        def note_update(step: int, backwards: float) -> None:
+            self._most_backwards, self._losses_at_update = max(self._most_backwards, backwards), self._losses()
+
+        return note_update if series.name == "probe/backwards" else None
+
+    def _losses(self) -> int:
+        """How many the script has given."""
+        loss = self.stream.lead(Kind.LOSS)
+        return 0 if loss is None or loss.probe else loss.count
+
+    def _trains_on(self, event: Unstepped) -> bool:
+        """Backward passes also serve attacks on the input and analyses, but then the script logs no new step."""
+        logged = self._losses() - self._losses_at_update
+        if not event.update:
+            return event.cleared >= (3 if logged >= 2 else 20)
+        many = event.backwards >= max(16, 4 * self._most_backwards)
+        return many and (logged >= 3 if self._losses() else event.cleared >= 20)
 
     def on_event(self, event: Parameters | Unstepped) -> None:
         self.judged += 1
         if isinstance(event, Unstepped):
             self._unstepped = event
-            if event.cleared >= (3 if not event.update else 20):
+            if self._trains_on(event):
                 self._fail_unstepped(event)
             return
         self._latest[event.rank or 0] = event
         if not event.rank and self._model is None and event.learning_updates:
-            self._model = {"trainable": event.trainable, "dtypes": event.dtypes}
+            self._model = {"trainable": event.trainable, "frozen": event.frozen, "dtypes": event.dtypes}
             self._compare_model(event)
         self._judge(event, at_the_end=False)
 
@@ -68,7 +90,10 @@ class Weights(Check[WeightsSettings]):
         step = self._step(event.update)
         if past["trainable"] != event.trainable:
             counts = f"{event.trainable:,} trainable values at step {step}; its baseline has {past['trainable']:,}"
-            self.fail(f"the model has {counts}", step=step)
+            then, now = set(past["frozen"]), set(event.frozen)
+            changes = [(now - then, "newly frozen"), (then - now, "no longer frozen")]
+            which = "".join(f"; {what}: {show_names(sorted(names))}" for names, what in changes if names)
+            self.fail(f"the model has {counts}{which}", step=step)
         for what, dtypes in event.dtypes.items():
             if (usual := past["dtypes"].get(what)) and dtypes and usual != dtypes:
                 said = f"the dtype of the {what} is {' and '.join(dtypes)} at step {step}"
@@ -86,7 +111,8 @@ class Weights(Check[WeightsSettings]):
 
         idle = everywhere(lambda rank: rank.no_gradient)
         if not (at_the_end and updates >= _UPDATES_FOR_ROUTED):
-            idle = _not_conditional(idle, [name for rank in ranks for name in rank.intermittent])
+            intermittent = [name for rank in ranks for name in rank.intermittent]
+            idle = _not_conditional(idle, intermittent, branches_taken=at_the_end and updates >= _UPDATES_FOR_BRANCHES)
         settled = min(rank.settled_for for rank in ranks)
         if self.stage.profile == "rl" and settled >= updates:
             # Rewards have tied at every step so far.
@@ -115,18 +141,23 @@ class Weights(Check[WeightsSettings]):
     def finish(self, ending: Ending) -> None:
         if not ending.complete:
             return
-        if self._unstepped and not self._latest:
+        if self._unstepped and (not self._latest or self._is_last(self._unstepped)):
             self._fail_unstepped(self._unstepped)
         for event in self._latest.values():
             self._judge(event, at_the_end=True)
+
+    def _is_last(self, event: Unstepped) -> bool:
+        """The lines of its steps may have come after it."""
+        updates = self.stream.series.get("probe/backwards")
+        return updates is not None and updates.last_step == self._step(event.update) and self._trains_on(event)
 
     def remember(self) -> Any:
         return self._model
 
 
-def _not_conditional(idle: list[str], intermittent: list[str]) -> list[str]:
+def _not_conditional(idle: list[str], intermittent: list[str], branches_taken: bool) -> list[str]:
     """Without those that may only not have had their turn: experts, dropped layers, other tasks' heads."""
     kinds = {re.sub(r"\d+", "", name) for name in intermittent}
-    if any(not re.search(r"\d", name) and not _ROUTED.search(name) for name in intermittent):
+    if not branches_taken and any(not re.search(r"\d", name) and not _ROUTED.search(name) for name in intermittent):
         return []
     return [name for name in idle if not _ROUTED.search(name) and re.sub(r"\d+", "", name) not in kinds]

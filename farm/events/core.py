@@ -51,7 +51,9 @@ class Load(Event):
     tied: list[str] = field(default_factory=list)
     """Keys absent from the file whose tensor was loaded under another name. They are not in `missing`."""
     continues: bool = False
-    """A further shard of the load before. `missing` is what both together lack."""
+    """It replaces the load before, as another try, or as a further shard: `missing` is then what both lack."""
+    raised: bool = False
+    """The loader refused it, so the script may try again."""
     whole: bool = False
     """No further shard can follow."""
     failure: str = ""

@@ -17,6 +17,7 @@ class Parameters(Event):
     """This rank sees only a part, so a parameter is idle only if it is so on every rank."""
     trainable: int = 0
     """How many numbers."""
+    frozen: list[str] = field(default_factory=list)
     dtypes: dict[str, list[str]] = field(default_factory=dict)
     """Those of the `parameters` and of the `optimizer state`."""
     learning_updates: int = 0
@@ -36,7 +37,7 @@ class Parameters(Event):
 
 @dataclass(slots=True, kw_only=True)
 class Unstepped(Event):
-    """Backward passes since the last optimizer step, sent only where there are oddly many."""
+    """Backward passes since the last optimizer step, sent at exit and where there are oddly many."""
 
     update: int
     backwards: int
@@ -66,7 +67,8 @@ class Fingerprint(Event):
     """The sum of magnitudes of each kind of state."""
     rng: dict[str, int] = field(default_factory=dict)
     inputs: int | None = None
-    lr: float = 0.0
+    lr: float | None = None
+    """None where the run ended at `step`."""
 
 
 @dataclass(slots=True, kw_only=True)

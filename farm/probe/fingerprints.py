@@ -44,8 +44,9 @@ class Fingerprints:
             self._inputs = safely(tensors.checksum, first)
 
     def before_update(
-        self, done: int, parameters: Iterable[Any], optimizers: Iterable[Any], lr: float, world: int
+        self, done: int, parameters: Iterable[Any], optimizers: Iterable[Any], lr: float | None, world: int
     ) -> None:
+        """With no `lr`, training has ended, and what the next update would have used is unknown."""
         if self._origin + done not in self._steps:
             return
         self._unhook()
@@ -64,7 +65,7 @@ class Fingerprints:
             world=world,
             weights=sum(int(tensors.checksum(each)) for each in parameters),
             optimizer=state,
-            rng={name: zlib.crc32(bytes(bits.tolist())) for name, bits in generators.items()},
-            inputs=None if self._inputs is None else int(self._inputs),
+            rng={name: zlib.crc32(bytes(bits.tolist())) for name, bits in generators.items() if lr is not None},
+            inputs=None if self._inputs is None or lr is None else int(self._inputs),
             lr=lr,
         )

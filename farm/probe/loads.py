@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import re
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .guard import after, safely, send
+from .guard import safely, send, wrap
 
 _MAX_KEYS = 10_000
 _quiet = 0
 # The module of the latest load that left keys missing, and all that its shards so far have given.
 _partial: tuple[Any, set[str]] | None = None
+# The module of the latest load that raised an error.
+_refused: Any = None
 
 
 @contextmanager
@@ -31,14 +35,63 @@ def _tell(what: str, **fields: Any) -> None:
     send("Load", source="probe", what=what, **{**fields, **lists})
 
 
-def _note_load(result: Any, module: Any, state_dict: Any = (), *_: Any, **__: Any) -> None:
+def _load(original: Any, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        result = original(module, *arguments, **keywords)
+    except RuntimeError as error:
+        safely(_note_refusal, module, str(error))
+        raise
+    safely(_note_load, result, module, arguments[0] if arguments else keywords.get("state_dict", ()))
+    return result
+
+
+def _note_refusal(module: Any, message: str) -> None:
+    """The script may catch the error, and train on."""
+    global _refused
+    if _quiet or not message.startswith("Error(s) in loading state_dict"):
+        return
+    missing, unexpected = (
+        re.findall('"(.*?)"', "".join(re.findall(rf"{word} key\(s\) in state_dict: (.*)", message)))
+        for word in ("Missing", "Unexpected")
+    )
+    keys = {
+        "missing": missing,
+        "unexpected": unexpected,
+        "mismatched": re.findall(r"size mismatch for (\S+):", message),
+    }
+    _tell(type(module).__name__, raised=True, continues=_is_another_try(module), **keys)
+    _refused = weakref.ref(module)
+
+
+def _is_another_try(module: Any) -> bool:
+    global _refused
+    earlier, _refused = _refused and _refused(), None
+    if earlier is None:
+        return False
+    return type(earlier) is type(module) or module in earlier.modules() or earlier in module.modules()
+
+
+def _is_an_adapter() -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith("peft.") for frame, _ in traceback.walk_stack(None))
+
+
+def _of_the_adapter(missing: list[str], given: set[str]) -> list[str]:
+    """PEFT loads an adapter into a model whose base, and other adapters, it has loaded already."""
+    endings = {key[key.index("lora_") :] for key in given if "lora_" in key}
+    return [key for key in missing if "lora_" in key and (not endings or key[key.index("lora_") :] in endings)]
+
+
+def _note_load(result: Any, module: Any, state_dict: Any) -> None:
     global _partial
     if _quiet or not hasattr(result, "missing_keys"):
         return
     given = set(state_dict)
     continues = _partial is not None and _partial[0]() is module and _partial[1].isdisjoint(given)
     given |= _partial[1] if _partial and continues else set()
+    continues |= _is_another_try(module)
     missing = [key for key in result.missing_keys if key not in given]
+    if missing and _is_an_adapter():
+        missing = _of_the_adapter(missing, given)
     tied = []
     if missing:
         owned = dict(module.named_parameters(remove_duplicate=False))
@@ -56,7 +109,7 @@ def _storage_of(tensor: Any) -> object:
 
 
 def attach_torch(torch: Any) -> None:
-    after(torch.nn.Module, "load_state_dict", _note_load)
+    wrap(torch.nn.Module, "load_state_dict", _load)
 
 
 def _note_pretrained(model: Any, info: Any) -> None:

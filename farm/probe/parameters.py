@@ -48,6 +48,7 @@ class ParameterWatch:
     def __init__(self, named: dict[str, Any], by_hooks: bool, master_weights: bool) -> None:
         """`by_hooks` is for engines that take `.grad` away before the step."""
         self.named = {name: each for name, each in named.items() if each.requires_grad}
+        self._frozen = [name for name in named if name not in self.named]
         self._names = {id(each): name for name, each in self.named.items()}
         self._watched = {id(each): _Watched(name, each, tensors.checksum(each)) for name, each in self.named.items()}
         self._by_hooks, self._master_weights = by_hooks, master_weights
@@ -122,6 +123,7 @@ class ParameterWatch:
             "no_optimizer": [each.name for each in waiting if id(each.parameter) not in held],
             "unmoved": [each.name for each in waiting if each.clear_updates >= _CLEAR_UPDATES],
             "intermittent": sorted(self._intermittent),
+            "frozen": self._frozen,
         }
         return {
             **{key: listed[:_MAX_NAMES] for key, listed in names.items()},

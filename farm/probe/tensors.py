@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 _pending: deque[tuple[Any, Any, Callable[[list[float]], None]]] = deque()
+_FEW = 1 << 14
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16: torch.int32}
 
 
@@ -26,7 +28,16 @@ def checksum(tensor: Any) -> Any:
     bits = flat.view(_AS_INTEGERS[flat.element_size()])
     if bits.dtype is not torch.int32 and bits.numel() % 4 == 0 and bits.storage_offset() % 4 == 0:
         bits = bits.view(torch.int32)
+    if bits.numel() <= _FEW:
+        # Changes to a few values often cancel in a plain sum: the biases of two classes move by opposite amounts.
+        bits = bits * _scrambled(bits.device)[: bits.numel()]
     return bits.sum(dtype=torch.int32)
+
+
+@functools.cache
+def _scrambled(device: Any) -> Any:
+    spread = torch.arange(1, _FEW + 1, dtype=torch.int32, device=device) * 0x2C1B3C6D
+    return (spread ^ (spread >> 15)) | 1
 
 
 def peak(tensor: Any) -> Any:

@@ -184,8 +184,11 @@ class Training:
 
     def at_exit(self, has_optimizer: bool) -> None:
         tensors.flush(wait=True)
-        if self.backwards and not self.updates and has_optimizer:
+        if self.backwards and has_optimizer:
             self.tell_unstepped()
+        if self._latest and self._watch:
+            parameters = self._watch.named.values()
+            self.fingerprints.before_update(self.updates, parameters, self._latest.optimizers, None, world_size())
         if self._latest and self._watch and 0 <= self._reported < self.updates:
             self._watch.after_step(self._latest.groups)
             self._tell_parameters(self._latest)

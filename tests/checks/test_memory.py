@@ -3,6 +3,7 @@ import math
 import pytest
 
 from farm.checks.context import Baseline
+from farm.events import Metrics
 from tests.judging import falling, judge, said, steps
 
 MIB = 1 << 20
@@ -38,3 +39,13 @@ def test_the_peak_against_the_baseline():
     history = Baseline(recent=[verdict_of([1000] * 20).trace] * 3)
     assert verdict_of([1200] * 20, history).status == "passed"
     assert "highest in past runs is 1000 MiB" in said(verdict_of([1400] * 20, history), "memory")
+
+
+@pytest.mark.parametrize(("rate", "says"), [(50, "host memory on rank 1 grows"), (0, "")])
+def test_every_rank_is_watched(rate, says):
+    rows = [(step, rank) for step in range(1, 60) for rank in (0, 1)]
+    events = [
+        Metrics(step=s, rank=r, source="probe", values={"host_memory": (999 + rate * r * s) * MIB}) for s, r in rows
+    ]
+    found = said(judge(events), "memory")
+    assert says in found and bool(found) == bool(says)

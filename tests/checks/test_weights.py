@@ -2,7 +2,7 @@ import pytest
 
 from farm.checks.context import Baseline
 from farm.events.probe import Parameters, Replica, Unstepped
-from tests.judging import judge, said
+from tests.judging import falling, judge, said, steps
 
 
 def state(updates=10, **facts):
@@ -46,7 +46,7 @@ def test_count_and_dtypes_against_the_baseline():
     usual = state(dtypes={"optimizer state": ["float32"]})
     history = Baseline(recent=[judge([usual]).trace])
     assert not problems(usual, baseline=history)
-    assert "8 trainable values" in problems(state(trainable=8), baseline=history)
+    assert "baseline has 9; newly frozen: ln.w" in problems(state(trainable=8, frozen=["ln.w"]), baseline=history)
     assert "is bfloat16" in problems(state(dtypes={"optimizer state": ["bfloat16"]}), baseline=history)
 
 
@@ -58,3 +58,19 @@ def test_replicas_must_agree_and_shards_need_not(group, start, later, fails):
     rows = [(0, 0, 5), (0, 1, start), (1, 0, 6), (1, 1, later)]
     events = [Replica(update=update, rank=rank, group=group, checksums={"w": x}) for update, rank, x in rows]
     assert ("after step 1, in w" in said(judge(events), "rank_sync")) == fails
+
+
+def test_an_occasional_head_excuses_other_layers_only_for_a_while():
+    facts = {"no_gradient": ["encoder.w"], "intermittent": ["aux.w"]}
+    assert not problems(state(12, **facts)) and "encoder.w" in problems(state(24, **facts))
+
+
+def test_an_optimizer_that_stops_stepping_and_backward_passes_that_are_not_training():
+    def trained():
+        return [state(), *steps(loss=falling(10)), *steps(backwards=[1] * 10, source="probe")]
+
+    unstepped = Unstepped(update=10, backwards=30)
+    assert "has not stepped since step 10" in problems(*trained(), *steps(11, loss=falling(30)), unstepped)
+    assert "has not stepped since step 10" in problems(*trained(), unstepped, *steps(11, loss=falling(30)))
+    assert not problems(*trained(), unstepped)
+    assert not problems(Unstepped(update=0, backwards=3, cleared=3), *trained())

@@ -72,7 +72,48 @@ def test_an_optimizer_that_never_steps_and_a_wrong_printed_loss(run_suite, write
     assert "the optimizer never steps" in ran.says("idle") and "probe/loss is NaN at step 7" in ran.says("hidden")
 
 
-def test_loads_are_seen_with_tied_weights_shards_and_from_pretrained(run_suite, write):
+def test_a_refused_load_and_an_empty_optimizer_after_a_run_that_ended_at_its_checkpoint(run_suite, write):
+    write(
+        "resumes.py",
+        """
+        import sys, torch
+
+        how, folder = sys.argv[1:]
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        if how != "train":
+            saved = torch.load(f"{folder}/state.pt")
+            try:
+                model.load_state_dict({f"module.{name}": each for name, each in saved["model"].items()})
+            except RuntimeError:
+                if how != "gives_up":
+                    model.load_state_dict(saved["model"])
+            if how != "forgets":
+                optimizer.load_state_dict(saved["optimizer"])
+        for step in range(1, 11) if how == "train" else range(11, 21):
+            optimizer.zero_grad()
+            (loss := (model(torch.ones(2)) - 9).square().sum()).backward()
+            optimizer.step()
+            print(f"step={step} loss={loss.item()}")
+        if how == "train":
+            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{folder}/state.pt")
+        """,
+    )
+    ran = run_suite("""
+        jobs:
+          - name: j
+            stages:
+              - {kind: train, run: "python resumes.py train ${{ job.dir }}"}
+              - &resume {kind: resume, name: retries, needs: [train], from_step: 10, run: "python resumes.py retries ${{ job.dir }}"}
+              - {<<: *resume, name: gives_up, run: "python resumes.py gives_up ${{ job.dir }}"}
+              - {<<: *resume, name: forgets, run: "python resumes.py forgets ${{ job.dir }}"}
+    """)
+    assert ran["j/retries"].status == "passed", ran.says("j/retries")
+    assert "the file's keys begin with 'module.'" in ran.says("j/gives_up")
+    assert "not restored: the optimizer (its state is empty)" in ran.says("j/forgets")
+
+
+def test_loads_are_seen_with_tied_weights_shards_adapters_and_from_pretrained(run_suite, write):
     write(
         "loads.py",
         """
@@ -86,13 +127,21 @@ def test_loads_are_seen_with_tied_weights_shards_and_from_pretrained(run_suite, 
         del weights["transformer.ln_f.bias"]
         model.save_pretrained("saved", state_dict=weights)
         assert isinstance(GPT2LMHeadModel.from_pretrained("saved"), GPT2LMHeadModel)
+
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True))
+        peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(model))
+        peft.set_peft_model_state_dict(model, {})
         """,
     )
     ran = run_suite(
-        "jobs: [{name: j, stages: [{kind: infer, run: python loads.py, checks: {state_keys: {missing: '*.ln_f.bias'}}}]}]"
+        "jobs: [{name: j, stages: [{kind: infer, run: python loads.py, checks: {state_keys: {missing: ['*.ln_f.bias', '*lora*']}}}]}]"
     )
     assert ran["j"].status == "passed", ran.says("j")
-    _, shards, pretrained = (each for each in events_of(ran, "j") if isinstance(each, Load) and each.source == "probe")
+    loads = [each for each in events_of(ran, "j") if isinstance(each, Load) and each.source == "probe"]
+    _, shards, pretrained, adapter, empty_adapter = loads
+    assert (adapter.missing, len(empty_adapter.missing)) == ([], 2)
     assert (shards.missing, shards.tied, pretrained.missing) == ([], ["lm_head.weight"], ["transformer.ln_f.bias"])
 
 
