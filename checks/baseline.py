@@ -165,13 +165,24 @@ class BaselineCheck(Check[BaselineSettings]):
                 if runs < MIN_RUNS
                 else "no series has steps in common with enough past runs"
             )
-        elif ending.complete and (gone := self._vanished()):
-            self.note = f"past runs gave {show_names(gone)}, and this one does not"
+        elif ending.complete:
+            self.note = "; ".join([*self._unshared_steps(), *self._vanished()])
+
+    def _unshared_steps(self) -> list[str]:
+        loss = self.stream.lead(Kind.LOSS) or self.stream.lead(Kind.EVAL_LOSS)
+        drifts = self._watched.get(loss.name, (loss, []))[1] if loss else []
+        if loss is None or not drifts:
+            return []
+        known, reached = drifts[0].band.steps[-1], loss.last_step
+        if reached > 1.1 * known:
+            return [f"steps after {known} were not judged, and will be once {MIN_RUNS} trusted runs have reached them"]
+        return [f"past runs reach step {known}, and this one ends at {reached}"] * (known > 1.1 * reached)
 
     def _vanished(self) -> list[str]:
         leads = self._past.recent[-1].leads
         kinds = (*_LOSSES, Kind.EVAL, Kind.GRAD_NORM, Kind.LR)
-        return [leads[kind.value] for kind in kinds if kind.value in leads and not self.stream.lead(kind)]
+        gone = [leads[kind.value] for kind in kinds if kind.value in leads and not self.stream.lead(kind)]
+        return [f"past runs gave {show_names(gone)}, and this one does not"] * bool(gone)
 
     def _judge_end(self, series: Series, drifts: list[Drift]) -> None:
         step, value = series.curve.steps[-1], series.curve.values[-1]

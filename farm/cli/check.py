@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +18,9 @@ def check(
     ],
     as_json: arguments.AsJson = False,
     baseline: Annotated[
-        list[str] | None, Option(metavar="FILE", help="A trusted run. Repeat it, oldest first.")
+        list[str] | None, Option(metavar="FILE", help="A trusted run. Give three or more, oldest first.")
     ] = None,
+    require_baseline: Annotated[bool, Option("--require-baseline", help="Exit 3 with under three.")] = False,
     resume_of: Annotated[str | None, Option(metavar="FILE", help="The run that these resume.")] = None,
     from_step: Annotated[int | None, Option(min=0, metavar="N", help="The step that they resume from.")] = None,
     asserts: arguments.Asserts = None,
@@ -62,11 +64,16 @@ def check(
         stage.take(judge_file(file, context, regexes))
         stage.checks = [each for each in stage.checks if baseline or each.status != "learning"]
         unjudged = [each.note for each in stage.checks if (each.name, each.status) == ("baseline", "learning")]
-        if unjudged and len(baseline or ()) >= MIN_RUNS and stage.status == "passed":
+        too_few = len(baseline or ()) < MIN_RUNS
+        if too_few and (unjudged or require_baseline):
+            unjudged = [f"no comparison was made: it takes at least {MIN_RUNS} files to learn how much runs vary"]
+            stage.notices.append(f"--baseline: {unjudged[0]}")
+        if unjudged and (require_baseline or not too_few) and stage.status == "passed":
             stage.status, stage.findings = "error", [Finding(check="farm", message=f"--baseline: {unjudged[0]}")]
         for finding in stage.findings:
             finding.log = lines_around(Path(file), finding.line) if finding.line else []
         result.jobs.append(JobResult(name=file.encode(errors="replace").decode(), stages=[stage]))
+    result.ended = time.time()
     result.settle()
     if as_json:
         sys.stdout.buffer.write(result_json(result))

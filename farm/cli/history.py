@@ -12,11 +12,12 @@ from typer import Argument, Option
 
 from farm.cli import arguments
 from farm.excerpts import printable
+from farm.text import show_names
 
 if TYPE_CHECKING:
     from farm.history.records import StoredStage
 
-Jobs = Annotated[list[str] | None, Argument(metavar="[JOB]...", show_default=False)]
+Jobs = Annotated[list[str] | None, Argument(metavar="JOB", help="Only these jobs.", show_default=False)]
 
 
 def accept(
@@ -32,11 +33,13 @@ def accept(
         for stage in store.accept(run_id(run), jobs or ()):
             reach = "" if stage.last_step is None else f", up to step {stage.last_step}"
             print(printable(f"accepted {stage.job} / {stage.stage} of run {stage.run}{reach}"))
+            if stage.status == "regressed" and reach:
+                print("    any later steps are learned afresh; `farm run SUITE --repeat 3` does so at once")
 
 
 def history(
     jobs: Jobs = None,
-    last: Annotated[int, Option(min=1, metavar="N", help="How many runs.")] = 10,
+    last: Annotated[int, Option(min=1, metavar="N", help="How many runs of each suite.")] = 10,
     distrust: Annotated[str | None, Option(metavar="RUN", help="Take this run out of the baselines.")] = None,
     as_json: arguments.AsJson = False,
     history: arguments.HistoryAt = None,
@@ -46,11 +49,17 @@ def history(
     from farm.history.store import History
 
     with closing(History(history, create=False)) as store:
-        stages = store.distrust(run_id(distrust), jobs or ()) if distrust else store.recent(last, None, jobs or ())
+        if distrust:
+            stages = store.distrust(run_id(distrust), jobs or ())
+        else:
+            stages = [stage for suite in store.suites() for stage in store.recent(last, suite, jobs or ())]
+        heirs = store.judged_against(stages) if distrust else []
     if as_json:
         print(json.dumps([asdict(stage) for stage in stages], indent=1))
     elif distrust:
         print(printable("\n".join(f"distrusted {stage.job} / {stage.stage} of run {stage.run}" for stage in stages)))
+        if heirs:
+            print(f"these later runs were judged against it, and are still trusted: {show_names(heirs, 10)}")
     else:
         print(printable("\n".join(_trends(stages)) or "no runs match"))
 

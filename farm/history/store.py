@@ -108,6 +108,20 @@ class History:
             found = _stored(connection, stages.c.run.in_(ids))
         return [stage for stage in found if not jobs or any(text in stage.job for text in jobs)]
 
+    def suites(self) -> list[str]:
+        with self._database.transaction(write=False) as connection:
+            return sorted(connection.scalars(select(runs.c.suite).distinct()))
+
+    def judged_against(self, earlier: Sequence[StoredStage]) -> list[str]:
+        """The trusted runs that came soon enough after these stages to have had them in their baselines."""
+        found: set[str] = set()
+        with self._database.transaction(write=False) as connection:
+            for stage in earlier:
+                later = [*_named(stage.suite, stage.job, stage.stage), _TRUSTED, runs.c.started > stage.started]
+                query = select(runs.c.id).join_from(stages, runs).where(*later).order_by(stages.c.id)
+                found.update(connection.scalars(query.limit(RECENT_RUNS)))
+        return sorted(found)
+
     def stages_of(self, run: str) -> list[StoredStage]:
         with self._database.transaction(write=False) as connection:
             return _stored(connection, stages.c.run == _find_run(connection, run))

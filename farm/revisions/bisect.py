@@ -14,6 +14,7 @@ from farm.plan import JobPlan, Plan
 from farm.result import StageResult
 from farm.revisions.suspects import Answer, Suspects
 from farm.revisions.trials import Trial, Trials, baselines_of, is_noisy, why_not_passed
+from farm.text import plural
 from farm.verdict import Finding
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Bisector:
         stages = [stage for trial in done for stage in trial.result.jobs[0].stages]
         found.steps = sum(max((stage.last_step or 0) - origins[stage.name], 0) for stage in stages)
         if reason := self._trials.interruption.reason:
-            found.first_bad, found.message = None, f"{reason}; {len(suspects.remaining())} commits are left"
+            found.first_bad, found.message = None, f"{reason}; {plural(len(suspects.remaining()), 'commit')} left"
         return found
 
     async def _confirm_ends(self, found: Bisection) -> str:
@@ -146,8 +147,8 @@ class Bisector:
             if not commits and not repeats:
                 break
             found.rounds += 1
-            what = f"trying {len(commits)}" if commits else "repeating a borderline result"
-            self._tell(f"round {found.rounds}: {len(suspects.remaining())} commits are left; {what}")
+            what = f"trying {len(commits)}" if commits else "repeating the results that decide it"
+            self._tell(f"round {found.rounds}: {plural(len(suspects.remaining()), 'commit')} left; {what}")
             await self._round(commits or repeats, suspects, found, cancels=bool(commits))
         found.candidates = suspects.remaining()
         if len(found.candidates) == 1:

@@ -31,7 +31,10 @@ async def name_commits(cluster: Cluster, interruption: Interruption, run: Run, h
     )
     for plan, job in zip(run.plan.jobs, result.jobs, strict=True):
         stage = next((each for each in job.stages if each.status in ("regressed", "crashed")), None)
-        if stage is None or nights.failing_since(job.name):
+        if stage is None:
+            continue
+        if since := nights.failing_since(job.name):
+            stage.notices.append(f"not bisected: it has failed since run {since}, which `farm bisect --run` takes")
             continue
         good, bad = stage.last_good_commit, result.commit
         if not good or not bad or good == bad or clock.reason:

@@ -45,7 +45,7 @@ def starter_suite(path: Path, stage: StagePlan, trial: StageResult, timed_out: b
         '#   assert: ["loss < 2.0"]',
     ]
     head = [
-        "# Run it with `farm run`. `farm schema` prints a JSON Schema of these keys, for your editor.",
+        "# Give this file to `farm run`. `farm schema` prints a JSON Schema of its keys, for your editor.",
         f"name: {_scalar(Path.cwd().name or 'suite')}",
         "jobs:",
         f"  - name: {_scalar(script[1] if script else 'train')}",

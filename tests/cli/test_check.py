@@ -87,3 +87,9 @@ def test_outside_the_farm_reporting_does_nothing():
 
 def test_shell_completion():
     assert "history" in farm(env={"_FARM_COMPLETE": "complete_bash", "COMP_WORDS": "farm hi", "COMP_CWORD": "1"}).stdout
+
+
+def test_too_few_baselines_are_said_to_be_so(write):
+    log = write("a.log", "".join(f"step={step} loss={9 / (step + 9)}\n" for step in range(1, 21)))
+    lenient, strict = (farm("check", log, "--baseline", log, *flags) for flags in ((), ["--require-baseline"]))
+    assert (lenient.returncode, strict.returncode) == (0, 3) and "no comparison was made" in lenient.stdout

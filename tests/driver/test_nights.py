@@ -21,7 +21,8 @@ def test_four_quiet_nights_then_a_subtle_fault_then_accept(run_suite, monkeypatc
 
     assert f"accepted j / train of run {fault.result.run}" in farm("accept", fault.folder).stdout
     monkeypatch.setenv("PACE", "0")
-    assert baseline_of(run_suite(SUITE, record=False)) == "passed"
+    accepted = run_suite(SUITE, record=False)
+    assert baseline_of(accepted) == "passed" and any("were not judged" in each.note for each in accepted["j"].checks)
     monkeypatch.setenv("SHIFT", "1.01")
     assert baseline_of(run_suite(SUITE, record=False)) == "failed"
 
@@ -29,7 +30,8 @@ def test_four_quiet_nights_then_a_subtle_fault_then_accept(run_suite, monkeypatc
     assert (shown.count("trusted"), shown.count("accepted")) == (4, 1)
     assert farm("history", "--distrust", fault.result.run).returncode == 0
     monkeypatch.setenv("SHIFT", "1")
-    assert baseline_of(run_suite(SUITE)) == "passed"
+    assert baseline_of(last := run_suite(SUITE)) == "passed"
+    assert f"still trusted: {last.result.run}\n" in farm("history", "--distrust", quiet.result.run).stdout
 
 
 def test_limits_keep_a_baseline_and_another_command_resets_it(run_suite):
