@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: setup demo test lint
+# An editable install has no bytecode, and where Python may write none, every actor would compile the farm again.
 setup: .venv/installed farm/checks farm/jobs
+	$(BIN)/python -m compileall -q farm checks jobs
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
