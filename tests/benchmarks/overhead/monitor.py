@@ -31,33 +31,52 @@ def context(count=RECORDS):
     return pickle.dumps(Context(baseline=Baseline.of([judge(records(seed, count)).trace for seed in range(1, 11)])))
 
 
+def open_streams(monitor, keys, first, opening):
+    """The first batch sets a stage's baseline up, once in its life. The rest go by the shortcut, as a runner's do."""
+    ray.get([monitor.ingest.remote(key, 0, 0, first, opening) for key in keys])
+    return [Shortcut(ticket) for ticket in ray.get([monitor.shortcut.remote(key, 0) for key in keys])]
+
+
+def judged_rate(monitor, batches, opening, round_):
+    def rest(shortcut):
+        offset = len(batches[0])
+        for batch in batches[1:]:
+            offset, order = shortcut.ingest(offset, batch)
+            assert order is None
+        assert offset == sum(map(len, batches))
+        shortcut.close()
+
+    shortcuts = open_streams(monitor, [f"{round_}/{number}" for number in range(STREAMS)], batches[0], opening)
+    began = time.perf_counter()
+    with ThreadPoolExecutor(STREAMS) as threads:
+        list(threads.map(rest, shortcuts))
+    return STREAMS * (RECORDS - BATCH) / (time.perf_counter() - began)
+
+
+async def bare_rate(actor, batches):
+    async def rest():
+        for batch in batches[1:]:
+            await actor.ingest.remote(batch)
+
+    await actor.ingest.remote(batches[0])
+    began = time.perf_counter()
+    await asyncio.gather(*(rest() for _ in range(STREAMS)))
+    return STREAMS * (RECORDS - BATCH) / (time.perf_counter() - began)
+
+
 def throughput(folder):
     @ray.remote(num_cpus=0)
     class Bare:
-        def ingest(self, key, node, offset, batch, context):
-            return offset + len(batch), None
-
-    async def rate(actor, batches, opening, round_):
-        keys = [f"{round_}/{number}" for number in range(STREAMS)]
-        # The first batch sets a stage's baseline up, once in its life.
-        offsets = await asyncio.gather(*(actor.ingest.remote(key, 0, 0, batches[0], opening) for key in keys))
-
-        async def rest(key, offset):
-            for batch in batches[1:]:
-                offset, order = await actor.ingest.remote(key, 0, offset, batch, None)
-                assert order is None
-
-        began = time.perf_counter()
-        await asyncio.gather(*(rest(key, offset) for key, (offset, _) in zip(keys, offsets, strict=True)))
-        return STREAMS * (RECORDS - BATCH) / (time.perf_counter() - began)
+        def ingest(self, batch):
+            return len(batch)
 
     events, opening = records(11), context()
     groups = [events[start : start + BATCH] for start in range(0, RECORDS, BATCH)]
     plain = [[{"step": event.step, "time": event.time, **event.values} for event in group] for group in groups]
     monitor, bare, ours, theirs = start_monitor(), Bare.remote(), [], []
     for round_ in range(5):
-        ours.append(asyncio.run(rate(monitor, list(map(encode, groups)), opening, round_)))
-        theirs.append(asyncio.run(rate(bare, plain, None, round_)))
+        ours.append(judged_rate(monitor, list(map(encode, groups)), opening, round_))
+        theirs.append(asyncio.run(bare_rate(bare, plain)))
     run_trials(folder, trial("flood", "tune"), 8)
     stamps = sorted(notes(folder, "tune"))[400:-400]
     row(
@@ -74,8 +93,7 @@ def thousand_stages(folder, stages=1000, seconds=20):
     """Each stream behaves as a runner does: one call in flight, with all that has come since the last."""
     lines = [encode([each]) for each in records(11, 10 * seconds)]
     opening, monitor, delays = context(10 * seconds), start_monitor(), []
-    ray.get([monitor.ingest.remote(str(n), 0, 0, lines[0], opening) for n in range(stages)])
-    shortcuts = [Shortcut(each) for each in ray.get([monitor.shortcut.remote(str(n), 0) for n in range(stages)])]
+    shortcuts = open_streams(monitor, [str(number) for number in range(stages)], lines[0], opening)
     began = time.monotonic() + 1
 
     def stream(number):
