@@ -72,4 +72,4 @@ def show_names(names: Iterable[str], limit: int = 5) -> str:
 
 
 def plural(count: float, noun: str) -> str:
-    return f"{count:g} {noun}" + ("" if count == 1 else "s")
+    return f"{count:g} {noun}" + ("" if count == 1 else "es" if noun.endswith("ss") else "s")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import io
 import os
 import sys
 
@@ -14,6 +15,10 @@ def main() -> None:
     # Collecting among the imports' objects, as they are made and again at exit, is much of a short command's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    for stream in (sys.stdout, sys.stderr):
+        # A name that the locale cannot spell must not cost the verdict.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     from farm.cli.app import app
 
     try:

@@ -50,7 +50,7 @@ def init(
             f"no loss could be read, so no suite was written. Print `step=N loss=X`, call farm.report(step, loss=X), "
             f"or find a regular expression with `farm check {log} --pattern ...` and put it under `patterns`"
         )
-    suite.write_text(starter_suite(suite, stage, trial, timed_out))
+    suite.write_text(starter_suite(suite, stage, trial, timed_out), encoding="utf-8", errors="surrogateescape")
     print(f"\nwrote {suite}. Next, `farm run {suite} --repeat 3` learns its baseline, and `farm run {suite}` judges.")
 
 

@@ -23,7 +23,7 @@ def print_plan(plan: Plan) -> None:
                 Context(stage=stage.info, checks=stage.checks, own_checks=plan.own_checks, original=original)
             )
             facts = [stage.info.kind, describe(stage.resources)]
-            facts += [f"{stage.processes} processes"] if stage.processes else []
+            facts += [plural(stage.processes, "process")] if stage.processes else []
             facts += [f"after {', '.join(stage.needs)}"] if stage.needs else []
             lines.append(f"  {stage.name} ({'; '.join(facts)})")
             lines += [f"    $ {line}" for line in render_text(stage.run, values).strip().splitlines()]

@@ -89,7 +89,7 @@ def _decode_line(line: bytes) -> list[Event]:
 
 def _catches(pid: int, number: int) -> bool:
     with suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
             if line.startswith("SigCgt:"):
                 return bool(int(line.split()[1], 16) >> (number - 1) & 1)
     return False

@@ -106,3 +106,10 @@ def test_from_init_to_a_caught_regression_in_the_report(tmp_path):
     assert farm("run", "farm.yaml", env={"RATE": "0"}).returncode == 1
     with open(farm("report").stdout.strip()) as page:
         assert "expected it to fall by more than its noise" in page.read()
+
+
+def test_a_name_that_the_locale_cannot_spell_is_escaped(tmp_path):
+    suite = "jobs: [{name: zoë, processes: 1, stages: [{kind: command, run: 'true'}]}]"
+    (tmp_path / "suite.yaml").write_text(suite, encoding="utf-8")
+    done = farm("run", "suite.yaml", "--dry-run", env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    assert done.returncode == 0 and "zo\\xeb" in done.stdout and "; 1 process)" in done.stdout
