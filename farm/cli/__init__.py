@@ -15,10 +15,9 @@ def main() -> None:
     # Collecting among the imports' objects, as they are made and again at exit, is much of a short command's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    for stream in (sys.stdout, sys.stderr):
-        # A name that the locale cannot spell must not cost the verdict.
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    # A name that the locale cannot spell must not cost the verdict. Standard error escapes it already.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     from farm.cli.app import app
 
     try:
