@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from farm.checks.context import Ending
+from farm.model.context import Ending
 from farm.series.names import Kind
 from farm.series.stream import Series
 

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, model_validator
 
 from farm.checks.base import Check, Settings, as_list
-from farm.checks.context import Ending
-from farm.errors import did_you_mean
+from farm.model.context import Ending
 from farm.series.stream import Listener, Series
-from farm.text import show_names, show_number
+from farm.util.errors import did_you_mean
+from farm.util.text import show_names, show_number
 
 _OPERATORS = {
     "<": operator.lt,
@@ -139,6 +139,7 @@ class _Tally:
 class Assert(Check[AssertSettings]):
     name = "assert"
     settings_model = AssertSettings
+    needs = ("whole-run",)
     keeps_going = True
     order = 70
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from farm.checks.context import Context, Ending, StageKind
 from farm.events import Event
+from farm.model.context import Context, Ending, StageKind
+from farm.model.verdict import Finding
 from farm.series.stream import Listener, Series, Stream
-from farm.verdict import Finding
 
 
 class Settings(BaseModel):
@@ -48,6 +48,8 @@ class Check(Generic[SettingsT]):
     keeps_going: ClassVar[bool] = False
     order: ClassVar[int] = 50
     """Lower goes first, so that a cause is reported before its symptoms."""
+    needs: ClassVar[tuple[str, ...]] = ()
+    """What it cannot judge without. `whole-run`: a run that is not cut short, as a bisection's trials are."""
     looks_for: str = "anything to judge"
     """Ends the sentence "never saw ...", for a check that was asked for and judged nothing."""
 
@@ -78,6 +80,11 @@ class Check(Generic[SettingsT]):
     @classmethod
     def on_by_default(cls, context: Context) -> bool:
         return False
+
+    @classmethod
+    def signature(cls, finding: Finding) -> object:
+        """Two findings of this check show the same fault if this is equal for both. `farm bisect` asks."""
+        return finding.series or finding.stall
 
     def start(self) -> None:
         """Sets up the running state."""

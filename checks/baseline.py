@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import MIN_RUNS, Context, Ending, Trace
-from farm.errors import did_you_mean
-from farm.series.curve import Curve
+from farm.model.context import MIN_RUNS, Context, Ending, Trace
+from farm.model.curve import Curve
 from farm.series.names import Kind, direction
 from farm.series.stream import Listener, Series
-from farm.text import plural, show_names, show_number
+from farm.util.errors import did_you_mean
+from farm.util.text import plural, show_names, show_number
 
 if TYPE_CHECKING:
-    from farm.series.drift import Departure, Drift
+    from farm.series.detector import BandDetector, Departure
 
 Direction = Literal["higher", "lower", "both"]
 _DIRECTIONS: dict[int, Direction] = {1: "higher", -1: "lower", 0: "both"}
@@ -49,7 +49,7 @@ class BaselineCheck(Check[BaselineSettings]):
         return context.stage.trains
 
     def start(self) -> None:
-        self._watched: dict[str, tuple[Series, list[Drift]]] = {}
+        self._watched: dict[str, tuple[Series, list[BandDetector]]] = {}
         self._past = self.context.baseline
 
     def _good(self, series: Series) -> Direction | None:
@@ -109,32 +109,34 @@ class BaselineCheck(Check[BaselineSettings]):
 
         return None if not drifts else add_the_step_before if repeats else add
 
-    def _drifts(self, series: Series, good: Direction) -> list[Drift]:
-        from farm.series.band import Leeway, learn_band
-        from farm.series.drift import Drift, Side
+    def _drifts(self, series: Series, good: Direction) -> list[BandDetector]:
+        from farm.series.band import ToleranceFloor, learn_band
+        from farm.series.detector import BandDetector, Side
 
         past, tolerance, sigmas = self._past, self.settings.tolerance, self.settings.sigmas
         if series.kind is Kind.GRAD_NORM:
-            leeway = Leeway(tolerance or 0.05, 2e-4, logarithmic=True)
+            tolerance_floor = ToleranceFloor(tolerance or 0.05, 2e-4, logarithmic=True)
         elif series.kind is Kind.LR:
-            leeway = Leeway(tolerance or 0.005, 1e-6, last_digit=False)
+            tolerance_floor = ToleranceFloor(tolerance or 0.005, 1e-6, last_digit=False)
         else:
-            leeway = Leeway(tolerance or (0.0018 if series.kind in _LOSSES else 0.004), 2e-4)
+            tolerance_floor = ToleranceFloor(tolerance or (0.0018 if series.kind in _LOSSES else 0.004), 2e-4)
         too_good = Side(slack=1.2, share=0.02) if series.kind in _LOSSES else None
         above, below = None if good == "higher" else Side(), too_good if good == "lower" else Side()
         recent, anchor = self._curves(past.recent, series), self._curves(past.anchor, series)
         earlier = self._curves(past.earlier, series)[: max(0, 10 - len(recent))]
         accepted = self._curves([past.accepted] if past.accepted else [], series)
         reach = accepted[0].steps[-1] if accepted else -1
-        bands = [learn_band(recent, [recent, earlier], leeway, sigmas=sigmas, reach=reach)]
-        drifts = [Drift(band, above, below) for band in bands if band]
+        bands = [learn_band(recent, [recent, earlier], tolerance_floor, sigmas=sigmas, reach=reach)]
+        drifts = [BandDetector(band, above, below) for band in bands if band]
         if drifts and len(recent) > MIN_RUNS:
             # Creep widens the recent runs' spread as fast as it moves them, so their trend is taken out.
-            creep = learn_band(anchor, [recent, earlier], leeway, sigmas=sigmas + 0.5, reach=reach, detrend=True)
-            drifts += [Drift(creep, above, None if good == "lower" else below)] if creep else []
+            creep = learn_band(
+                anchor, [recent, earlier], tolerance_floor, sigmas=sigmas + 0.5, reach=reach, detrend=True
+            )
+            drifts += [BandDetector(creep, above, None if good == "lower" else below)] if creep else []
         return drifts
 
-    def _departed(self, series: Series, drift: Drift, found: Departure) -> None:
+    def _departed(self, series: Series, drift: BandDetector, found: Departure) -> None:
         creep = drift is not self._watched[series.name][1][0]
         against = "the last accepted level" if creep else f"its baseline of {plural(drift.band.runs, 'run')}"
         side = "above" if found.value > found.expected else "below"
@@ -184,7 +186,7 @@ class BaselineCheck(Check[BaselineSettings]):
         gone = [leads[kind.value] for kind in kinds if kind.value in leads and not self.stream.lead(kind)]
         return [f"past runs gave {show_names(gone)}, and this one does not"] * bool(gone)
 
-    def _judge_end(self, series: Series, drifts: list[Drift]) -> None:
+    def _judge_end(self, series: Series, drifts: list[BandDetector]) -> None:
         step, value = series.curve.steps[-1], series.curve.values[-1]
         for drift in drifts:
             # A lone value, such as a final score, is compared whatever step it came at.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pydantic import Field
 
 from farm.checks.base import Check, Patterns, Settings, matches
-from farm.checks.context import Context, Ending
 from farm.events.artifacts import Checkpoint, Difference
-from farm.text import plural, show_names
+from farm.model.context import Context, Ending
+from farm.util.text import plural, show_names
 
 
 class CheckpointSettings(Settings):
@@ -32,6 +32,7 @@ def describe(difference: Difference, ignore: list[str]) -> str:
 class CheckpointCheck(Check[CheckpointSettings]):
     name = "checkpoint"
     settings_model = CheckpointSettings
+    needs = ("whole-run",)
     events = (Checkpoint, Difference)
     kinds = ("train", "resume", "convert")
     looks_for = "a checkpoint (name it with the stage's `checkpoint` key)"
@@ -48,7 +49,7 @@ class CheckpointCheck(Check[CheckpointSettings]):
             elif event.of == "checkpoint":
                 self.note = f"{plural(event.compared, 'tensor')} equal their source"
             return
-        if event.absent and self.stage.is_cut_short(self.stream.clock):
+        if event.absent and self.stage.is_cut_short(self.stream.clock.step, self.stream.clock.steps_run):
             return
         self.judged += max(event.tensors, 1)
         when = "" if step is None else f" after step {step}"

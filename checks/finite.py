@@ -8,10 +8,10 @@ from math import isfinite, isnan
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import Context, Ending
 from farm.events import Metrics
+from farm.model.context import Context, Ending
 from farm.series.names import Kind
-from farm.text import show_number
+from farm.util.text import show_number
 
 _Layout = tuple[list[tuple[str, int]], list[str], list[str]]
 """Of an event's names: the signs of loss scaling, each with its value without any; the losses; the norms."""

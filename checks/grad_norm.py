@@ -7,10 +7,10 @@ from math import inf, isfinite
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import Context, Ending
+from farm.model.context import Context, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
-from farm.text import show_number
+from farm.util.text import show_number
 
 _SETTLING_VALUES = 5
 _HIGH_IN_A_ROW = 5

@@ -7,13 +7,13 @@ from typing import Literal
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import Ending
 from farm.events import Sync
 from farm.events.probe import Unstepped
+from farm.model.context import Ending
+from farm.series.accumulation import OneRank, SharedPipe
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
-from farm.series.windows import OneRank, SharedPipe
-from farm.text import plural
+from farm.util.text import plural
 
 
 class GradSyncSettings(Settings):

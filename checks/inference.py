@@ -9,9 +9,9 @@ from pydantic import Field
 
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.checks.checkpoint import describe
-from farm.checks.context import MIN_RUNS, Context, Ending
 from farm.events.artifacts import Difference, Output
-from farm.text import show_names
+from farm.model.context import MIN_RUNS, Context, Ending
+from farm.util.text import show_names
 
 # Weights trained on another night or machine differ more than two reads of the same weights.
 _DRIFT = 0.02
@@ -34,6 +34,7 @@ class InferenceSettings(Settings):
 class Inference(Check[InferenceSettings]):
     name = "inference"
     settings_model = InferenceSettings
+    needs = ("whole-run",)
     events = (Output, Difference)
     kinds = ("infer",)
     looks_for = "an output (name them with the stage's `outputs` key)"

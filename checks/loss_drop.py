@@ -10,10 +10,10 @@ from statistics import fmean, median
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import Context, Ending
+from farm.model.context import Context, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
-from farm.text import plural, show_number
+from farm.util.text import plural, show_number
 
 MIN_VALUES = 5
 _MAX_BLOCKS = 200
@@ -32,6 +32,7 @@ class LossDropSettings(Settings):
 class LossDrop(Check[LossDropSettings]):
     name = "loss_drop"
     settings_model = LossDropSettings
+    needs = ("whole-run",)
     order = 60
     looks_for = f"{MIN_VALUES} values of a loss"
 

@@ -10,10 +10,10 @@ from typing import Any
 from pydantic import ByteSize, Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import MIN_RUNS, Context
 from farm.events import Metrics
+from farm.model.context import MIN_RUNS, Context
 from farm.series.stream import Listener, Series
-from farm.text import show_bytes
+from farm.util.text import show_bytes
 
 _NAMES = {"probe/host_memory": "host memory", "probe/gpu_memory": "GPU memory"}
 _WARM_UP = 3

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import DEFAULT_STALL, DEFAULT_STARTUP, Context, Ending
-from farm.errors import did_you_mean
 from farm.events import Tick, Unreadable
+from farm.model.context import DEFAULT_STALL, DEFAULT_STARTUP, Context, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
-from farm.text import plural, show_duration
+from farm.util.errors import did_you_mean
+from farm.util.text import plural, show_duration
 
 
 def _by_name(written: Any) -> Any:

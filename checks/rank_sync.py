@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from farm.checks.base import Check, Patterns, Settings, matches
-from farm.checks.context import Context
 from farm.events.probe import Replica
-from farm.text import show_names
+from farm.model.context import Context
+from farm.util.text import show_names
 
 _MAX_OPEN = 256
 

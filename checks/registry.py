@@ -10,9 +10,9 @@ from typing import Any
 
 import farm.checks
 from farm.checks.base import Check, Settings
-from farm.checks.context import Context
-from farm.checks.own import load_own_check
-from farm.errors import InputError, did_you_mean
+from farm.checks.custom import load_custom_check
+from farm.model.context import Context
+from farm.util.errors import InputError, did_you_mean
 
 
 @cache
@@ -26,10 +26,10 @@ def builtin_checks() -> dict[str, type[Check[Any]]]:
     return dict(sorted(found.items(), key=lambda item: (item[1].order, item[0])))
 
 
-def find_check(name: str, own_checks: dict[str, str]) -> type[Check[Any]]:
+def find_check(name: str, custom_checks: dict[str, str]) -> type[Check[Any]]:
     """A built-in check by its name, or a user's as `path.py:Class`."""
     if ":" in name:
-        return load_own_check(name, own_checks)
+        return load_custom_check(name, custom_checks)
     if name not in builtin_checks():
         raise InputError(f"unknown check {name!r}{did_you_mean(name, builtin_checks())}")
     return builtin_checks()[name]
@@ -56,7 +56,7 @@ def choose_checks(context: Context) -> dict[str, Chosen]:
     chosen = {}
     for name in dict.fromkeys([*builtin_checks(), *context.checks]):
         written, asked = context.checks.get(name), name in context.checks
-        check = find_check(name, context.own_checks)
+        check = find_check(name, context.custom_checks)
         if written is not False and (asked or check.on_by_default(context)):
             chosen[name] = Chosen(check, parse_settings(check, written), asked)
     return chosen

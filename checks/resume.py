@@ -10,13 +10,13 @@ from typing import Any
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import Context, Ending
 from farm.events.probe import Fingerprint
-from farm.series.curve import Curve
+from farm.model.context import Context, Ending
+from farm.model.curve import Curve
 from farm.series.names import Kind
 from farm.series.precision import Precision
 from farm.series.stream import Listener, Series
-from farm.text import show_names, show_number
+from farm.util.text import show_names, show_number
 
 _SMOOTHING = 5
 # Loose enough for state that was saved in half precision.

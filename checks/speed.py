@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.checks.context import MIN_RUNS, Context, Ending
 from farm.events import Metrics, Tick
+from farm.model.context import MIN_RUNS, Context, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
 
@@ -48,6 +48,7 @@ class _Pace:
 class Speed(Check[SpeedSettings]):
     name = "speed"
     settings_model = SpeedSettings
+    needs = ("whole-run",)
     events = (Metrics, Tick)
     order = 65
     looks_for = f"the times of {_WARM_UP + _MIN_STEPS} steps"

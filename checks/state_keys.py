@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from farm.checks.base import Check, Patterns, Settings, matches
-from farm.checks.context import Context, Ending
 from farm.events import Load, Metrics
 from farm.events.artifacts import Output
-from farm.text import plural, show_names
+from farm.model.context import Context, Ending
+from farm.util.text import plural, show_names
 
 
 class StateKeysSettings(Settings):

@@ -9,11 +9,11 @@ from typing import Any
 from pydantic import Field
 
 from farm.checks.base import Check, Patterns, Settings, matches
-from farm.checks.context import Context, Ending
 from farm.events.probe import Parameters, Unstepped
+from farm.model.context import Context, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
-from farm.text import plural, show_names
+from farm.util.text import plural, show_names
 
 _ROUTED = re.compile(r"expert|moe|router", re.IGNORECASE)
 _UPDATES_FOR_ROUTED, _UPDATES_FOR_BRANCHES, _UPDATES_AT_THE_END = 50, 20, 3

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from farm.driver.connection import QUIET_RAY, connected
+from farm.backends.ray.connection import QUIET_RAY, connected
 from farm.driver.options import Options
-from farm.plan import Plan
+from farm.model.plan import Plan
 
 # Before anything imports Ray or W&B: both call out by default.
 os.environ.update(QUIET_RAY, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")

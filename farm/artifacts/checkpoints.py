@@ -13,7 +13,7 @@ from farm.artifacts.deepspeed_folder import find_tag_folder, read_deepspeed
 from farm.artifacts.safetensors_file import read_safetensors
 from farm.artifacts.tensors import Damaged
 from farm.artifacts.torch_file import Inert, read_torch_file, tensors_in
-from farm.text import show_names
+from farm.util.text import show_names
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _WEIGHTS_UNDER = ("model", "module", "state_dict", "model_state_dict", "model_state", "net", "weights")

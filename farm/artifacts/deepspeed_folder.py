@@ -13,7 +13,7 @@ import numpy as np
 from farm.artifacts.contents import Contents
 from farm.artifacts.tensors import Array, Damaged, Tensor
 from farm.artifacts.torch_file import read_torch_file, tensors_in
-from farm.text import show_names
+from farm.util.text import show_names
 
 
 def find_tag_folder(folder: Path) -> Path | None:

@@ -12,11 +12,11 @@ from farm.artifacts.checkpoints import read_checkpoint
 from farm.artifacts.outputs import read_output, summarise
 from farm.artifacts.tensors import Damaged, Tensor, compare, is_finite
 from farm.checks.checkpoint import CheckpointSettings
-from farm.checks.context import Context
 from farm.checks.inference import InferenceSettings
 from farm.checks.registry import choose_checks
 from farm.events import Event
 from farm.events.artifacts import Checkpoint, Difference, Output
+from farm.model.context import Context
 
 _MAX_FILES = 64
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "_forward_module.")

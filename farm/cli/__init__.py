@@ -8,7 +8,7 @@ import io
 import os
 import sys
 
-from farm.errors import FarmError
+from farm.util.errors import FarmError
 
 
 def main() -> None:

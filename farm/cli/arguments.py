@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from farm.errors import InputError
-from farm.text import parse_duration
+from farm.util.errors import InputError
+from farm.util.text import parse_duration
 
 Suite = Annotated[Path, Argument(metavar="SUITE", help="The suite's YAML file.", show_default=False)]
 Out = Annotated[Path | None, Option("--out", metavar="DIR", help="The run folder. Default: under the farm's home.")]

@@ -32,15 +32,15 @@ def check(
     kind: Annotated[str | None, Option(metavar="KIND", help="train, resume, infer or command.")] = None,
 ) -> None:
     """Judge saved logs or metric files, each on its own, without Ray."""
-    from farm.checks.context import MIN_RUNS, Baseline, Context
     from farm.cli.one_stage import chosen_checks, stage_info, valid_patterns
-    from farm.errors import InputError
-    from farm.excerpts import lines_around
-    from farm.folders import result_json
-    from farm.replay import judge_file, trace_of
+    from farm.judging.replay import judge_file, trace_of
+    from farm.model.context import MIN_RUNS, Baseline, Context
+    from farm.model.paths import result_json
+    from farm.model.result import JobResult, RunResult, StageResult
+    from farm.model.verdict import Finding
     from farm.reports.terminal import print_summary
-    from farm.result import JobResult, RunResult, StageResult
-    from farm.verdict import Finding
+    from farm.util.errors import InputError
+    from farm.util.excerpts import lines_around
 
     if kind not in (None, "train", "resume", "infer", "command"):
         raise InputError(f"--kind takes train, resume, infer or command, not {kind!r}")
@@ -56,7 +56,7 @@ def check(
         baseline=Baseline.of([trace_of(each, reading, regexes) for each in baseline or ()]),
         original=trace_of(resume_of, reading, regexes) if resume_of else None,
         checks=chosen,
-        own_checks=sources,
+        custom_checks=sources,
     )
     result = RunResult(suite="check")
     for file in files:

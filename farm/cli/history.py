@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from farm.cli import arguments
-from farm.excerpts import printable
-from farm.text import show_names
+from farm.util.excerpts import printable
+from farm.util.text import show_names
 
 if TYPE_CHECKING:
     from farm.history.records import StoredStage
@@ -26,7 +26,7 @@ def accept(
     history: arguments.HistoryAt = None,
 ) -> None:
     """Make a run the new normal: the jobs named, else those that regressed, else all."""
-    from farm.cli.finding import run_id
+    from farm.driver.run_lookup import run_id
     from farm.history.store import History
 
     with closing(History(history, create=False)) as store:
@@ -45,7 +45,7 @@ def history(
     history: arguments.HistoryAt = None,
 ) -> None:
     """Show each stage's recent runs and their trend, or distrust one."""
-    from farm.cli.finding import run_id
+    from farm.driver.run_lookup import run_id
     from farm.history.store import History
 
     with closing(History(history, create=False)) as store:

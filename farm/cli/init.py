@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from farm.cli import arguments
-from farm.errors import InputError
+from farm.util.errors import InputError
 
 
 def init(
@@ -19,12 +19,12 @@ def init(
     timeout: Annotated[str, Option(metavar="TIME", help="The longest trial, in time.")] = "5m",
 ) -> None:
     """Run a training command briefly, show what can be read from it, and write a suite."""
-    from farm.checks.context import StageInfo
     from farm.cli import one_stage
     from farm.cli.run import sweep
     from farm.driver.options import Options
-    from farm.folders import RunFolder
-    from farm.plan import StagePlan
+    from farm.model.context import StageInfo
+    from farm.model.paths import RunFolder
+    from farm.model.plan import StagePlan
     from farm.suite.starter import starter_suite
 
     if suite.exists() or not suite.absolute().parent.is_dir():

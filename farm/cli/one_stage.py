@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from farm.checks.asserts import parse_bound
-from farm.checks.context import StageInfo
-from farm.errors import InputError
-from farm.plan import JobPlan, Plan, Resources, StagePlan
+from farm.model.context import StageInfo
+from farm.model.plan import JobPlan, Plan, Resources, StagePlan
 from farm.readers.log import check_pattern
 from farm.suite.template import literal
+from farm.util.errors import InputError
 
 _SERIES = ("loss", "eval_loss", "grad_norm", "lr", "step")
 
@@ -70,7 +70,7 @@ def visible_gpus() -> int:
 
 
 def one_stage_plan(name: str, stage: StagePlan, sources: dict[str, str]) -> Plan:
-    return Plan(name=name, folder=Path.cwd(), jobs=(JobPlan(name=name, stages=(stage,)),), own_checks=sources)
+    return Plan(name=name, folder=Path.cwd(), jobs=(JobPlan(name=name, stages=(stage,)),), custom_checks=sources)
 
 
 def whole_machine() -> Resources:

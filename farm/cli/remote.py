@@ -5,14 +5,14 @@ from __future__ import annotations
 import signal
 import sys
 
-from farm.driver.claims import own_folder
+from farm.backends.ray.session import expect_secrets
+from farm.driver.folder_lock import own_folder
 from farm.driver.options import Options
-from farm.driver.session import expect_secrets
-from farm.folders import RunFolder
-from farm.plan import Plan
+from farm.model.paths import RunFolder
+from farm.model.plan import Plan
+from farm.model.result import new_run_id
 from farm.remote.client import RemoteRun
 from farm.reports import github
-from farm.result import new_run_id
 
 
 def run_remotely(plan: Plan, options: Options, cpu: bool, detach: bool) -> int:

@@ -12,13 +12,13 @@ from typer import Argument, Exit, Option
 
 from farm.cli import arguments
 from farm.driver.options import Options
-from farm.errors import InputError
-from farm.excerpts import printable
-from farm.text import show_names
+from farm.util.errors import InputError
+from farm.util.excerpts import printable
+from farm.util.text import show_names
 
 if TYPE_CHECKING:
-    from farm.driver.cluster import Cluster
-    from farm.driver.session import Interruption
+    from farm.backends.ray.cluster import Cluster
+    from farm.backends.ray.session import Interruption
     from farm.history.store import History
     from farm.revisions.bisect import Bisection
 
@@ -64,10 +64,10 @@ def bisect(
     cpu: arguments.Cpu = False,
 ) -> None:
     """Name the commit that broke a job. Exit 0 if one is named, else 3."""
-    from farm.driver.session import expect_secrets, in_session
-    from farm.folders import make_home
+    from farm.backends.ray.session import expect_secrets, in_session
     from farm.history.store import History
-    from farm.result import new_run_id
+    from farm.model.paths import make_home
+    from farm.model.result import new_run_id
     from farm.revisions.bisect import Bisection, Bisector
     from farm.revisions.repository import Repository
     from farm.revisions.trials import Trials
@@ -112,7 +112,7 @@ def _tell(text: str) -> None:
 
 
 def _ends_in_history(store: History, run: str, job: str) -> tuple[str, str, list[str]]:
-    from farm.cli.finding import run_id
+    from farm.driver.run_lookup import run_id
 
     stages = store.stages_of(run_id(run))
     failed = next((each for each in stages if each.job == job and each.status in ("regressed", "crashed")), None)

@@ -12,13 +12,13 @@ from typer import Exit, Option
 
 from farm.cli import arguments
 from farm.driver.options import Options
-from farm.errors import InputError
+from farm.util.errors import InputError
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from farm.plan import Plan
-    from farm.result import RunResult
+    from farm.model.plan import Plan
+    from farm.model.result import RunResult
 
 
 def published(work: Callable[[], RunResult]) -> RunResult:
@@ -57,7 +57,7 @@ def run(
     bisect_budget: Annotated[str, Option(metavar="TIME", help="How long --bisect may take in all.")] = "30m",
 ) -> None:
     """Run a suite."""
-    from farm.cli.finding import jobs_to_rerun
+    from farm.driver.run_lookup import jobs_to_rerun
     from farm.suite.loader import load_plan
 
     remote = bool(address and address.startswith(("http://", "https://")))
@@ -89,7 +89,7 @@ def run(
         dirty=submitted.get("dirty", False),
     )
     if dry_run:
-        from farm.reports.dry_run import print_plan
+        from farm.cli.dry_run import print_plan
 
         print_plan(plan)
     elif remote:
@@ -115,7 +115,7 @@ def watch(
 ) -> None:
     """Run one command as a train stage, and stop it if it goes wrong."""
     from farm.cli import one_stage
-    from farm.plan import StagePlan
+    from farm.model.plan import StagePlan
 
     chosen, sources = one_stage.chosen_checks(checks, asserts)
     limits = {"steps": steps, "exit_after": exit_after, "stall": arguments.seconds("--stall", stall)}

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from farm.cli import arguments
-from farm.errors import FarmError, InputError, did_you_mean
+from farm.util.errors import FarmError, InputError, did_you_mean
 
 if TYPE_CHECKING:
-    from farm.folders import RunFolder
+    from farm.model.paths import RunFolder
     from farm.remote.client import RemoteRun
 
 _STOP_SECONDS = 120
 
 
 def _locate(run: str, address: str | None) -> tuple[RunFolder, RemoteRun | None]:
-    from farm.cli.finding import find_folder, run_id
-    from farm.folders import RunFolder
+    from farm.driver.run_lookup import find_folder, run_id
+    from farm.model.paths import RunFolder
 
     try:
         folder = find_folder(run)
@@ -45,7 +45,7 @@ def _locate(run: str, address: str | None) -> tuple[RunFolder, RemoteRun | None]
 
 
 def _is_alive(folder: RunFolder, remote: RemoteRun | None) -> bool:
-    from farm.driver.claims import has_driver
+    from farm.driver.folder_lock import has_driver
 
     if remote is None:
         return has_driver(folder)
@@ -57,7 +57,7 @@ def status(
     run: arguments.RunName = "last", as_json: arguments.AsJson = False, address: arguments.Address = None
 ) -> None:
     """Show how a run stands. Once it has ended, exit with its status."""
-    from farm.folders import result_json
+    from farm.model.paths import result_json
     from farm.reports.terminal import print_summary
 
     folder, remote = _locate(run, address)
@@ -85,7 +85,7 @@ def logs(
     address: arguments.Address = None,
 ) -> None:
     """Print what a run's stages printed."""
-    from farm.excerpts import printable
+    from farm.util.excerpts import printable
 
     folder, remote = _locate(run, address)
     offsets: dict[str, int] = {}
@@ -120,7 +120,7 @@ def logs(
 
 def stop(run: arguments.RunName = "last", address: arguments.Address = None) -> None:
     """Cancel a run, and wait for its reports."""
-    from farm.driver.claims import has_driver
+    from farm.driver.folder_lock import has_driver
 
     folder, remote = _locate(run, address)
 
@@ -149,18 +149,18 @@ def report(
     """Write a run's report.html anew and print its path, or serve it."""
     from farm.history.store import History
     from farm.reports.html import write_report
-    from farm.reports.nights import Nights, read_nights
+    from farm.reports.status_history import StatusHistory, read_status_history
 
     folder, remote = _locate(run, None)
     if not _is_alive(folder, remote) and not folder.remote.exists():
-        result, nights = folder.read_result(), Nights()
+        result, status_history = folder.read_result(), StatusHistory()
         with suppress(InputError), closing(History(history, create=False)) as store:
-            nights = read_nights(store, result.suite, before=result.started)
+            status_history = read_status_history(store, result.suite, before=result.started)
         if result.ended is None:
             result.close_unfinished("error", "its driver died")
             result.settle_jobs()
             result.status = "error"
-        write_report(folder, result, nights)
+        write_report(folder, result, status_history)
     if serve:
         from farm.reports.server import serve_folder
 

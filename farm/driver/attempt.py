@@ -13,17 +13,17 @@ from typing import Any
 
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
-from farm.checks.context import Context, Ending
-from farm.driver.crew import Crew
-from farm.errors import FarmError, Lost
+from farm.backends.ray.worker_group import WorkerGroup
 from farm.events import Tick
 from farm.events.codec import read_events
-from farm.folders import StageFolder
-from farm.judge import Judge
-from farm.runner.actor import CHUNK_BYTES
+from farm.judging.judge import Judge
+from farm.model.context import Context, Ending
+from farm.model.paths import StageFolder
+from farm.model.verdict import Verdict
 from farm.runner.archives import unpack
-from farm.runner.orders import Order, Outcome, Prepared
-from farm.verdict import Verdict
+from farm.runner.messages import AttemptSpec, Outcome, Prepared
+from farm.runner.runner import CHUNK_BYTES
+from farm.util.errors import FarmError, Lost
 
 _FETCH_SECONDS = 2.0
 _PRECEDENCE = ("error", "lost", "crashed", "timeout", "stopped", "cancelled", "bounded", "finished")
@@ -31,11 +31,11 @@ _PRECEDENCE = ("error", "lost", "crashed", "timeout", "stopped", "cancelled", "b
 
 @dataclass
 class StageAttempt:
-    crew: Crew
-    orders: list[Order]
+    group: WorkerGroup
+    orders: list[AttemptSpec]
     monitor: Any
     folder: StageFolder
-    sound: bool = True
+    reusable: bool = True
     """Its runners can serve another stage."""
     closed: bool = False
     """Its runners have let go of it, and may already serve another."""
@@ -52,7 +52,7 @@ class StageAttempt:
             self._tell("cancel")
 
     def _tell(self, order: str) -> None:
-        for runner in self.crew.runners:
+        for runner in self.group.runners:
             runner.order.remote(self.key, order)
 
     async def _call(self, call: Any) -> Any:
@@ -60,7 +60,7 @@ class StageAttempt:
         try:
             answer = await call
         except RayError as error:
-            self.sound = False
+            self.reusable = False
             cause = error.cause if isinstance(error, RayTaskError) else error
             if isinstance(cause, OutOfMemoryError) or "running low on memory" in str(cause):
                 return Outcome(how="lost", message="the node ran out of memory, and Ray killed the stage's runner")
@@ -68,7 +68,7 @@ class StageAttempt:
                 return Outcome(how="lost", message="its runner or its node was lost")
             return Outcome(how="error", message=f"the runner failed: {type(cause).__name__}: {cause}")
         if isinstance(failure := _failure_in(answer) if isinstance(answer, Prepared) else answer, Outcome):
-            self.sound &= failure.how not in ("lost", "error")
+            self.reusable &= failure.how not in ("lost", "error")
         return answer
 
     async def _everywhere(self, calls: list[Any], fails: Callable[[Any], bool]) -> list[Any]:
@@ -80,7 +80,7 @@ class StageAttempt:
         return list(await asyncio.gather(*tasks))
 
     async def prepare(self) -> list[Prepared] | Outcome:
-        runners = self.crew.runners
+        runners = self.group.runners
         calls = [runner.prepare.remote(order) for runner, order in zip(runners, self.orders, strict=True)]
         answers = await self._everywhere(calls, lambda answer: _failure_in(answer) is not None)
         failures = [failure for answer in answers if (failure := _failure_in(answer))]
@@ -90,7 +90,7 @@ class StageAttempt:
         return _worst(failures) if failures else answers
 
     async def run(self, first: Prepared, context: Context) -> Outcome:
-        pickled, runners = pickle.dumps(context), self.crew.runners
+        pickled, runners = pickle.dumps(context), self.group.runners
         calls = [runner.run.remote(first.address, first.port, self.monitor, pickled) for runner in runners]
         fetching = asyncio.create_task(self._keep_fetching()) if any(not each.here for each in self.orders) else None
         try:
@@ -110,7 +110,7 @@ class StageAttempt:
                 fetching.cancel()
 
     async def _conclude(self) -> Outcome:
-        first, *others = self.crew.runners
+        first, *others = self.group.runners
         for other in others:
             if failure := await self._call(first.pull.remote(other, True)):
                 return _worst([failure])
@@ -130,7 +130,7 @@ class StageAttempt:
         """Brings the logs and events of other nodes into the run folder. False if a node did not answer."""
         whole = True
         async with self._fetching:
-            for node, (runner, order) in enumerate(zip(self.crew.runners, self.orders, strict=True)):
+            for node, (runner, order) in enumerate(zip(self.group.runners, self.orders, strict=True)):
                 for path in () if order.here else (self.folder.log(node), self.folder.events(node)):
                     whole = await self._fetch_file(runner, path) and whole
         return whole
@@ -148,7 +148,7 @@ class StageAttempt:
                 return True
 
     async def fetch_checkpoint(self, path: str, into: Path) -> Path | None:
-        runner = self.crew.runners[0]
+        runner = self.group.runners[0]
         remote = await self._call(runner.export.remote(False, path))
         with tempfile.TemporaryFile() as file:
             while isinstance(remote, str) and (chunk := await self._call(runner.read.remote(remote, file.tell()))):
@@ -190,7 +190,7 @@ class StageAttempt:
 
     async def close(self, passed: bool) -> None:
         if not self.closed:
-            await asyncio.gather(*(self._call(runner.close.remote(passed)) for runner in self.crew.runners))
+            await asyncio.gather(*(self._call(runner.close.remote(passed)) for runner in self.group.runners))
 
 
 def _failure_in(answer: Prepared | Outcome) -> Outcome | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
-from farm.checks.context import Trace
-from farm.driver.pool import Need
+from farm.backends.ray.pool import PlacementRequest
 from farm.driver.stage import StageRun, StartOver
-from farm.plan import JobPlan, StagePlan
-from farm.result import JobResult
-from farm.runner.orders import Listing
+from farm.model.context import Trace
+from farm.model.plan import JobPlan, StagePlan
+from farm.model.result import JobResult
+from farm.runner.messages import Listing
 
 if TYPE_CHECKING:
     from farm.driver.sweep import Sweep
@@ -34,15 +34,15 @@ class JobRun:
         """By node, what the job's folder held before an attempt that must be undone."""
         self.traces: dict[str, Trace] = {}
 
-    def need(self, stage: StagePlan) -> Need:
+    def need(self, stage: StagePlan) -> PlacementRequest:
         if self.sweep.plan.storage:
-            return Need(stage.resources)
+            return PlacementRequest(stage.resources)
         others = frozenset(each.resources for each in self.plan.stages) - {stage.resources}
-        return Need(stage.resources, self.home, frozenset() if self.home else others)
+        return PlacementRequest(stage.resources, self.home, frozenset() if self.home else others)
 
     def refuse_what_cannot_fit(self) -> bool:
         pool = self.sweep.cluster.pool
-        alone = {name: pool.refusal(Need(stage.plan.resources)) for name, stage in self.stages.items()}
+        alone = {name: pool.refusal(PlacementRequest(stage.plan.resources)) for name, stage in self.stages.items()}
         reasons = alone if any(alone.values()) else {n: pool.refusal(self.need(s.plan)) for n, s in self.stages.items()}
         if not any(reasons.values()):
             return False

@@ -11,19 +11,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from farm.driver.claims import Concurrency, own_folder
+from farm.backends.ray.session import Interruption, expect_secrets, in_session
+from farm.driver.baselines import BaselineProvider
+from farm.driver.folder_lock import Concurrency, own_folder
 from farm.driver.options import Options
-from farm.driver.records import Records
-from farm.driver.session import Interruption, expect_secrets, in_session
-from farm.errors import FarmError
-from farm.folders import RunFolder
-from farm.git import commit_of
-from farm.plan import Plan
+from farm.model.paths import RunFolder
+from farm.model.plan import Plan
+from farm.model.result import JobResult, RunResult, StageResult, new_run_id
 from farm.reports.publisher import Publisher
-from farm.result import JobResult, RunResult, StageResult, new_run_id
+from farm.util.errors import FarmError
+from farm.util.git import commit_of
 
 if TYPE_CHECKING:
-    from farm.driver.cluster import Cluster
+    from farm.backends.ray.cluster import Cluster
     from farm.history.store import History
 
 _POLL_SECONDS = 0.25
@@ -58,7 +58,7 @@ class Run:
     result: RunResult
     publisher: Publisher
 
-    async def sweep(self, cluster: Cluster, interruption: Interruption, records: Records) -> None:
+    async def sweep(self, cluster: Cluster, interruption: Interruption, records: BaselineProvider) -> None:
         from farm.driver.sweep import Sweep
 
         sweep = Sweep(cluster, self.plan, self.options, self.folder, self.result, records, self.publisher.observers)
@@ -117,7 +117,7 @@ def run_plan(plan: Plan, options: Options) -> RunResult:
             from farm.history.store import History
 
             history = outer.enter_context(closing(History(options.history)))
-        records = Records(history=history, writes=options.record)
+        records = BaselineProvider(history=history, writes=options.record)
         current = outer.enter_context(ExitStack())
 
         def begin(number: int) -> Run:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from farm.errors import InputError
-from farm.folders import farm_home
+from farm.model.paths import farm_home
 from farm.runner.archives import pack
-from farm.text import show_bytes
+from farm.util.errors import InputError
+from farm.util.text import show_bytes
 
 MAX_BYTES = 100 << 20
 _NEVER = GitIgnoreSpec.from_lines([".git", ".farm/", "__pycache__/"])

@@ -10,17 +10,17 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from farm.checks.context import Context
+from farm.backends.ray.worker_group import WorkerGroup
 from farm.driver.attempt import StageAttempt
-from farm.driver.crew import Crew
-from farm.errors import FarmError, Lost
-from farm.excerpts import lines_around
-from farm.history.records import Past, Provenance, StageKey
-from farm.plan import StagePlan
+from farm.history.records import BaselineLookup, Provenance, StageKey
+from farm.model.context import Context
+from farm.model.plan import StagePlan
+from farm.model.result import Attempt, StageResult
+from farm.model.verdict import Finding, Status, Verdict
 from farm.reports.charts import charts_of
-from farm.result import Attempt, StageResult
-from farm.runner.orders import Listing, Outcome, Prepared
-from farm.verdict import Finding, Status, Verdict
+from farm.runner.messages import Listing, Outcome, Prepared
+from farm.util.errors import FarmError, Lost
+from farm.util.excerpts import lines_around
 
 if TYPE_CHECKING:
     from farm.driver.job import JobRun
@@ -38,7 +38,7 @@ class _Judged:
     verdict: Verdict
     outcome: Outcome
     key: StageKey
-    past: Past
+    past: BaselineLookup
     packages: dict[str, str]
     seconds: float
 
@@ -48,8 +48,8 @@ class StageRun:
         self._job, self._sweep, self.plan, self.result = job, job.sweep, plan, result
         self._folder = job.sweep.folder.stage(job.plan.name, plan.name)
         self.cancelled = False
-        self._waiting: asyncio.Task[Crew] | None = None
-        self._crew: Crew | None = None
+        self._waiting: asyncio.Task[WorkerGroup] | None = None
+        self._group: WorkerGroup | None = None
         self._attempt: StageAttempt | None = None
         self._losses = self._failures = 0
         self._recorded = False
@@ -122,7 +122,7 @@ class StageRun:
         if self.result.attempt_log and (last := self.result.attempt_log[-1]).status == "running":
             last.status, last.message, last.ended = status, message, last.ended or time.time()
 
-    async def _acquire(self) -> Crew | None:
+    async def _acquire(self) -> WorkerGroup | None:
         job = self._job
         async with AsyncExitStack() as stack:
             if job.home is None and not self._sweep.plan.storage:
@@ -145,14 +145,14 @@ class StageRun:
             return waiting.result()
 
     async def _try(self) -> _Judged | None:
-        crew = self._crew = await self._acquire()
-        if crew is None:
+        group = self._group = await self._acquire()
+        if group is None:
             return None
         attempt, judged = None, None
         try:
             self._begin_attempt()
-            orders = await self._sweep.orders(self._job, self.plan, self.result.attempts, crew, self._folder)
-            attempt = self._attempt = StageAttempt(crew, orders, self._sweep.cluster.monitor, self._folder)
+            orders = await self._sweep.orders(self._job, self.plan, self.result.attempts, group, self._folder)
+            attempt = self._attempt = StageAttempt(group, orders, self._sweep.cluster.monitor, self._folder)
             self._sweep.watched[attempt.key] = self.result
             if self.cancelled:
                 attempt.cancel()
@@ -165,12 +165,12 @@ class StageRun:
                 await attempt.close(passed=judged is not None and judged.verdict.status == "passed")
             if self._sweep.options.fail_fast and judged and judged.verdict.status in ("regressed", "crashed"):
                 self._fail_fast()
-            self._release(sound=attempt is None or attempt.sound)
+            self._release(reusable=attempt is None or attempt.reusable)
 
-    def _release(self, sound: bool, at_once: bool = False) -> None:
-        crew, self._crew = self._crew, None
-        if crew:
-            self._sweep.cluster.pool.release(crew, sound, at_once)
+    def _release(self, reusable: bool, at_once: bool = False) -> None:
+        group, self._group = self._group, None
+        if group:
+            self._sweep.cluster.pool.release(group, reusable, at_once)
 
     def _fail_fast(self) -> None:
         if self._failures >= self.plan.retry_failures:
@@ -191,7 +191,7 @@ class StageRun:
         self.set_status("running")
 
     async def _follow(self, attempt: StageAttempt) -> _Judged | None:
-        key = StageKey.of(self._sweep.plan.name, self._job.plan, self.plan, self._hardware(attempt.crew))
+        key = StageKey.of(self._sweep.plan.name, self._job.plan, self.plan, self._hardware(attempt.group))
         preparing = asyncio.create_task(attempt.prepare())
         try:
             past = await self._sweep.in_store(self._sweep.records.past, key)
@@ -207,13 +207,13 @@ class StageRun:
             self._end_attempt("cancelled", "an earlier attempt changed the job's files")
             raise StartOver
         self.result.hardware = key.hardware
-        self._note_placement(attempt.crew, prepared)
+        self._note_placement(attempt.group, prepared)
         context = Context(
             stage=self.plan.info,
             baseline=past.baseline,
             original=self._job.traces.get(self.plan.resumes or ""),
             checks=self.plan.checks,
-            own_checks=self._sweep.plan.own_checks,
+            custom_checks=self._sweep.plan.custom_checks,
         )
         began = time.monotonic()
         outcome = await attempt.run(prepared[0], context)
@@ -221,7 +221,7 @@ class StageRun:
         if outcome.closed and not self._sweep.options.fail_fast:
             # A stopped stage cannot pass, so its GPUs need not wait for its verdict.
             self.result.attempt_log[-1].ended = time.time()
-            self._release(attempt.sound, at_once=True)
+            self._release(attempt.reusable, at_once=True)
         verdict = await attempt.judge(outcome, context)
         # A hang is what the ranks of a lost node's peers show; any other finding stands.
         if outcome.how in ("lost", "error") and all(finding.stall for finding in verdict.findings):
@@ -236,22 +236,22 @@ class StageRun:
         if outcome.how == "cancelled":
             return None
         verdict = Verdict(status="crashed", findings=[Finding(check="setup", message=outcome.message)])
-        return _Judged(verdict, outcome, key, Past(), {}, 0)
+        return _Judged(verdict, outcome, key, BaselineLookup(), {}, 0)
 
-    def _hardware(self, crew: Crew) -> str:
+    def _hardware(self, group: WorkerGroup) -> str:
         if not self.plan.resources.gpus:
-            return f"{crew.machines[crew.nodes[0]]} CPU"
-        first = self._sweep.cluster.pool.nodes.get(crew.nodes[0])
+            return f"{group.machines[group.nodes[0]]} CPU"
+        first = self._sweep.cluster.pool.nodes.get(group.nodes[0])
         return f"{first.accelerator if first and first.accelerator else 'unnamed'} GPU"
 
-    def _note_placement(self, crew: Crew, prepared: list[Prepared]) -> None:
-        for node in crew.nodes:
+    def _note_placement(self, group: WorkerGroup, prepared: list[Prepared]) -> None:
+        for node in group.nodes:
             self._job.spoilt.pop(node, None)
         attempt, pool = self.result.attempt_log[-1], self._sweep.cluster.pool
         several = len(pool.nodes) > 1
-        attempt.nodes = [each.host + f"/{node[:6]}" * several for each, node in zip(prepared, crew.nodes, strict=True)]
+        attempt.nodes = [each.host + f"/{node[:6]}" * several for each, node in zip(prepared, group.nodes, strict=True)]
         attempt.devices = [each.devices for each in prepared]
-        self._before = {node: each.listing for each, node in zip(prepared, crew.nodes, strict=True)}
+        self._before = {node: each.listing for each, node in zip(prepared, group.nodes, strict=True)}
         self._sweep.changed(self._job.plan, self.result)
 
     async def _settle(self, judged: _Judged) -> None:

@@ -13,18 +13,18 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError
 
+from farm.backends.ray.cluster import Cluster
+from farm.backends.ray.worker_group import WorkerGroup
 from farm.driver.attempt import StageAttempt
-from farm.driver.cluster import Cluster
-from farm.driver.crew import Crew
+from farm.driver.baselines import BaselineProvider
 from farm.driver.job import JobRun
 from farm.driver.options import Options
-from farm.driver.records import Records
 from farm.driver.shipping import pack_folder
-from farm.folders import RunFolder, StageFolder, farm_home
-from farm.plan import JobPlan, Plan, StagePlan
+from farm.model.paths import RunFolder, StageFolder, farm_home
+from farm.model.plan import JobPlan, Plan, StagePlan
+from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
-from farm.result import RunResult, StageResult
-from farm.runner.orders import Here, Order
+from farm.runner.messages import AttemptSpec, LocalPaths
 
 T = TypeVar("T")
 _PROGRESS_SECONDS = 0.5
@@ -40,7 +40,7 @@ class Sweep:
         options: Options,
         folder: RunFolder,
         result: RunResult,
-        records: Records,
+        records: BaselineProvider,
         observers: Sequence[Observer] = (),
     ) -> None:
         self.cluster, self.plan, self.options, self.folder, self.result = cluster, plan, options, folder, result
@@ -108,19 +108,21 @@ class Sweep:
             for observer in self._observers if local else ():
                 observer.has_checkpoint(stage, local or Path())
 
-    async def orders(self, job: JobRun, stage: StagePlan, number: int, crew: Crew, folder: StageFolder) -> list[Order]:
+    async def orders(
+        self, job: JobRun, stage: StagePlan, number: int, group: WorkerGroup, folder: StageFolder
+    ) -> list[AttemptSpec]:
         plan, cluster = self.plan, self.cluster
         root = plan.copy_of.root if plan.copy_of else plan.folder
-        here = Here(folder=root, home=farm_home(), stage_folder=folder.path, environment=cluster.environment)
+        here = LocalPaths(folder=root, home=farm_home(), stage_folder=folder.path, environment=cluster.environment)
         shipment = None
-        if any(node != cluster.own_node for node in crew.nodes):
+        if any(node != cluster.own_node for node in group.nodes):
             self._shipment = self._shipment or asyncio.create_task(
                 asyncio.to_thread(lambda: [ray.put(pack_folder(root))])
             )
             (shipment,) = await asyncio.shield(self._shipment)
         storage = plan.storage and (plan.storage if "://" in plan.storage else str(plan.folder / plan.storage))
         return [
-            Order(
+            AttemptSpec(
                 key=f"{self.result.run}/{job.plan.name}/{stage.name}/{number}",
                 run=self.result.run,
                 job=job.plan,
@@ -136,5 +138,5 @@ class Sweep:
                 stored=tuple(job.stored),
                 roll_back_to=job.spoilt.get(node),
             )
-            for rank, node in enumerate(crew.nodes)
+            for rank, node in enumerate(group.nodes)
         ]

@@ -10,9 +10,9 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, create_engine, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-from farm.errors import FarmError, InputError
-from farm.folders import farm_home
 from farm.history.tables import REVISION
+from farm.model.paths import farm_home
+from farm.util.errors import FarmError, InputError
 
 _MIGRATION_LOCK = 0x6661726D
 

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, field
 
 from pydantic_core import from_json, to_json
 
-from farm.checks.context import Baseline, Trace
-from farm.plan import JobPlan, StagePlan
-from farm.series.curve import Curve
-from farm.verdict import Status
+from farm.model.context import Baseline, Trace
+from farm.model.curve import Curve
+from farm.model.plan import JobPlan, StagePlan
+from farm.model.verdict import Status
 
 _KEY_PARTS = {
     "suite": "the suite's name",
@@ -85,7 +85,7 @@ class Provenance:
 
 
 @dataclass(kw_only=True)
-class Past:
+class BaselineLookup:
     baseline: Baseline = field(default_factory=Baseline)
     last_good: Provenance | None = None
     reset: str = ""

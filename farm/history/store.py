@@ -11,12 +11,12 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, func, insert, select, true, update
 
-from farm.checks.context import MIN_RUNS, RECENT_RUNS, Baseline, Trace
-from farm.errors import InputError, did_you_mean
 from farm.history.database import Database
-from farm.history.records import Past, Provenance, StageKey, StoredStage, pack, unpack_packages, unpack_trace
+from farm.history.records import BaselineLookup, Provenance, StageKey, StoredStage, pack, unpack_packages, unpack_trace
 from farm.history.tables import runs, stages
-from farm.result import RunResult, StageResult
+from farm.model.context import MIN_RUNS, RECENT_RUNS, Baseline, Trace
+from farm.model.result import RunResult, StageResult
+from farm.util.errors import InputError, did_you_mean
 
 _TRUSTED = stages.c.trusted == true()
 
@@ -62,7 +62,7 @@ class History:
         with self._database.transaction(write=True) as connection:
             connection.execute(insert(stages), row)
 
-    def past(self, key: StageKey) -> Past:
+    def past(self, key: StageKey) -> BaselineLookup:
         mine = stages.c.baseline == key.digest
         with self._database.transaction(write=False) as connection:
             marks = select(stages.c.id).where(mine, stages.c.accepted.is_not(None))
@@ -70,7 +70,7 @@ class History:
             normal = [mine, _TRUSTED, stages.c.id >= (accepted or 0)]
             recent = _ids(connection, normal, RECENT_RUNS)
             if not recent:
-                return Past(reset=_reset_cause(connection, key))
+                return BaselineLookup(reset=_reset_cause(connection, key))
             anchor = _ids(connection, normal, MIN_RUNS, newest=False)
             earlier = _earlier_normal(connection, mine, accepted, sorted(connection.scalars(marks))) if accepted else []
             wanted = select(stages.c.id, stages.c.run, stages.c.trace).where(
@@ -83,7 +83,7 @@ class History:
                 accepted=traces.get(accepted),
                 earlier=[traces[each] for each in earlier],
             )
-            return Past(baseline=baseline, last_good=_provenance(connection, stages.c.id == recent[-1]))
+            return BaselineLookup(baseline=baseline, last_good=_provenance(connection, stages.c.id == recent[-1]))
 
     def durations(self, suite: str, names: Sequence[tuple[str, str]]) -> dict[tuple[str, str], float]:
         """How long each job's stage took when it last passed."""

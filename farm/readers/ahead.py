@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import islice
 from multiprocessing.connection import Connection
 
-from farm.errors import FarmError
 from farm.events import Event, Metrics
+from farm.util.errors import FarmError
 
 _BATCH, _PIPE_BYTES = 512, 1 << 20
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from farm.errors import InputError
 from farm.events import Event
 from farm.readers.records import JsonRecords
+from farm.util.errors import InputError
 
 MAX_BYTES = 256_000_000
 

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
-from farm.errors import InputError
 from farm.events import Event
 from farm.readers.documents import JsonDocumentReader
 from farm.readers.log import LogReader
@@ -20,7 +19,8 @@ from farm.readers.records import JsonLinesReader
 from farm.readers.steps import StepNumbers
 from farm.readers.tables import HEADER_WITHIN, TableReader, find_header, split_row
 from farm.readers.tensorboard import EventFileReader, is_event_file
-from farm.text import wide_encoding
+from farm.util.errors import InputError
+from farm.util.text import wide_encoding
 
 CHUNK = 1 << 17
 _OTHER_FORMATS = {

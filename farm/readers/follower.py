@@ -7,10 +7,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from farm.errors import InputError
 from farm.events import Event, Metrics, Notice, Unreadable
 from farm.readers.documents import JsonDocumentReader
 from farm.readers.files import CHUNK, FileReader
+from farm.util.errors import InputError
 
 _MARK = 256
 _MAX_FILES = 256

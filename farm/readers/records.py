@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from farm.channel import numbers
-from farm.errors import InputError
 from farm.events import Event, Metrics, Notice
 from farm.events.core import Source
 from farm.series.names import HELD_OUT, Kind, classify, step_place
+from farm.util.errors import InputError
 
 MAX_STEP = 2**53
 MAX_RECORD = 4_000_000

@@ -6,10 +6,10 @@ import csv
 import re
 from typing import Any
 
-from farm.errors import InputError
 from farm.events import Event, Notice
 from farm.readers.records import MAX_RECORD, record_event, step_name_among
 from farm.series.names import Kind, classify, step_place
+from farm.util.errors import InputError
 
 HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"

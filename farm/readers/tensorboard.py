@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import struct
 
-from farm.errors import InputError
 from farm.events import Event, Metrics
+from farm.util.errors import InputError
 
 _HEAD, _TAIL = 12, 4
 _MAX_RECORD = 256_000_000

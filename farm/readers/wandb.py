@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from farm.errors import FarmError, InputError
 from farm.events import Event, Notice
 from farm.readers.records import record_event
+from farm.util.errors import FarmError, InputError
 
 _TIMEOUT = 30
 

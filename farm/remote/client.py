@@ -16,14 +16,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from farm.driver.connection import changed_environment
+from farm.backends.ray.connection import changed_environment
 from farm.driver.shipping import pack_folder
-from farm.errors import FarmError, InputError
-from farm.folders import RunFolder
-from farm.git import commit_of
-from farm.plan import Plan
+from farm.model.paths import RunFolder
+from farm.model.plan import Plan
 from farm.remote.head import ARCHIVE_MARK, EXIT_STATUS, ORDER_VARIABLE, SHIPMENT
 from farm.runner.archives import unpack
+from farm.util.errors import FarmError, InputError
+from farm.util.git import commit_of
 
 _POLL_SECONDS = 0.5
 _OUTAGE_SECONDS = 120

@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from farm.folders import RunFolder, node_scratch
+from farm.model.paths import RunFolder, node_scratch
 from farm.runner.archives import list_folder, pack, unpack
 
 ORDER_VARIABLE = "FARM_REMOTE_ORDER"

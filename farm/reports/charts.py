@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from farm.checks.context import Baseline, Trace
-from farm.series.curve import Curve
-from farm.verdict import Verdict
+from farm.model.context import Baseline, Trace
+from farm.model.curve import Curve
+from farm.model.verdict import Verdict
 
 _POINTS = 400
 _MAX_CHARTS = 6

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from farm.excerpts import printable
+from farm.model.result import RunResult
 from farm.reports.terminal import progress
-from farm.result import RunResult
+from farm.util.excerpts import printable
 
 _MAX_ROWS, _MAX_ANNOTATIONS = 500, 50
 

@@ -11,13 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from farm.excerpts import printable
-from farm.folders import RunFolder, write_atomically
+from farm.model.paths import RunFolder, write_atomically
+from farm.model.result import JobResult, RunResult, StageResult
 from farm.reports import drawing
-from farm.reports.nights import FAILED, Nights
+from farm.reports.status_history import FAILED, StatusHistory
 from farm.reports.terminal import progress, sparkline
-from farm.result import JobResult, RunResult, StageResult
-from farm.text import show_duration
+from farm.util.excerpts import printable
+from farm.util.text import show_duration
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -70,14 +70,14 @@ def _commands(result: RunResult, job: JobResult, stage: StageResult) -> dict[str
     return {purpose: shlex.join(words) for purpose, words in commands.items()}
 
 
-def write_report(folder: RunFolder, result: RunResult, nights: Nights) -> None:
+def write_report(folder: RunFolder, result: RunResult, status_history: StatusHistory) -> None:
     stages = [(job, stage) for job in result.jobs for stage in job.stages]
     failed = sorted(((j, s) for j, s in stages if s.status in FAILED), key=lambda each: FAILED.index(each[1].status))
     failures: list[dict[str, Any]] = [
         {
             "job": job,
             "stage": stage,
-            "since": nights.failing_since(job.name),
+            "since": status_history.failing_since(job.name),
             "drawings": _drawings(folder, job, stage) if index < _CHARTED_FAILURES else [],
             "commands": _commands(result, job, stage),
         }
@@ -91,7 +91,7 @@ def write_report(folder: RunFolder, result: RunResult, nights: Nights) -> None:
         stages=stages,
         failures=failures,
         passes=[(job, stage, _drawings(folder, job, stage)) for job, stage in passed],
-        nights=nights,
+        status_history=status_history,
         lanes=drawing.timeline(result, now),
         seconds=now - result.started,
         gpu_seconds=sum(stage.seconds * stage.gpus for _, stage in stages),

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from farm.excerpts import printable
-from farm.folders import RunFolder, write_atomically
-from farm.result import RunResult, StageResult
+from farm.model.paths import RunFolder, write_atomically
+from farm.model.result import RunResult, StageResult
+from farm.util.excerpts import printable
 
 
 def write_junit(folder: RunFolder, result: RunResult) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from farm.result import StageResult
+from farm.model.result import StageResult
 
 
 class Observer:

@@ -9,18 +9,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from farm.cli.live import choose_display
 from farm.driver.options import Options
-from farm.errors import FarmError
-from farm.folders import RunFolder
-from farm.plan import Plan
+from farm.model.paths import RunFolder
+from farm.model.plan import Plan
+from farm.model.result import RunResult
 from farm.reports.html import write_report
 from farm.reports.junit import write_junit
-from farm.reports.live import choose_display
-from farm.reports.nights import Nights, read_nights
 from farm.reports.observer import Observer
+from farm.reports.status_history import StatusHistory, read_status_history
 from farm.reports.terminal import print_summary
 from farm.reports.webhook import notify
-from farm.result import RunResult
+from farm.util.errors import FarmError
 
 if TYPE_CHECKING:
     from farm.history.store import History
@@ -49,7 +49,7 @@ class Publisher:
         self, plan: Plan, options: Options, folder: RunFolder, result: RunResult, history: History | None
     ) -> None:
         self._plan, self._folder, self._result = plan, folder, result
-        self._nights = read_nights(history, result.suite) if history else Nights()
+        self._status_history = read_status_history(history, result.suite) if history else StatusHistory()
         self._services: list[Observer] = [choose_display(result, folder, options.echo)]
         if plan.wandb:
             from farm.reports.wandb import WandbUploads
@@ -70,7 +70,7 @@ class Publisher:
         self._folder.write_result(replace(self._result, status="running"))
 
     def _write_report(self) -> None:
-        write_report(self._folder, replace(self._result, status="running"), self._nights)
+        write_report(self._folder, replace(self._result, status="running"), self._status_history)
 
     def _keep_refreshing(self) -> None:
         while not self._done.wait(_REFRESH_SECONDS):
@@ -86,12 +86,12 @@ class Publisher:
             folder.write_result(result)
         for observer in self._services:
             observer.close()
-        if self._plan.webhook and (problem := notify(self._plan.webhook, result, self._nights)):
+        if self._plan.webhook and (problem := notify(self._plan.webhook, result, self._status_history)):
             result.notices.append(problem)
         try:
             folder.write_result(result)
             write_junit(folder, result)
-            write_report(folder, result, self._nights)
+            write_report(folder, result, self._status_history)
         except OSError as error:
             failure = FarmError(f"the reports in {folder.path} could not be written: {error.strerror}")
         if kind is None:

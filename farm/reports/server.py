@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from farm.errors import InputError
-from farm.folders import RunFolder
+from farm.model.paths import RunFolder
+from farm.util.errors import InputError
 
 
 def serve_folder(folder: RunFolder, port: int) -> None:

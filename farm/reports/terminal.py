@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from farm.excerpts import printable
-from farm.result import RunResult, StageResult
-from farm.text import show_names
+from farm.model.result import RunResult, StageResult
+from farm.util.excerpts import printable
+from farm.util.text import show_names
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -14,10 +14,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from farm.folders import RunFolder
-from farm.plan import WandbPlan
+from farm.model.paths import RunFolder
+from farm.model.plan import WandbPlan
+from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
-from farm.result import RunResult, StageResult
 
 _STAGE_SECONDS = 60
 _SLOWEST_UPLOAD = 1e6

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from farm.checks.context import Context, Ending, StageInfo
 from farm.events.codec import read_events
-from farm.folders import slug
-from farm.judge import Judge
+from farm.judging.judge import Judge
+from farm.model.context import Context, Ending, StageInfo
+from farm.model.paths import slug
 
 _QUIET = {"WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true", "WANDB_X_DISABLE_MACHINE_INFO": "true"}
 

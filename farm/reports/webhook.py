@@ -6,18 +6,18 @@ import html
 import json
 import os
 
-from farm.excerpts import printable
-from farm.reports.nights import FAILED, Nights
-from farm.result import RunResult
+from farm.model.result import RunResult
+from farm.reports.status_history import FAILED, StatusHistory
+from farm.util.excerpts import printable
 
 _MAX_JOBS = 20
 _TIMEOUT = 10
 
 
-def message(result: RunResult, nights: Nights) -> str | None:
+def message(result: RunResult, status_history: StatusHistory) -> str | None:
     lines = []
     for job in result.jobs:
-        failed_before = nights.failing_since(job.name) is not None
+        failed_before = status_history.failing_since(job.name) is not None
         if job.status in FAILED and not failed_before:
             stage = next(stage for stage in job.stages if stage.status == job.status)
             said = stage.findings[0].message[:600] if stage.findings else stage.reason
@@ -33,7 +33,7 @@ def message(result: RunResult, nights: Nights) -> str | None:
     return html.escape(printable(text), quote=False)
 
 
-def notify(variable: str, result: RunResult, nights: Nights) -> str | None:
+def notify(variable: str, result: RunResult, status_history: StatusHistory) -> str | None:
     """Gives what went wrong, never with the URL, which is a secret."""
     import http.client
     import urllib.error
@@ -42,7 +42,7 @@ def notify(variable: str, result: RunResult, nights: Nights) -> str | None:
     url = os.environ.get(variable, "")
     if not url.startswith(("http://", "https://")):
         return f"no webhook was called: {variable} does not hold an http(s) URL"
-    if (text := message(result, nights)) is None:
+    if (text := message(result, status_history)) is None:
         return None
     body = json.dumps({"text": text, "mrkdwn": False}).encode()
     try:

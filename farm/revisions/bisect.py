@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from farm.checks.context import MIN_RUNS
-from farm.driver.records import Records
-from farm.plan import JobPlan, Plan
-from farm.result import StageResult
+from farm.driver.baselines import BaselineProvider
+from farm.model.context import MIN_RUNS
+from farm.model.plan import JobPlan, Plan
+from farm.model.result import StageResult
+from farm.model.verdict import Finding
 from farm.revisions.suspects import Answer, Suspects
 from farm.revisions.trials import Trial, Trials, baselines_of, is_noisy, why_not_passed
-from farm.text import plural
-from farm.verdict import Finding
+from farm.util.text import plural
 
 if TYPE_CHECKING:
     from farm.history.store import History
@@ -74,7 +74,7 @@ class Bisector:
     ) -> None:
         self._trials, self._job, self._tell, self._history = trials, job, tell, history
         self._plan = replace(plan, jobs=(job,), wandb=None)
-        self._records = Records(history=history)
+        self._records = BaselineProvider(history=history)
         self._signature: _Signature | None = None
         self._borderline_after = float("inf")
         self._noisy = False
@@ -105,7 +105,7 @@ class Bisector:
         checks = [check for trial in goods for stage in trial.result.jobs[0].stages for check in stage.checks]
         if not goods or any(check.name == "baseline" and check.status == "learning" for check in checks):
             goods = await trials.learn(plan, found.good)
-            self._records = Records(baselines=baselines_of(goods))
+            self._records = BaselineProvider(baselines=baselines_of(goods))
         if failed := next((trial for trial in goods if trial.result.status != "passed"), None):
             return _failing_good_end(failed)
         self._tell(f"confirming the bad end, {trials.repository.describe(found.bad)}")

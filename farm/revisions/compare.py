@@ -7,18 +7,18 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from farm.backends.ray.session import Interruption, expect_secrets, in_session
+from farm.cli.live import say
+from farm.driver.baselines import BaselineProvider
 from farm.driver.options import Options
-from farm.driver.records import Records
 from farm.driver.runs import open_run
-from farm.driver.session import Interruption, expect_secrets, in_session
-from farm.plan import Plan
-from farm.reports.live import say
-from farm.result import RunResult
+from farm.model.plan import Plan
+from farm.model.result import RunResult
 from farm.revisions.repository import Repository
 from farm.revisions.trials import Trials, baselines_of, on_copy, why_not_passed
 
 if TYPE_CHECKING:
-    from farm.driver.cluster import Cluster
+    from farm.backends.ray.cluster import Cluster
 
 
 def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int | None) -> RunResult:
@@ -39,7 +39,7 @@ def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int
                 if head:
                     await asyncio.to_thread(repository.copy, head, trials.copies / "head")
                     run.plan = on_copy(run.plan, repository, trials.copies / "head")
-                await run.sweep(cluster, interruption, Records(baselines=baselines_of(learned)))
+                await run.sweep(cluster, interruption, BaselineProvider(baselines=baselines_of(learned)))
 
         in_session(plan, options, work)
     return run.result

@@ -6,24 +6,24 @@ import asyncio
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from farm.driver.session import Interruption
-from farm.errors import InputError
-from farm.reports.live import say
-from farm.reports.nights import read_nights
+from farm.backends.ray.session import Interruption
+from farm.cli.live import say
+from farm.reports.status_history import read_status_history
 from farm.revisions.bisect import Bisector
 from farm.revisions.repository import Repository
 from farm.revisions.trials import Trials
-from farm.text import show_duration
+from farm.util.errors import InputError
+from farm.util.text import show_duration
 
 if TYPE_CHECKING:
-    from farm.driver.cluster import Cluster
+    from farm.backends.ray.cluster import Cluster
     from farm.driver.runs import Run
     from farm.history.store import History
 
 
 async def name_commits(cluster: Cluster, interruption: Interruption, run: Run, history: History) -> None:
     result, budget = run.result, run.options.bisect_budget or 0
-    nights = read_nights(history, result.suite, before=result.started)
+    status_history = read_status_history(history, result.suite, before=result.started)
     clock = Interruption()
     interruption.listeners.append(clock.request)
     timer = asyncio.get_running_loop().call_later(
@@ -33,7 +33,7 @@ async def name_commits(cluster: Cluster, interruption: Interruption, run: Run, h
         stage = next((each for each in job.stages if each.status in ("regressed", "crashed")), None)
         if stage is None:
             continue
-        if since := nights.failing_since(job.name):
+        if since := status_history.failing_since(job.name):
             stage.notices.append(f"not bisected: it has failed since run {since}, which `farm bisect --run` takes")
             continue
         good, bad = stage.last_good_commit, result.commit

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from farm.errors import InputError
-from farm.git import git
+from farm.util.errors import InputError
+from farm.util.git import git
 
 
 class Repository:

@@ -11,19 +11,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from farm.checks.context import MIN_RUNS, Baseline, Trace
+from farm.backends.ray.session import Interruption
+from farm.driver.baselines import BaselineProvider
 from farm.driver.options import Options
-from farm.driver.records import Records
 from farm.driver.runs import pending_result
-from farm.driver.session import Interruption
-from farm.errors import InputError
-from farm.folders import RunFolder
-from farm.plan import Copy, Plan
-from farm.result import RunResult
+from farm.model.context import MIN_RUNS, Baseline, Trace
+from farm.model.paths import RunFolder
+from farm.model.plan import Copy, Plan
+from farm.model.result import RunResult
 from farm.revisions.repository import Repository
+from farm.util.errors import InputError
 
 if TYPE_CHECKING:
-    from farm.driver.cluster import Cluster
+    from farm.backends.ray.cluster import Cluster
     from farm.driver.sweep import Sweep
 
 NOISY_RUNS = 8
@@ -64,7 +64,7 @@ class Trials:
     def new(self, plan: Plan, commit: str) -> Trial:
         return Trial(commit, replace(pending_result(plan), commit=commit))
 
-    async def run(self, plan: Plan, trial: Trial, records: Records) -> Trial:
+    async def run(self, plan: Plan, trial: Trial, records: BaselineProvider) -> Trial:
         from farm.driver.sweep import Sweep
 
         name = f"{next(self._numbers):03}-{trial.commit[:10]}"
@@ -90,16 +90,16 @@ class Trials:
         self.done.append(trial)
         return trial
 
-    async def repeat(self, plan: Plan, commit: str, count: int, records: Records) -> list[Trial]:
+    async def repeat(self, plan: Plan, commit: str, count: int, records: BaselineProvider) -> list[Trial]:
         return list(await asyncio.gather(*(self.run(plan, self.new(plan, commit), records) for _ in range(count))))
 
     async def learn(self, plan: Plan, commit: str, runs: int | None = None) -> list[Trial]:
         """Three runs, and more of the jobs whose three differ."""
-        trials = await self.repeat(plan, commit, runs or MIN_RUNS, Records())
+        trials = await self.repeat(plan, commit, runs or MIN_RUNS, BaselineProvider())
         noisy = {job for (job, _), baseline in baselines_of(trials).items() if is_noisy(baseline)}
         if noisy and runs is None and not self.interruption.reason:
             again = replace(plan, jobs=tuple(job for job in plan.jobs if job.name in noisy))
-            trials += await self.repeat(again, commit, NOISY_RUNS - MIN_RUNS, Records())
+            trials += await self.repeat(again, commit, NOISY_RUNS - MIN_RUNS, BaselineProvider())
         return trials
 
 

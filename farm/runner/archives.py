@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-from farm.runner.orders import Listing
+from farm.runner.messages import Listing
 
 
 def list_folder(folder: Path) -> Listing:

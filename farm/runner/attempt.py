@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from farm import channel
-from farm.errors import FarmError
 from farm.events import Event
 from farm.readers.follower import FileFollower
 from farm.runner import archives
@@ -23,7 +22,7 @@ from farm.runner.execution import Control, Execution, Sources
 from farm.runner.inbox import Inbox
 from farm.runner.interpreters import choose_interpreter, first_on_path, installed_packages
 from farm.runner.masking import Masker
-from farm.runner.orders import Listing, Order, Outcome, Prepared
+from farm.runner.messages import AttemptSpec, Listing, Outcome, Prepared
 from farm.runner.output import Log
 from farm.runner.ports import reserve_port
 from farm.runner.processes import Processes
@@ -31,6 +30,7 @@ from farm.runner.sender import Sender
 from farm.runner.variables import inherited, placeholders, rank_variables, stage_variables
 from farm.runner.workspace import Workspace, once
 from farm.suite.template import render_command, render_text
+from farm.util.errors import FarmError
 
 if TYPE_CHECKING:
     from farm.artifacts.inspection import Inspection
@@ -44,7 +44,7 @@ class Ended(Exception):
 
 
 class Attempt:
-    def __init__(self, order: Order, processes: Processes, node: str) -> None:
+    def __init__(self, order: AttemptSpec, processes: Processes, node: str) -> None:
         self.order, self._processes = order, processes
         self.control = Control(processes, order.stage.grace)
         self.masker = Masker(order.secrets.values())

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import signal
 
-from farm.excerpts import printable
-from farm.runner.orders import Outcome
+from farm.runner.messages import Outcome
+from farm.util.excerpts import printable
 
 _PORT_CLASH = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can(?:'t|not) allocate memory", re.IGNORECASE)

@@ -18,10 +18,10 @@ from farm.readers.follower import FileFollower
 from farm.runner.endings import describe_death
 from farm.runner.inbox import Inbox
 from farm.runner.load import LoadMeter, oom_kills
-from farm.runner.orders import Order, Outcome
+from farm.runner.messages import AttemptSpec, Outcome
 from farm.runner.output import Log, Pipe
 from farm.runner.processes import Processes
-from farm.text import show_duration
+from farm.util.text import show_duration
 
 TICK_SECONDS = 1.0
 _IDLE_SECONDS = 0.03
@@ -70,7 +70,9 @@ class Sources:
 
 
 class Execution:
-    def __init__(self, order: Order, processes: Processes, control: Control, log: Log, sources: Sources | None) -> None:
+    def __init__(
+        self, order: AttemptSpec, processes: Processes, control: Control, log: Log, sources: Sources | None
+    ) -> None:
         self._order, self._processes, self._control, self._log, self._sources = order, processes, control, log, sources
         self._pipes: list[Pipe] = []
         self._poll = select.poll()

@@ -16,9 +16,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from farm.errors import FarmError
-from farm.plan import JobPlan
+from farm.model.plan import JobPlan
 from farm.runner.workspace import Workspace, once
+from farm.util.errors import FarmError
 
 
 def choose_interpreter(job: JobPlan, workspace: Workspace, search_path: str, run: Callable[[str], bool]) -> Path:

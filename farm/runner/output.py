@@ -9,7 +9,7 @@ from pathlib import Path
 from farm.events import Event, Metrics, Notice, Sync
 from farm.readers.log import MAX_LINE, LogReader
 from farm.runner.masking import Masker
-from farm.runner.orders import Order
+from farm.runner.messages import AttemptSpec
 
 MAX_LOG_BYTES = 256 << 20
 _TAIL = 64 << 10
@@ -44,7 +44,7 @@ class Log:
 
 
 class Pipe:
-    def __init__(self, descriptor: int, log: Log, order: Order, rank: int | None, read: bool = True) -> None:
+    def __init__(self, descriptor: int, log: Log, order: AttemptSpec, rank: int | None, read: bool = True) -> None:
         self.descriptor, self._log = descriptor, log
         stage = order.stage
         self._reader = LogReader(

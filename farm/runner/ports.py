@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import socket
 
-from farm.errors import Lost
+from farm.util.errors import Lost
 
 # Below the kernel's own range and torch's default, above Ray's workers.
 _PORTS = range(20_000, 29_400, 2)

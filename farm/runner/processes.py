@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from farm.errors import FarmError, Lost
 from farm.runner import supervisor
+from farm.util.errors import FarmError, Lost
 
 MARK_VARIABLE = "FARM_SUPERVISOR"
 

@@ -16,11 +16,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from farm.errors import FarmError, Lost
 from farm.events import Event
 from farm.events.codec import encode
-from farm.runner.orders import Order
-from farm.shortcut import Answer, Shortcut
+from farm.runner.messages import AttemptSpec
+from farm.util.errors import FarmError, Lost
+from farm.util.event_socket import Answer, EventSocket
 
 BATCH_BYTES = 64 << 10
 MAX_EVENT_BYTES = 2 << 30
@@ -28,13 +28,15 @@ _MONITOR_PATIENCE = 60.0
 
 
 class Sender:
-    def __init__(self, path: Path, monitor: Any, order: Order, context: bytes, obey: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: Path, monitor: Any, order: AttemptSpec, context: bytes, obey: Callable[[str], None]
+    ) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
         self._monitor, self._context, self._obey = monitor, context, obey
         self._key, self._node, self._trains = order.key, order.node_rank, order.stage.info.trains
         self._written, self._judged = 0, -1
         self._closed = False
-        self._shortcut: Shortcut | None = None
+        self._socket: EventSocket | None = None
         self._failure: FarmError | None = None
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -86,8 +88,8 @@ class Sender:
         with self._changed:
             self._changed.wait_for(lambda: self._closed)
         os.close(self._file)
-        if self._shortcut:
-            self._shortcut.close()
+        if self._socket:
+            self._socket.close()
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -114,17 +116,17 @@ class Sender:
             self._changed.notify_all()
 
     def _ingest(self, offset: int, data: bytes) -> Answer:
-        if self._shortcut:
+        if self._socket:
             try:
-                return self._shortcut.ingest(offset, data)
+                return self._socket.ingest(offset, data)
             except OSError:
-                self._shortcut.close()
-                self._shortcut = None
+                self._socket.close()
+                self._socket = None
         opens = self._judged < 0
         call = self._monitor.ingest.remote(self._key, self._node, offset, data, self._context if opens else None)
         answer: Answer = ray.get(call)
         # Other stages say too little to need one.
-        if opens and self._trains and (ticket := ray.get(self._monitor.shortcut.remote(self._key, self._node))):
+        if opens and self._trains and (ticket := ray.get(self._monitor.event_socket.remote(self._key, self._node))):
             with suppress(OSError):
-                self._shortcut = Shortcut(ticket)
+                self._socket = EventSocket(ticket)
         return answer

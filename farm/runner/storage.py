@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from farm.errors import FarmError
+from farm.util.errors import FarmError
 
 
 @contextmanager

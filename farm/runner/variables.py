@@ -9,8 +9,8 @@ from pathlib import Path
 
 import farm
 from farm import channel
-from farm.driver.connection import QUIET_RAY
-from farm.runner.orders import Order
+from farm.backends.ray.connection import QUIET_RAY
+from farm.runner.messages import AttemptSpec
 from farm.runner.workspace import Workspace
 from farm.suite.template import render_text
 
@@ -18,7 +18,7 @@ BOOT_FOLDER = Path(farm.__file__).with_name("probe") / "boot"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "CROSS_RANK")
 
 
-def inherited(order: Order) -> dict[str, str]:
+def inherited(order: AttemptSpec) -> dict[str, str]:
     """The driver's on its own node and the node's elsewhere, without what belongs to Ray, a launcher or the farm."""
     source = order.here.environment if order.here else os.environ
     env = {
@@ -29,7 +29,7 @@ def inherited(order: Order) -> dict[str, str]:
     return env | {name: order.secrets[name] for name in order.job.secrets}
 
 
-def placeholders(order: Order, workspace: Workspace, address: str, port: int) -> dict[str, str]:
+def placeholders(order: AttemptSpec, workspace: Workspace, address: str, port: int) -> dict[str, str]:
     resources = order.stage.resources
     return {
         **{f"matrix.{name}": value for name, value in order.job.matrix.items()},
@@ -44,7 +44,7 @@ def placeholders(order: Order, workspace: Workspace, address: str, port: int) ->
 
 
 def stage_variables(
-    order: Order, workspace: Workspace, values: dict[str, str], devices: list[str], path: list[str]
+    order: AttemptSpec, workspace: Workspace, values: dict[str, str], devices: list[str], path: list[str]
 ) -> dict[str, str]:
     stage, resources = order.stage, order.stage.resources
     env = inherited(order)
@@ -80,7 +80,7 @@ def stage_variables(
     return env
 
 
-def rank_variables(order: Order) -> list[dict[str, str]]:
+def rank_variables(order: AttemptSpec) -> list[dict[str, str]]:
     """One mapping a process. A lone command gets none: a stray LOCAL_RANK puts Accelerate into distributed mode."""
     processes, nodes = order.stage.processes, order.stage.resources.nodes
     if processes is None and nodes == 1:

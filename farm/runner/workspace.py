@@ -14,9 +14,9 @@ from pathlib import Path
 
 import ray
 
-from farm.folders import StageFolder, node_scratch, slug
+from farm.model.paths import StageFolder, node_scratch, slug
 from farm.runner import archives
-from farm.runner.orders import Order
+from farm.runner.messages import AttemptSpec
 from farm.runner.storage import open_stored
 
 KEEP_PASSED_DAYS, KEEP_FAILED_DAYS = 2, 14
@@ -34,7 +34,7 @@ def once(marker: Path) -> Iterator[bool]:
 
 
 class Workspace:
-    def __init__(self, order: Order, node: str) -> None:
+    def __init__(self, order: AttemptSpec, node: str) -> None:
         self._order = order
         self.scratch = order.here.home if order.here else node_scratch()
         # Nodes may share a disk without knowing it.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from farm.checks.context import MIN_RUNS
-from farm.series.curve import Curve
+from farm.model.context import MIN_RUNS
+from farm.model.curve import Curve
 from farm.series.precision import Precision
 
 WINDOWS = (1, 4, 8, 16, 64, 256)
@@ -20,7 +20,7 @@ Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Leeway:
+class ToleranceFloor:
     """What passes however alike the past runs are."""
 
     share: float
@@ -50,7 +50,7 @@ class Band:
 def learn_band(
     level: Sequence[Curve],
     spreads: Sequence[Sequence[Curve]],
-    leeway: Leeway,
+    tolerance_floor: ToleranceFloor,
     *,
     sigmas: float,
     reach: int = -1,
@@ -61,7 +61,7 @@ def learn_band(
         return None
     grid = np.array(max(reversed(level), key=lambda curve: curve.steps[-1]).steps, dtype=float)
     everything = [*level, *(curve for group in spreads for curve in group)]
-    logarithmic = leeway.logarithmic and all(min(curve.values) > 0 for curve in everything)
+    logarithmic = tolerance_floor.logarithmic and all(min(curve.values) > 0 for curve in everything)
     with np.errstate(all="ignore"):
         centre, count = _mean(_table(level, grid, logarithmic))
         parts = [
@@ -74,7 +74,7 @@ def learn_band(
             return None
         deviations = np.vstack([part[0] for part in parts])[:, usable]
         grid, centre, count, freedom = grid[usable], centre[usable], count[usable], np.asarray(freedom)[usable]
-        floor = _floor(centre, level[-1], leeway, logarithmic)
+        floor = _floor(centre, level[-1], tolerance_floor, logarithmic)
         spread = _spread(deviations, freedom)
         scores = deviations / np.maximum(spread, 1e-300)
         shrink = {window: _shrink(scores, freedom, window) for window in WINDOWS if window <= len(grid)}
@@ -157,10 +157,10 @@ def _student(sigmas: float, freedom: Floats) -> Floats:
     return np.asarray(np.sqrt(freedom * np.expm1(sigmas**2 * (freedom - 1.5) / (freedom - 1) ** 2)))
 
 
-def _floor(centre: Floats, sample: Curve, leeway: Leeway, logarithmic: bool) -> Floats:
+def _floor(centre: Floats, sample: Curve, tolerance_floor: ToleranceFloor, logarithmic: bool) -> Floats:
     values = np.exp(centre) if logarithmic else np.abs(centre)
-    floor = np.maximum(leeway.share * values, leeway.share_of_peak * np.quantile(values, 0.95))
-    if leeway.last_digit:
+    floor = np.maximum(tolerance_floor.share * values, tolerance_floor.share_of_peak * np.quantile(values, 0.95))
+    if tolerance_floor.last_digit:
         precision = Precision(sample.values)
         floor = np.maximum(floor, [1.001 * precision.last_digit(value) for value in values.tolist()])
     return np.asarray(np.log1p(floor / values) if logarithmic else np.maximum(floor, 1e-12 * (values.max() or 1)))

@@ -7,9 +7,10 @@ from math import isfinite
 from typing import get_args
 
 from farm.events.core import Metrics, Source
+from farm.model.curve import Curve
 from farm.series.clock import Clock
-from farm.series.curve import Curve, CurveRecorder
 from farm.series.names import Kind, classify
+from farm.series.recorder import CurveRecorder
 
 Listener = Callable[[int, float], None]
 

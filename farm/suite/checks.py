@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from farm.checks.asserts import AssertSettings
 from farm.checks.registry import find_check, parse_settings
-from farm.errors import InputError
 from farm.suite.document import Mistake, Place, parse_document
 from farm.suite.validation import mistake_of
-from farm.text import decode_text
+from farm.util.errors import InputError
+from farm.util.text import decode_text
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "null": True, "~": True, "false": False, "no": False, "off": False}
 

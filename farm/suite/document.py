@@ -10,8 +10,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from farm.errors import InputError
-from farm.text import decode_text
+from farm.util.errors import InputError
+from farm.util.text import decode_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32

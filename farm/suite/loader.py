@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from farm.errors import InputError, did_you_mean
-from farm.plan import JobPlan, Plan, WandbPlan
+from farm.model.plan import JobPlan, Plan, WandbPlan
 from farm.suite.checks import read_checks
 from farm.suite.document import Document, Mistake, Place, read_document
 from farm.suite.matrix import expand, fill
 from farm.suite.model import Defaults, Header, Job, Shared, Suite
 from farm.suite.stages import kill_warning, plan_stages
 from farm.suite.validation import validate
-from farm.text import show_names
+from farm.util.errors import InputError, did_you_mean
+from farm.util.text import show_names
 
 MAX_JOBS = 10_000
 
@@ -69,7 +69,7 @@ class _Planner:
             folder=self._path.parent,
             path=self._path,
             jobs=tuple(jobs.values()),
-            own_checks=self._sources,
+            custom_checks=self._sources,
             storage=header.storage,
             concurrency=header.concurrency,
             wandb=WandbPlan(**header.wandb.model_dump()) if header.wandb else None,

@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from farm.errors import did_you_mean
 from farm.suite.document import Mistake, Place
 from farm.suite.template import LITERAL, NODE_NAMES, PLACEHOLDER, literal
+from farm.util.errors import did_you_mean
 
 MAX_WIDTH = 4096
 _COMMANDS = {"run", "setup"}

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from farm.checks.base import as_list
-from farm.checks.context import StageKind
+from farm.model.context import StageKind
 from farm.readers.log import check_pattern
-from farm.text import parse_duration
+from farm.util.text import parse_duration
 
 NOTHING = (None, "null", "~")
 

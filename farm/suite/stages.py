@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from farm.checks.context import StageInfo
 from farm.checks.registry import find_check
-from farm.errors import did_you_mean
-from farm.plan import Resources, StagePlan
+from farm.model.context import StageInfo
+from farm.model.plan import Resources, StagePlan
 from farm.suite.document import Mistake, Place
 from farm.suite.model import Defaults, Job, Shared, Stage
+from farm.util.errors import did_you_mean
 
 _TRAINS = ("train", "resume")
 _ONLY_TRAINING_INHERITS = {"stall", "startup", "profile", "series", "metrics"}

@@ -9,9 +9,9 @@ import re
 import shlex
 from pathlib import Path
 
-from farm.excerpts import printable
-from farm.plan import StagePlan
-from farm.result import StageResult
+from farm.model.plan import StagePlan
+from farm.model.result import StageResult
+from farm.util.excerpts import printable
 
 
 def _scalar(text: str) -> str:

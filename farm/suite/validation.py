@@ -8,8 +8,8 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from farm.errors import did_you_mean
 from farm.suite.document import Mistake, Place
+from farm.util.errors import did_you_mean
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 

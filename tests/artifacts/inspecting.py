@@ -1,8 +1,8 @@
 from pathlib import Path
 
 from farm.artifacts.inspection import Inspection
-from farm.checks.context import Context, StageInfo
-from tests.judging import judge
+from farm.model.context import Context, StageInfo
+from tests.helpers.judging import judge
 
 
 def inspected(write, checks=None, ranks=1, repeat=None, baseline=None, **stage):

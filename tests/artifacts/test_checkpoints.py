@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.artifacts.inspecting import inspected
-from tests.judging import said
+from tests.helpers.judging import said
 
 
 def weights(**changes):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from farm.checks.context import Baseline
+from farm.model.context import Baseline
 from tests.artifacts.inspecting import inspected
-from tests.judging import said
+from tests.helpers.judging import said
 
 VALUES = np.random.default_rng(0).normal(size=(6, 4))
 SAVERS = {

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.commands import FARM, farm
+from tests.helpers.commands import FARM, farm
 from tests.revisions.repository import sixty_four_commits, toy
 
 STEPS = 200

@@ -7,8 +7,8 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from tests.cluster.chaos import VICTIMS, disturb
-from tests.cluster.local import LocalCluster
+from tests.backends.chaos import VICTIMS, disturb
+from tests.backends.local_cluster import LocalCluster
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -10,11 +10,11 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
-from farm.checks.context import Baseline, Context, StageInfo
 from farm.events import Metrics
+from farm.judging.replay import judge_file, trace_of
+from farm.model.context import Baseline, Context, StageInfo
 from farm.readers.files import read_file
-from farm.replay import judge_file, trace_of
-from tests.judging import findings, judge, steps
+from tests.helpers.judging import findings, judge, steps
 
 SHIFTS = (0.01, 0.005, 0.0025)
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
-from tests.commands import farm, result_in
+from tests.helpers.commands import farm, result_in
 from tests.zoo.cases import FAULTS, HEALTHY, first_finding, is_caught, suite
 
 

@@ -3,7 +3,7 @@ from math import nan
 import pytest
 
 from farm.checks.asserts import parse_bound
-from tests.judging import findings, judge, report, said, steps
+from tests.helpers.judging import findings, judge, report, said, steps
 
 SERIES = {"eval/all/avg_score": [1, 5, 3, 2, 4], "time (ms)": [1] * 5}
 

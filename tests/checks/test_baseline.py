@@ -3,8 +3,8 @@ from statistics import fmean
 
 import pytest
 
-from farm.checks.context import Baseline
-from tests.judging import falling, findings, judge, report, said, steps
+from farm.model.context import Baseline
+from tests.helpers.judging import falling, findings, judge, report, said, steps
 
 QUIET = falling(100, 0.02)
 

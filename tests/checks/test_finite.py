@@ -2,7 +2,7 @@ from math import inf, nan
 
 import pytest
 
-from tests.judging import falling, findings, judge, said, steps
+from tests.helpers.judging import falling, findings, judge, said, steps
 
 
 def norms(bad, value=inf):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.judging import falling, findings, judge, said, steps
+from tests.helpers.judging import falling, findings, judge, said, steps
 
 
 def verdict_of(norms, checks=None):

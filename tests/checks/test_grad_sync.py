@@ -3,7 +3,7 @@ import random
 import pytest
 
 from farm.events import Sync
-from tests.judging import falling, findings, judge, said, steps
+from tests.helpers.judging import falling, findings, judge, said, steps
 
 EVERY_FOUR = {"grad_sync": {"every": 4}}
 LABELS = {

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.judging import falling, findings, judge, report, said, steps
+from tests.helpers.judging import falling, findings, judge, report, said, steps
 
 
 def flat(count, seed):

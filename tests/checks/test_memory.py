@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from farm.checks.context import Baseline
 from farm.events import Metrics
-from tests.judging import falling, judge, said, steps
+from farm.model.context import Baseline
+from tests.helpers.judging import falling, judge, said, steps
 
 MIB = 1 << 20
 

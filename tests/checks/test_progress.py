@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from farm.events import Tick
-from tests.judging import falling, findings, judge, report, said, steps
+from tests.helpers.judging import falling, findings, judge, report, said, steps
 
 
 def test_exit_0_short_of_the_last_step_fails():

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.judging import falling, findings, judge, said, steps
+from tests.helpers.judging import falling, findings, judge, said, steps
 
 LOSSES, RATES = falling(noise=0.02), [0.001 * (1 - step / 50) for step in range(40)]
 

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
-from farm.checks.context import Baseline
 from farm.events import Tick
-from tests.judging import falling, findings, judge, said, steps
+from farm.model.context import Baseline
+from tests.helpers.judging import falling, findings, judge, said, steps
 
 ALONE, CROWDED = Tick(cores=2, used=1), Tick(cores=2, used=0.5, waiting=0.5, others=1.5)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from farm.events import Load
-from tests.judging import judge, said
+from tests.helpers.judging import judge, said
 
 
 def problems(*loads, **settings):

@@ -1,8 +1,8 @@
 import pytest
 
-from farm.checks.context import Baseline
 from farm.events.probe import Parameters, Replica, Unstepped
-from tests.judging import falling, judge, said, steps
+from farm.model.context import Baseline
+from tests.helpers.judging import falling, judge, said, steps
 
 
 def state(updates=10, **facts):

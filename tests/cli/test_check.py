@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.commands import farm
-from tests.judging import falling
+from tests.helpers.commands import farm
+from tests.helpers.judging import falling
 
 
 def log(write, name, factor=1.0, first=1):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.commands import FARM, farm, marked, result_in, start_farm, wait_for
+from tests.helpers.commands import FARM, farm, marked, result_in, start_farm, wait_for
 
 LONG = """
     name: s

@@ -3,7 +3,7 @@ import threading
 import psutil
 import pytest
 
-from tests.commands import wait_for
+from tests.helpers.commands import wait_for
 
 
 def own_actors(kind):

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from tests.commands import marked
+from tests.helpers.commands import marked
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import create_engine, text
 
-from farm.errors import FarmError, InputError
 from farm.history.database import history_url
 from farm.history.store import History
 from farm.history.tables import metadata
+from farm.util.errors import FarmError, InputError
 from tests.history.writer import KEY, store
 
 REPOSITORY = Path(__file__).parents[2]

@@ -2,11 +2,11 @@
 
 import sys
 
-from farm.checks.context import Trace
 from farm.history.records import StageKey
 from farm.history.store import History
-from farm.result import RunResult, StageResult
-from farm.series.curve import Curve
+from farm.model.context import Trace
+from farm.model.curve import Curve
+from farm.model.result import RunResult, StageResult
 
 KEY = StageKey(suite="s", job="it's; a job", stage="train", hardware="A100 GPU", run="python x", processes=1, gpus=1)
 

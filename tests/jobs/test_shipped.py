@@ -10,7 +10,7 @@ import pytest
 from farm.driver.options import Options
 from farm.driver.runs import run_plan
 from farm.suite.loader import load_plan
-from tests.commands import result_in
+from tests.helpers.commands import result_in
 
 REPOSITORY = Path(__file__).parents[2]
 

@@ -4,7 +4,7 @@ import uuid
 
 from farm.events import Load
 from farm.events.codec import read_events
-from tests.commands import marked
+from tests.helpers.commands import marked
 
 
 def events_of(ran, name):

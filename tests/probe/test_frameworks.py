@@ -4,7 +4,7 @@ import pytest
 
 from farm.events import Notice
 from farm.events.codec import read_events
-from tests.judging import judge, report, said
+from tests.helpers.judging import judge, report, said
 
 RANKS = dict.fromkeys(["ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero2-bf16", "zero3"], 2)
 RANKS |= dict.fromkeys(["trainer", "lightning", "scaler", "compile"])

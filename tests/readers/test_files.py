@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.checks.context import Context
-from farm.errors import FarmError, InputError
 from farm.events import Metrics, Unreadable
+from farm.judging.replay import LARGE_FILE_BYTES, judge_file, open_source
+from farm.model.context import Context
 from farm.readers.ahead import read_ahead
 from farm.readers.files import FileReader, read_file
 from farm.readers.follower import FileFollower
-from farm.replay import LARGE_FILE_BYTES, judge_file, open_source
+from farm.util.errors import FarmError, InputError
 
 LOSSES = [2.5, 2.25, 2.125, 1.75, 1.5, 1.25]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from farm.events import Load, Metrics, Notice, Sync
 from farm.readers.log import LogReader
-from tests.judging import judge
+from tests.helpers.judging import judge
 
 # Each has a step, a loss and a norm to fill in, and says which series they must become.
 SHAPES = {

@@ -8,7 +8,7 @@ import pytest
 from junitparser import JUnitXml
 
 from farm.reports.charts import thin
-from tests.commands import start_farm
+from tests.helpers.commands import start_farm
 
 HOSTILE = "<img src=x onerror=alert(1)><!channel>"
 SUITE = f"""

@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.commands import farm
-from tests.judging import falling
+from tests.helpers.commands import farm
+from tests.helpers.judging import falling
 
 SUITE = """
     wandb: {project: nightly, checkpoint: true}

@@ -7,13 +7,13 @@ from typer.testing import CliRunner
 from farm.cli.app import app
 from farm.driver.options import Options
 from farm.driver.runs import run_plan
-from farm.errors import InputError
 from farm.history.store import History
 from farm.revisions.compare import compare
 from farm.revisions.repository import Repository as Opened
 from farm.revisions.suspects import Suspects
 from farm.suite.loader import load_plan
-from tests.commands import farm
+from farm.util.errors import InputError
+from tests.helpers.commands import farm
 from tests.revisions.repository import Repository, sixty_four_commits, toy
 
 WORSE = {"src/toy/settings.py": "FACTOR = 1.01\n"}

@@ -6,22 +6,22 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from farm.checks.context import Context, Ending
-from farm.driver.cluster import start_monitor
-from farm.plan import StagePlan
+from farm.backends.ray.cluster import start_monitor
+from farm.model.context import Context, Ending
+from farm.model.plan import StagePlan
 from farm.runner.sender import Sender
-from farm.shortcut import Shortcut, ShortcutServer
-from tests.judging import falling, steps
+from farm.util.event_socket import EventSocket, EventSocketServer
+from tests.helpers.judging import falling, steps
 
 
 def test_a_ticket_opens_one_connection_and_a_wrong_token_none():
-    with ShortcutServer("127.0.0.1") as server:
+    with EventSocketServer("127.0.0.1") as server:
         ticket = server.admit(lambda offset, data: (offset + len(data), "overrun"))
         with pytest.raises(ConnectionError):
-            Shortcut(replace(ticket, token=bytes(len(ticket.token)))).ingest(0, b"")
-        assert Shortcut(ticket).ingest(5, bytes(1_000_000)) == (1_000_005, "overrun")
+            EventSocket(replace(ticket, token=bytes(len(ticket.token)))).ingest(0, b"")
+        assert EventSocket(ticket).ingest(5, bytes(1_000_000)) == (1_000_005, "overrun")
         with pytest.raises(ConnectionError):
-            Shortcut(ticket).ingest(0, b"")
+            EventSocket(ticket).ingest(0, b"")
 
 
 def test_when_the_connection_breaks_each_event_is_still_judged_once(cluster, tmp_path):
@@ -34,7 +34,7 @@ def test_when_the_connection_breaks_each_event_is_still_judged_once(cluster, tmp
         sender.put(part)
         sender.drain()
     # The next batch arrives, and its answer is lost.
-    sender._shortcut._connection.shutdown(socket.SHUT_RD)
+    sender._socket._connection.shutdown(socket.SHUT_RD)
     sender.put(events[20:])
     verdict = ray.get(monitor.close.remote("k", {0: sender.drain()}, Ending()))
     sender.close()

@@ -1,7 +1,7 @@
 from farm.events import Metrics
-from farm.series.curve import MAX_POINTS
+from farm.series.recorder import MAX_POINTS
 from farm.series.stream import MAX_SERIES
-from tests.judging import falling, findings, judge, steps
+from tests.helpers.judging import falling, findings, judge, steps
 
 
 def test_a_report_wins_over_the_same_name_in_the_log_and_the_probe_stays_apart():

@@ -5,10 +5,10 @@ import pytest
 from ruamel.yaml import YAML
 
 import farm.jobs
-from farm.errors import InputError
-from farm.plan import Resources
+from farm.model.plan import Resources
 from farm.suite.loader import load_plan
 from farm.suite.schema import suite_schema
+from farm.util.errors import InputError
 
 SUITE = """
 name: nightly

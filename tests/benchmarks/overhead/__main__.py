@@ -6,9 +6,9 @@ import platform
 import tempfile
 from pathlib import Path
 
-from farm.driver.connection import QUIET_RAY, connected
+from farm.backends.ray.connection import QUIET_RAY, connected
 from farm.driver.options import Options
-from farm.plan import Plan
+from farm.model.plan import Plan
 
 os.environ.update(QUIET_RAY, TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1")
 

@@ -9,9 +9,9 @@ import time
 from contextlib import closing
 
 from farm.history.store import History
-from farm.reports.nights import read_nights
+from farm.reports.status_history import read_status_history
 from tests.benchmarks.overhead.figures import row, spread
-from tests.commands import FARM
+from tests.helpers.commands import FARM
 from tests.history.writer import KEY, store
 
 BARE_LOOP = """
@@ -22,10 +22,10 @@ for line in open(sys.argv[1], errors="replace"):
 """
 MONITOR = """
 import math, pickle, sys
-from farm.checks.context import Context
+from farm.model.context import Context
 from farm.events import Metrics
 from farm.events.codec import encode
-from farm.monitor import Monitor
+from farm.judging.monitor import Monitor
 monitor, offset, count = Monitor(), 0, int(sys.argv[1])
 for start in range(0, count, 100):
     batch = [Metrics(step=n, values={"loss": 1 + math.exp(-n / count), "grad_norm": 1.0}) for n in range(start, start + 100)]
@@ -106,7 +106,11 @@ def many_runs(folder):
     def what_a_run_reads():
         began = time.perf_counter()
         with closing(History(str(folder / "history.db"))) as opened:
-            read_nights(opened, KEY.suite), opened.durations(KEY.suite, [(KEY.job, KEY.stage)]), opened.past(KEY)
+            (
+                read_status_history(opened, KEY.suite),
+                opened.durations(KEY.suite, [(KEY.job, KEY.stage)]),
+                opened.past(KEY),
+            )
         return time.perf_counter() - began
 
     history, reads, writes = History(str(folder / "history.db")), [], [0.0]

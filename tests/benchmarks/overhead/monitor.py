@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import ray
 
-from farm.checks.context import Baseline, Context
-from farm.driver.cluster import start_monitor
+from farm.backends.ray.cluster import start_monitor
 from farm.events.codec import encode
-from farm.shortcut import Shortcut
+from farm.model.context import Baseline, Context
+from farm.util.event_socket import EventSocket
 from tests.benchmarks.overhead.figures import percentile, row
 from tests.benchmarks.overhead.sweeps import notes, trial
 from tests.benchmarks.overhead.tuning import run_trials
-from tests.judging import falling, judge, steps
+from tests.helpers.judging import falling, judge, steps
 
 STREAMS, RECORDS, BATCH = 64, 2000, 100
 
@@ -34,17 +34,17 @@ def context(count=RECORDS):
 def open_streams(monitor, keys, first, opening):
     """The first batch sets a stage's baseline up, once in its life. The rest go by the shortcut, as a runner's do."""
     ray.get([monitor.ingest.remote(key, 0, 0, first, opening) for key in keys])
-    return [Shortcut(ticket) for ticket in ray.get([monitor.shortcut.remote(key, 0) for key in keys])]
+    return [EventSocket(ticket) for ticket in ray.get([monitor.event_socket.remote(key, 0) for key in keys])]
 
 
 def judged_rate(monitor, batches, opening, round_):
-    def rest(shortcut):
+    def rest(event_socket):
         offset = len(batches[0])
         for batch in batches[1:]:
-            offset, order = shortcut.ingest(offset, batch)
+            offset, order = event_socket.ingest(offset, batch)
             assert order is None
         assert offset == sum(map(len, batches))
-        shortcut.close()
+        event_socket.close()
 
     shortcuts = open_streams(monitor, [f"{round_}/{number}" for number in range(STREAMS)], batches[0], opening)
     began = time.perf_counter()

@@ -1,0 +1,38 @@
+"""Loads a user's own check from its source text, which travels with the stage to the monitor."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import types
+from functools import cache
+from typing import Any
+
+from farm.checks.base import Check
+from farm.util.errors import InputError, did_you_mean
+
+
+@cache
+def _run(path: str, source: str) -> types.ModuleType:
+    module = types.ModuleType(f"farm_own_check_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{path} could not be loaded: {type(error).__name__}: {error}") from None
+    return module
+
+
+def load_custom_check(name: str, sources: dict[str, str]) -> type[Check[Any]]:
+    path, _, class_name = name.rpartition(":")
+    if path not in sources:
+        raise InputError(f"{path} was not found; name your own check as path/to/file.py:ClassName")
+    members = vars(_run(path, sources[path]))
+    check = members.get(class_name)
+    if check is None:
+        raise InputError(f"{path} has no class {class_name!r}{did_you_mean(class_name, members)}")
+    if not (isinstance(check, type) and issubclass(check, Check)):
+        raise InputError(f"{name} is not a subclass of farm.checks.Check")
+    if not hasattr(check, "name"):
+        check.name = class_name
+    return check

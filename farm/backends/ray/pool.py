@@ -1,0 +1,289 @@
+"""Hands crews to waiting stages: the most urgent first, reusing runners, and starving nobody."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+import heapq
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ray.exceptions import RayError
+
+from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, describe, fits, shortage, survey
+from farm.backends.ray.worker_group import WorkerGroup
+from farm.model.plan import Resources
+from farm.util.errors import FarmError, Lost
+from farm.util.text import show_duration
+
+AUTOSCALER_WAIT = 1200.0
+_REPLACEMENT_WAIT = 30.0
+_IDLE_SECONDS = 3.0
+_PENDING_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class PlacementRequest:
+    shape: Resources
+    home: str | None = None
+    """The node that holds the job's folder."""
+    also: frozenset[Resources] = frozenset()
+    """The job's other shapes, which its first node must fit too."""
+
+
+@dataclass(order=True)
+class _Waiter:
+    priority: tuple[float, ...]
+    future: asyncio.Future[WorkerGroup] = field(compare=False)
+    explain: Callable[[str], None] = field(compare=False)
+    short_since: float | None = field(default=None, compare=False)
+
+
+class Pool:
+    def __init__(self, wait_for_nodes: float | None, types: list[NodeType]) -> None:
+        self._types = types
+        self._wait_for_nodes = wait_for_nodes
+        self.nodes = {node.id: node for node in survey(types)}
+        self._waiting: dict[PlacementRequest, list[_Waiter]] = {}
+        self._busy: set[WorkerGroup] = set()
+        self._idle: list[WorkerGroup] = []
+        self._forming: dict[WorkerGroup, asyncio.Task[None]] = {}
+        self._taken_by_others: dict[tuple[str, Resources], float] = {}
+        self._failures = 0
+        self._serial = itertools.count()
+        self._pass: asyncio.Handle | None = None
+        self._housekeeping = asyncio.create_task(self._keep_house())
+
+    def close(self) -> None:
+        self._housekeeping.cancel()
+        self._waiting.clear()
+        for group in [*self._busy, *self._idle, *self._forming]:
+            self._drop(group)
+
+    def refusal(self, need: PlacementRequest) -> str | None:
+        """Why waiting would be in vain."""
+        if self._wait_for_nodes is not None:
+            return None
+        if short := shortage(need.shape, self.nodes.values()):
+            return short
+        if not any(self._may_lead(need, node) for node in self.nodes.values()):
+            return "no one node fits all of its job's stages; give the suite a `storage`, so that they can move"
+        return None
+
+    def slots(self, shape: Resources) -> int:
+        """How many stages of a shape the cluster can run at once."""
+        need = bundle(shape)
+        counts = (min(node.resources.get(name, 0) / need[name] for name in need) for node in self.nodes.values())
+        return int(sum(int(count + 1e-6) for count in counts) // shape.nodes)
+
+    async def acquire(
+        self, need: PlacementRequest, priority: tuple[float, ...], explain: Callable[[str], None]
+    ) -> WorkerGroup:
+        waiter = _Waiter((*priority, next(self._serial)), asyncio.get_running_loop().create_future(), explain)
+        bisect.insort(self._waiting.setdefault(need, []), waiter)
+        self._schedule()
+        try:
+            return await waiter.future
+        except asyncio.CancelledError:
+            if waiter.future.done() and not waiter.future.cancelled() and not waiter.future.exception():
+                self.release(waiter.future.result(), reusable=True)
+            self._schedule()
+            raise
+
+    def release(self, group: WorkerGroup, reusable: bool, at_once: bool = False) -> None:
+        """`at_once` is for a stage that has no successor to wait for."""
+        if group in self._busy and reusable:
+            self._busy.remove(group)
+            group.since = time.monotonic()
+            self._idle.append(group)
+        elif group in self._busy:
+            self._drop(group)
+        self._assign() if at_once else self._schedule()
+
+    def _drop(self, group: WorkerGroup) -> None:
+        self._busy.discard(group)
+        if group in self._idle:
+            self._idle.remove(group)
+        if task := self._forming.pop(group, None):
+            task.cancel()
+        group.disband()
+
+    def _schedule(self) -> None:
+        # A moment's delay lets a finished stage's successor queue before its crew is given away.
+        self._pass = self._pass or asyncio.get_running_loop().call_later(0.001, self._assign)
+
+    def _assign(self) -> None:
+        if self._pass:
+            self._pass.cancel()
+        self._pass = None
+        free = {node.id: dict(node.resources) for node in self.nodes.values()}
+        for group in self._busy:
+            _take(free, group.nodes, group.need)
+        unclaimed = list(self._forming)
+        wanted: list[tuple[PlacementRequest, list[Node]]] = []
+        queue = [(waiters[0], 0, need) for need, waiters in self._waiting.items() if waiters]
+        heapq.heapify(queue)
+        while queue:
+            waiter, index, need = heapq.heappop(queue)
+            waiters = self._waiting[need]
+            if not waiter.future.done() and not self._serve(waiter, need, free, unclaimed, wanted):
+                # What it waits for is kept from those behind it, or small stages would starve a large one.
+                _take(free, [node.id for node in self._choose(need, free, must_fit=False)], bundle(need.shape))
+                continue
+            if waiter.future.done():
+                del waiters[index]
+            else:
+                index += 1
+            if index < len(waiters):
+                heapq.heappush(queue, (waiters[index], index, need))
+        self._waiting = {need: waiters for need, waiters in self._waiting.items() if waiters}
+        for group in unclaimed:
+            if not group.is_placed() or any(set(group.nodes) & {node.id for node in nodes} for _, nodes in wanted):
+                self._drop(group)
+        for need, nodes in wanted:
+            self._form(need, nodes)
+
+    def _serve(
+        self,
+        waiter: _Waiter,
+        need: PlacementRequest,
+        free: dict[str, Amounts],
+        unclaimed: list[WorkerGroup],
+        wanted: list[tuple[PlacementRequest, list[Node]]],
+    ) -> bool:
+        amounts = bundle(need.shape)
+        for group in (*self._idle, *unclaimed):
+            room = all(node in free and fits(amounts, free[node]) for node in group.nodes)
+            # A crew that waits for the autoscaler has no real node yet.
+            awaited = not group.formed and any(node.startswith("possible") for node in group.nodes) and not need.home
+            if group.shape == need.shape and (awaited or (room and self._lead_first(group, need))):
+                _take(free, group.nodes, amounts)
+                if group.formed:
+                    self._idle.remove(group)
+                    self._busy.add(group)
+                    waiter.future.set_result(group)
+                else:
+                    unclaimed.remove(group)
+                return True
+        nodes = self._choose(need, free, must_fit=True)
+        if nodes:
+            _take(free, [node.id for node in nodes], amounts)
+            wanted.append((need, nodes))
+        return bool(nodes)
+
+    def _may_lead(self, need: PlacementRequest, node: Node) -> bool:
+        shapes = (need.shape, *need.also)
+        return need.home in (None, node.id) and all(fits(bundle(shape), node.resources) for shape in shapes)
+
+    def _lead_first(self, group: WorkerGroup, need: PlacementRequest) -> bool:
+        """Whether one of the crew's nodes can be the stage's first; if so, it is put first."""
+        index = next((i for i, node in enumerate(group.nodes) if self._may_lead(need, self.nodes[node])), None)
+        if index and group.formed:
+            group.nodes.insert(0, group.nodes.pop(index))
+            group.runners.insert(0, group.runners.pop(index))
+        return index is not None
+
+    def _choose(self, need: PlacementRequest, free: dict[str, Amounts], must_fit: bool) -> list[Node]:
+        amounts, now = bundle(need.shape), time.monotonic()
+
+        def preference(node: Node) -> tuple[float, ...]:
+            contested = self._taken_by_others.get((node.id, need.shape), 0) > now
+            spare = free[node.id].get("GPU", 0), free[node.id].get("CPU", 0)
+            # Packing tightly leaves whole nodes for large stages, and idle ones for the autoscaler to remove.
+            return (not node.real, contested, *(spare if must_fit else (-spare[0], -spare[1])))
+
+        able = [node for node in self.nodes.values() if fits(amounts, free[node.id] if must_fit else node.resources)]
+        able.sort(key=preference)
+        first = next((node for node in able if self._may_lead(need, node)), None)
+        if first is None or len(able) < need.shape.nodes:
+            return []
+        return [first, *(node for node in able if node is not first)][: need.shape.nodes]
+
+    def _form(self, need: PlacementRequest, nodes: list[Node]) -> None:
+        amounts = bundle(need.shape)
+        for node in nodes:
+            # Idle runners keep nothing from a stage that needs it.
+            while idle := [group for group in self._idle if node.id in group.nodes]:
+                free = {node.id: dict(node.resources)}
+                for group in (*self._busy, *self._forming, *idle):
+                    _take(free, group.nodes, group.need)
+                if fits(amounts, free[node.id]):
+                    break
+                self._drop(idle[0])
+        group = WorkerGroup(need.shape, nodes, pin=len(self.nodes) > 1)
+        self._forming[group] = asyncio.create_task(self._await_forming(group, need))
+
+    async def _await_forming(self, group: WorkerGroup, need: PlacementRequest) -> None:
+        try:
+            await group.form()
+            if not self.nodes.keys() >= set(group.nodes):
+                await self.refresh()
+        except RayError as error:
+            del self._forming[group]
+            group.disband()
+            await self.refresh()
+            self._failures += 1
+            if self._failures > 3 * len(self.nodes) + len(self._forming):
+                cause = str(error).strip().splitlines()[-1]
+                self._refuse(need, FarmError(f"runners cannot start (is the farm installed on every node?): {cause}"))
+        else:
+            del self._forming[group]
+            self._failures = 0
+            self._idle.append(group)
+        self._schedule()
+
+    def _refuse(self, need: PlacementRequest, error: FarmError) -> None:
+        for waiter in self._waiting.pop(need, ()):
+            if not waiter.future.done():
+                waiter.future.set_exception(error)
+
+    async def refresh(self) -> None:
+        self.nodes = {node.id: node for node in await asyncio.to_thread(survey, self._types)}
+        for group in [*self._idle, *self._forming]:
+            if any(node not in self.nodes and not node.startswith("possible") for node in group.nodes):
+                self._drop(group)
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await self.refresh()
+            now = time.monotonic()
+            stuck = [group for group in self._forming if now - group.since > _PENDING_SECONDS and not group.is_placed()]
+            for group in [group for group in self._idle if stuck or now - group.since > _IDLE_SECONDS]:
+                self._drop(group)
+            for group in stuck:
+                if len(self.nodes) > 1 and not any(node.startswith("possible") for node in group.nodes):
+                    # Other users of the cluster hold these nodes; the next pass prefers others.
+                    self._taken_by_others |= {(node, group.shape): now + 2 * _PENDING_SECONDS for node in group.nodes}
+                    self._drop(group)
+            for need in list(self._waiting):
+                self._review(need, now, any(group.shape == need.shape for group in stuck))
+            self._schedule()
+
+    def _review(self, need: PlacementRequest, now: float, stuck: bool) -> None:
+        if need.home is not None and need.home not in self.nodes:
+            self._refuse(need, Lost("the node that held the job's folder was lost"))
+            return
+        real = [node for node in self.nodes.values() if node.real]
+        short = shortage(need.shape, real)
+        if short is None and not any(self._may_lead(need, node) for node in real):
+            short = "no one node fits all of its job's stages"
+        scalable = shortage(need.shape, self.nodes.values()) is None and len(real) < len(self.nodes)
+        limit = self._wait_for_nodes or (AUTOSCALER_WAIT if scalable else _REPLACEMENT_WAIT)
+        for waiter in self._waiting[need][: None if short else 64]:
+            waiter.short_since = (waiter.short_since or now) if short else None
+            if waiter.short_since is None:
+                waiter.explain(f"waiting for {describe(need.shape)}" + (", held by others" if stuck else ""))
+            elif now - waiter.short_since > limit and not waiter.future.done():
+                waiter.future.set_exception(FarmError(f"no node came within {show_duration(limit)}: {short}"))
+            else:
+                what = "the autoscaler" if scalable else "a node"
+                waiter.explain(f"waiting up to {show_duration(limit)} for {what}: {describe(need.shape)}")
+
+
+def _take(free: dict[str, Amounts], nodes: list[str], amounts: Amounts) -> None:
+    for node in nodes:
+        for name, amount in amounts.items() if node in free else ():
+            free[node][name] = free[node].get(name, 0) - amount

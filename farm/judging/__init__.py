@@ -1,0 +1,1 @@
+"""Feeds a stage's events to its checks, live or from saved files."""

@@ -1,0 +1,146 @@
+"""The central actor that judges every stage.
+
+It keeps nothing that the runners' event files do not, so after a restart they replay and it reaches the same verdicts.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+
+from farm.checks.registry import builtin_checks
+from farm.events import Tick
+from farm.events.codec import decode
+from farm.judging.judge import Judge
+from farm.model.context import Context, Ending
+from farm.model.verdict import Verdict
+from farm.series.names import Kind
+from farm.util.event_socket import Answer, EventSocketServer, Ticket
+
+UNKNOWN = -1
+# A script that asks `farm.should_stop()` gets this many steps to act on it.
+_OVERRUN = 10
+_OWN_CHECK_SECONDS = 10
+
+
+@dataclass
+class _Stage:
+    judge: Judge | None = None
+    offsets: dict[int, int] = field(default_factory=dict)
+    error: str = ""
+    changed: bool = False
+    has_custom_checks: bool = False
+
+    def guarded(self) -> AbstractContextManager[None]:
+        return _time_limit() if self.has_custom_checks else nullcontext()
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """A user's check that hangs would keep every other stage from being stopped."""
+
+    def interrupt(*_: object) -> None:
+        raise TimeoutError(f"it took over {_OWN_CHECK_SECONDS} s for one batch of values")
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, _OWN_CHECK_SECONDS, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self._stages: dict[str, _Stage] = {}
+        self._closed: deque[str] = deque(maxlen=256)
+        self._lock = threading.Lock()
+        self._server: EventSocketServer | None = None
+        builtin_checks()
+
+    def event_socket(self, key: str, node: int) -> Ticket | None:
+        """None where calls must go through Ray: it encrypts them, or its main thread must time a user's check."""
+        import ray
+
+        stage, encrypted = self._stages.get(key), os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+        if encrypted or stage is None or stage.has_custom_checks:
+            return None
+        with suppress(OSError):
+            self._server = self._server or EventSocketServer(ray.util.get_node_ip_address())
+            return self._server.admit(lambda offset, data: self.ingest(key, node, offset, data, None))
+        return None
+
+    def ingest(self, key: str, node: int, offset: int, data: bytes, context: bytes | None) -> Answer:
+        """On UNKNOWN, send the events again with the context."""
+        with self._lock:
+            return self._ingest(key, node, offset, data, context)
+
+    def _ingest(self, key: str, node: int, offset: int, data: bytes, context: bytes | None) -> Answer:
+        stage = self._stages.get(key)
+        if stage is None and key in self._closed:
+            return offset + len(data), "stop"
+        if stage is None and context is None:
+            return UNKNOWN, None
+        try:
+            if stage is None:
+                stage = self._stages[key] = _Stage()
+                told: Context = pickle.loads(context or b"")
+                stage.judge, stage.has_custom_checks = Judge(told), bool(told.custom_checks)
+            if offset == stage.offsets.setdefault(node, 0) and data:
+                stage.offsets[node] += len(data)
+                stage.changed = True
+                if stage.judge and not stage.error:
+                    events = decode(data)
+                    with stage.guarded():
+                        stage.judge.feed([event for event in events if type(event) is not Tick] if node else events)
+        except Exception as error:
+            stage = self._stages[key]
+            stage.error = _failure(error)
+        return stage.offsets.setdefault(node, 0), _order(stage)
+
+    def close(self, key: str, sizes: dict[int, int], ending: Ending) -> Verdict | str | None:
+        """The verdict, or why there is none. None means that a restart lost some of the stage's events."""
+        with self._lock:
+            stage = self._stages.pop(key, None)
+            self._closed.append(key)
+        if stage is not None and stage.error:
+            return stage.error
+        if stage is None or stage.judge is None or any(stage.offsets.get(n, 0) != size for n, size in sizes.items()):
+            return None
+        try:
+            with stage.guarded():
+                return stage.judge.finish(ending)
+        except Exception as error:
+            return _failure(error)
+
+    def progress(self, keys: list[str]) -> dict[str, tuple[int | None, list[float]]]:
+        """The step and a sketch of the loss, for each stage with news."""
+        news = {}
+        with self._lock:
+            for key in keys:
+                if (stage := self._stages.get(key)) and stage.changed and stage.judge:
+                    stage.changed = False
+                    loss = stage.judge.stream.lead(Kind.LOSS)
+                    news[key] = stage.judge.stream.clock.step, loss.curve.sketch() if loss else []
+        return news
+
+
+def _failure(error: Exception) -> str:
+    return f"a check broke, so the stage was not judged: {type(error).__name__}: {error}"
+
+
+def _order(stage: _Stage) -> str | None:
+    judge = stage.judge
+    if judge is None or stage.error:
+        return "stop"
+    if judge.findings:
+        return "stall" if judge.findings[0].stall else "stop"
+    if judge.reached_bound:
+        return "overrun" if judge.stream.clock.steps_run > (judge.stage.exit_after or 0) + _OVERRUN else "bound"
+    return None

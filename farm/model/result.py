@@ -1,0 +1,140 @@
+"""result.json. Fields may be added; none may change meaning."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from farm.model.verdict import Cause, CheckReport, Finding, Status, Verdict, worst
+
+FORMAT = 1
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(6)}"
+
+
+@dataclass(kw_only=True)
+class Attempt:
+    """One try at a stage. Times are seconds since the epoch."""
+
+    started: float
+    ended: float | None = None
+    status: Status = "running"
+    message: str = ""
+    nodes: list[str] = field(default_factory=list)
+    devices: list[list[str]] = field(default_factory=list)
+    """Each node's GPU ids."""
+
+
+@dataclass(kw_only=True)
+class StageResult:
+    name: str
+    kind: str = "train"
+    status: Status = "pending"
+    last_step: int | None = None
+    steps: int | None = None
+    """The last step that it was to reach."""
+    stopped_early: bool = False
+    bounded: bool = False
+    """`exit_after` ended it."""
+    steps_saved: int = 0
+    gpus: float = 0
+    """Over all its nodes."""
+    gpu_seconds_saved: float = 0
+    attempts: int = 0
+    attempt_log: list[Attempt] = field(default_factory=list)
+    flaky: bool = False
+    reason: str = ""
+    """Why it waits, or was skipped or cancelled."""
+    findings: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    """What is usually wrong but may be meant. Under `--strict`, each is a finding too."""
+    causes: list[Cause] = field(default_factory=list)
+    """What may explain the findings and warnings, likeliest first."""
+    checks: list[CheckReport] = field(default_factory=list)
+    series: dict[str, str] = field(default_factory=dict)
+    """Which series was taken for what."""
+    notices: list[str] = field(default_factory=list)
+    last_good_run: str | None = None
+    last_good_commit: str | None = None
+    first_bad: str | None = None
+    """The commit that bisecting named."""
+    changes: list[str] = field(default_factory=list)
+    """For a failed stage, the code and packages that differ from the last good run."""
+    hardware: str = ""
+    folder: str | None = None
+    """Where its log and events are, from the run folder."""
+    checkpoint: str | None = None
+    """Its path on the stage's first node."""
+    links: dict[str, str] = field(default_factory=dict)
+    sketch: list[float] = field(default_factory=list)
+    """A few values of the loss, for a sparkline."""
+
+    @property
+    def seconds(self) -> float:
+        return sum((attempt.ended or time.time()) - attempt.started for attempt in self.attempt_log)
+
+    @property
+    def warnings_to_show(self) -> list[Finding]:
+        """The warnings that `--strict` has not already listed among the findings."""
+        return [warning for warning in self.warnings if warning not in self.findings]
+
+    def take(self, verdict: Verdict) -> None:
+        self.status, self.last_step, self.series = verdict.status, verdict.last_step, verdict.series
+        self.bounded = verdict.bounded
+        self.findings, self.checks = verdict.findings, verdict.checks
+        self.warnings, self.causes = verdict.warnings, verdict.causes
+        self.links = self.links | verdict.links
+        self.sketch = loss.sketch() if (loss := verdict.trace.loss) else []
+        self.notices += [notice for notice in verdict.notices if notice not in self.notices]
+
+
+@dataclass(kw_only=True)
+class JobResult:
+    name: str
+    status: Status = "pending"
+    stages: list[StageResult] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class RunResult:
+    format: int = FORMAT
+    run: str = field(default_factory=new_run_id)
+    status: Status = "pending"
+    suite: str = ""
+    suite_path: str | None = None
+    commit: str | None = None
+    dirty: bool = False
+    """Tracked files differed from the commit."""
+    recorded: bool = False
+    """It is in the history."""
+    started: float = field(default_factory=time.time)
+    ended: float | None = None
+    interrupted: bool = False
+    notices: list[str] = field(default_factory=list)
+    jobs: list[JobResult] = field(default_factory=list)
+
+    def close_unfinished(self, status: Status, reason: str) -> None:
+        for stage in (stage for job in self.jobs for stage in job.stages):
+            if stage.status in ("pending", "running"):
+                stage.status, stage.reason = status, reason
+                for attempt in stage.attempt_log[-1:]:
+                    if attempt.ended is None:
+                        attempt.status, attempt.ended = status, time.time()
+
+    def settle_jobs(self) -> None:
+        for job in self.jobs:
+            job.status = worst(stage.status for stage in job.stages)
+
+    def settle(self) -> None:
+        """Gives each job, and the run, its worst status."""
+        self.settle_jobs()
+        self.status = worst(job.status for job in self.jobs)
+
+    @property
+    def exit_status(self) -> int:
+        if self.interrupted:
+            return 130
+        return {"passed": 0, "regressed": 1, "crashed": 1}.get(self.status, 3)

@@ -1,0 +1,38 @@
+"""How a suite's jobs fared in its last runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from farm.model.verdict import Status, worst
+
+if TYPE_CHECKING:
+    from farm.history.store import History
+
+SHOWN = 14
+FAILED = ("regressed", "crashed", "error")
+
+
+@dataclass
+class StatusHistory:
+    started: dict[str, float] = field(default_factory=dict)
+    """By run, oldest first."""
+    statuses: dict[str, dict[str, Status]] = field(default_factory=dict)
+    """By job and run. An accepted run counts as passed."""
+
+    def failing_since(self, job: str) -> str | None:
+        """The first run of the job's latest unbroken row of failures."""
+        since = None
+        for run, status in self.statuses.get(job, {}).items():
+            since = (since or run) if status in FAILED else None
+        return since
+
+
+def read_status_history(history: History, suite: str, before: float | None = None) -> StatusHistory:
+    status_history = StatusHistory()
+    for stage in history.recent(SHOWN, suite, before=before):
+        status_history.started[stage.run] = stage.started
+        by_run = status_history.statuses.setdefault(stage.job, {})
+        by_run[stage.run] = worst([by_run.get(stage.run, "passed"), "passed" if stage.accepted else stage.status])
+    return status_history

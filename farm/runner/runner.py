@@ -1,0 +1,136 @@
+"""The runner actor. It holds one bundle of a placement group and serves one stage after another."""
+
+from __future__ import annotations
+
+import errno
+import platform
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+
+from farm.runner import archives
+from farm.runner.attempt import Attempt, Ended
+from farm.runner.messages import AttemptSpec, Outcome, Prepared
+from farm.runner.processes import Processes
+from farm.runner.workspace import prune
+from farm.util.errors import FarmError, Lost
+
+CHUNK_BYTES = 16 << 20
+T = TypeVar("T")
+
+
+class Runner:
+    """Expected failures come back as an `Outcome`, so that an exception always means a lost actor or a bug."""
+
+    def __init__(self) -> None:
+        self._processes = Processes()
+        self._node: str = ray.get_runtime_context().get_node_id()
+        self._attempt: Attempt | None = None
+        self._cancelled = ""
+        self._pruned = False
+
+    def node(self) -> str:
+        return self._node
+
+    def machine(self) -> str:
+        return platform.machine()
+
+    def _current(self) -> Attempt:
+        assert self._attempt is not None
+        return self._attempt
+
+    def _guarded(self, work: Callable[[], T]) -> T | Outcome:
+        result: T | Outcome
+        try:
+            result = work()
+        except Ended as ended:
+            result = ended.outcome
+        except FarmError as error:
+            result = Outcome(how="lost" if isinstance(error, Lost) else "error", message=str(error))
+        except OSError as error:
+            cause = "the node's disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error)
+            result = Outcome(how="error", message=f"the stage's files could not be written: {cause}")
+        if isinstance(result, Outcome) and self._attempt:
+            return replace(result, message=self._attempt.masker.text(result.message))
+        return result
+
+    def prepare(self, order: AttemptSpec) -> Prepared:
+        def work() -> Prepared:
+            self._attempt = attempt = Attempt(order, self._processes, self._node)
+            if self._cancelled == order.key:
+                attempt.control.obey("cancel")
+            if not self._pruned:
+                self._pruned = True
+                threading.Thread(target=prune, args=[attempt.workspace.scratch], daemon=True).start()
+            return attempt.prepare()
+
+        self._attempt = None
+        result = self._guarded(work)
+        return result if isinstance(result, Prepared) else Prepared(failure=result)
+
+    def run(self, address: str, port: int, monitor: Any, context: bytes) -> Outcome:
+        outcome = self._guarded(lambda: self._current().run(address, port, monitor, context))
+        order = self._current().order
+        if outcome.how == "stopped" and order.here and order.stage.resources.nodes == 1:
+            self.close(passed=False)
+            return replace(outcome, closed=True)
+        return outcome
+
+    def order(self, key: str, order: str) -> None:
+        if order == "cancel":
+            self._cancelled = key
+        if (attempt := self._attempt) and attempt.order.key == key:
+            attempt.control.obey(order)
+
+    def conclude(self) -> Outcome:
+        return self._guarded(lambda: self._current().conclude())
+
+    def close(self, passed: bool) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt:
+            with suppress(OSError):
+                attempt.close(passed)
+
+    def read_record(self, name: str, offset: int) -> bytes:
+        """A piece of the stage's log or events."""
+        attempt = self._attempt
+        return self.read(str(attempt.workspace.records.path / name), offset) if attempt else b""
+
+    def read(self, path: str, offset: int) -> bytes:
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+        return b""
+
+    def export(self, only_changes: bool, within: str | None = None) -> str:
+        """Packs the job's folder, or the file or folder `within`, into an archive for `read`."""
+        attempt = self._current()
+        folder = attempt.workspace.job_dir
+        names = archives.changed_since(folder, attempt.before if only_changes else {})
+        if within is not None:
+            target = Path(within).resolve()
+            folder, names = target.parent, [target.name, *(f"{target.name}/{n}" for n in archives.list_folder(target))]
+        with tempfile.NamedTemporaryFile(dir=attempt.workspace.job_dir.parent, suffix=".tar", delete=False) as file:
+            attempt.remove_later(Path(file.name))
+            archives.pack(folder, names, file)
+        return file.name
+
+    def pull(self, peer: Any, only_changes: bool) -> Outcome | None:
+        """Takes a peer's copy of the job's folder. Where both have changed a file, this node's stays."""
+
+        def work() -> None:
+            attempt = self._current()
+            folder, remote = attempt.workspace.job_dir, ray.get(peer.export.remote(only_changes))
+            with tempfile.TemporaryFile(dir=folder.parent) as file:
+                while chunk := ray.get(peer.read.remote(remote, file.tell())):
+                    file.write(chunk)
+                file.seek(0)
+                archives.unpack(file, folder, archives.changed_since(folder, attempt.before) if only_changes else ())
+
+        return self._guarded(work)
