@@ -77,3 +77,14 @@ class Link(Event):
 
     name: str
     url: str
+
+
+@dataclass(slots=True, kw_only=True)
+class HookFailed(Event):
+    """One of the probe's hooks raised an error and was turned off. The other hooks go on."""
+
+    hook: str
+    signals: list[str]
+    """What this process no longer sends: any of `steps` (every probe/* series), `loss`, `grad_norm`,
+    `backwards`, `memory`, `parameters`, `replicas`, `loads`, `fingerprints` and `script_metrics`."""
+    error: str
