@@ -1,29 +1,28 @@
-"""Reads a saved file of any kind. Its content decides the kind."""
-
-from __future__ import annotations
+"""Reads a saved log or metric file, in whichever format it turns out to be."""
 
 import codecs
 import gzip
-import json
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from farm.events import Event
-from farm.readers.documents import JsonDocumentReader
+from farm.readers.base import CHUNK, FileHead, FormatReader
+from farm.readers.json_document import JsonDocumentReader
+from farm.readers.json_lines import JsonLinesReader
 from farm.readers.log import LogReader
-from farm.readers.records import JsonLinesReader
-from farm.readers.steps import StepNumbers
-from farm.readers.tables import HEADER_WITHIN, TableReader, find_header, split_row
-from farm.readers.tensorboard import EventFileReader, is_event_file
+from farm.readers.steps import StepCounter
+from farm.readers.tables import TableReader
+from farm.readers.tensorboard import EventFileReader
 from farm.util.errors import InputError
 from farm.util.text import wide_encoding
 
-CHUNK = 1 << 17
-_OTHER_FORMATS = {
+FORMATS: tuple[type[FormatReader], ...] = (EventFileReader, JsonDocumentReader, JsonLinesReader, TableReader)
+"""The first that recognises a file reads it. A file that none recognises is read as a log."""
+_UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a workbook; save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
     b"PAR1": "a Parquet file; save it as CSV",
@@ -33,14 +32,8 @@ _OTHER_FORMATS = {
 }
 
 
-class Reader(Protocol):
-    def feed(self, data: bytes) -> list[Event]: ...
-
-    def close(self) -> list[Event]: ...
-
-
 class FileReader:
-    """`start` is the file's first bytes, which are fed too."""
+    """Chooses a format from `start`, the file's first bytes. The caller must still feed those bytes."""
 
     def __init__(
         self,
@@ -51,20 +44,22 @@ class FileReader:
         from_step: int | None = None,
     ) -> None:
         self._name = name
-        for magic, what in _OTHER_FORMATS.items():
+        for magic, what in _UNSUPPORTED.items():
             if start.startswith(magic):
                 raise InputError(f"{name}: it is {what}")
-        encoding = None if is_event_file(start) else wide_encoding(start)
-        self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+        encoding = wide_encoding(start)
+        head = FileHead(name, start, start.decode(encoding or "utf-8-sig", "replace"))
+        # With the user's own patterns, any text is read as a log.
+        chosen = next((each for each in FORMATS if (each.binary or not patterns) and each.recognises(head)), None)
+        self._reader = (
+            chosen(head, step_name) if chosen else LogReader(patterns, step_name=step_name, from_step=from_step)
+        )
+        self.needs_whole_file = bool(chosen and chosen.needs_whole_file)
+        is_binary = chosen and chosen.binary
+        self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding and not is_binary else None
         self._at_start = True
-        self._steps = StepNumbers(from_step)
-        text = start.decode(encoding or "utf-8-sig", "replace")
-        self.inner: Reader
-        if is_event_file(start):
-            self.inner = EventFileReader()
-        else:
-            reader = None if patterns else _structured_reader(name.lower().removesuffix(".gz"), text, step_name)
-            self.inner = reader or LogReader(patterns, step_name=step_name, from_step=from_step)
+        # A log reader repairs its own step numbers.
+        self._renumber = StepCounter(from_step).renumber if chosen else list[Event]
 
     def feed(self, data: bytes) -> list[Event]:
         if self._decoder:
@@ -72,71 +67,21 @@ class FileReader:
         if self._at_start:
             data, self._at_start = data.removeprefix(codecs.BOM_UTF8), False
         try:
-            return self._renumbered(self.inner.feed(data))
+            return self._renumber(self._reader.feed(data))
         except InputError as error:
             raise InputError(f"{self._name}: {error}") from None
-
-    def _renumbered(self, events: list[Event]) -> list[Event]:
-        return events if isinstance(self.inner, LogReader) else self._steps.renumber(events)
 
     def close(self) -> list[Event]:
         try:
-            return self._renumbered(self.inner.close())
+            return self._renumber(self._reader.close())
         except InputError as error:
             raise InputError(f"{self._name}: {error}") from None
-
-
-def _structured_reader(name: str, text: str, step_name: str | None) -> Reader | None:
-    lines = [line.strip() for line in text.splitlines()[:HEADER_WITHIN] if line.strip()]
-    first = lines[0] if lines else ""
-    if first.startswith("{") and _is_json(first):
-        is_document = len(lines) == 1 and any(mark in first for mark in ('"log_history"', '"values"', '": [', '":['))
-        if is_document:
-            return JsonDocumentReader(step_name)
-        if name.endswith((".jsonl", ".ndjson", ".json")):
-            return JsonLinesReader(step_name)
-        if all(line.startswith('{"') for line in lines[:-1]):
-            return JsonLinesReader(step_name, LogReader(step_name=step_name).feed)
-    elif first.startswith(("{", "[")) and (name.endswith(".json") or _opens_json(text)):
-        return JsonDocumentReader(step_name)
-    if name.endswith((".jsonl", ".ndjson")):
-        return JsonLinesReader(step_name)
-    if name.endswith((".csv", ".tsv")) or any(map(_heads, lines, lines[1:])):
-        return TableReader(step_name)
-    return None
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _opens_json(text: str) -> bool:
-    """A log may begin with a JSON dump of its settings; a document has nothing after its value."""
-    text = text.strip()
-    try:
-        return not text[json.JSONDecoder().raw_decode(text)[1] :]
-    except json.JSONDecodeError as error:
-        return len(text) > CHUNK // 8 and error.pos > len(text) - 1000
-    except (ValueError, RecursionError):
-        return False
-
-
-def _heads(line: str, following: str) -> bool:
-    header = find_header(line)
-    if header is None or len(header[1]) < 2:
-        return False
-    cells = split_row(following, header[0])
-    return len(cells) == len(header[1]) and any(cell.replace(".", "").isdigit() for cell in cells)
 
 
 def read_file(
     path: Path | str, patterns: Sequence[str] = (), *, step_name: str | None = None, from_step: int | None = None
 ) -> Iterator[Event]:
-    """`-` is standard input, and a folder stands for the TensorBoard files in it."""
+    """Yields a file's events. `-` means standard input, and a folder means the TensorBoard files in it."""
     if Path(path).is_dir():
         files = sorted(Path(path).rglob("*tfevents*"))
         if not files:

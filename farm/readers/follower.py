@@ -1,48 +1,47 @@
 """Follows a stage's metric files while they are written, appended to or replaced."""
 
-from __future__ import annotations
-
 import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farm.events import Event, Metrics, Notice, Unreadable
-from farm.readers.documents import JsonDocumentReader
-from farm.readers.files import CHUNK, FileReader
+from farm.readers.base import CHUNK
+from farm.readers.files import FileReader
 from farm.util.errors import InputError
 
-_MARK = 256
+_TAIL_BYTES = 256
 _MAX_FILES = 256
 
 
 @dataclass
 class _File:
     version: tuple[int, int, int]
+    """The inode, the size and the modification time."""
     offset: int = 0
-    mark: bytes = b""
-    """The bytes before `offset`. If they change, the file was written anew."""
+    tail: bytes = b""
+    """The last bytes before `offset`. If they change, the file was rewritten and not appended to."""
     reader: FileReader | None = None
-    stale: bool = False
-    """All before `offset` was there before the stage began."""
+    predates_stage: bool = False
+    """True if everything up to `offset` was written before the stage began."""
     rereading: bool = False
-    given: int = 0
+    emitted: int = 0
     to_skip: int = 0
     error: str = ""
 
 
 class FileFollower:
-    """Make it before the command starts: what the files hold by then is not this stage's."""
+    """Create this before the command starts, so that what the files already hold is not taken for its metrics."""
 
     def __init__(self, globs: Sequence[str], *, step_name: str | None = None, from_step: int | None = None) -> None:
         self._globs, self._step_name, self._from_step = globs, step_name, from_step
         self._last_steps: dict[str, int] = {}
         self._files: dict[str, _File] = {}
-        self._heard = False
+        self._saw_metrics = False
         for path, version in self._versions().items():
             with open(path, "rb") as raw:
-                raw.seek(max(version[1] - _MARK, 0))
-                self._files[path] = _File(version, version[1], raw.read(_MARK), stale=True)
+                raw.seek(max(version[1] - _TAIL_BYTES, 0))
+                self._files[path] = _File(version, version[1], raw.read(_TAIL_BYTES), predates_stage=True)
 
     def _versions(self) -> dict[str, tuple[int, int, int]]:
         versions = {}
@@ -65,9 +64,9 @@ class FileFollower:
             if version != file.version:
                 file.version = version
                 try:
-                    events += self._fresh(file, self._read(path, file, last))
+                    events += self._without_repeats(file, self._read(path, file, last))
                 except InputError as error:
-                    # It may be half written. The next change reads it anew.
+                    # The file may be half written. It is read again from the start when it next changes.
                     file.error, file.reader = str(error), None
                 except OSError:
                     continue
@@ -75,61 +74,63 @@ class FileFollower:
 
     def close(self) -> list[Event]:
         for file in self._files.values():
-            if file.reader is None and not file.stale and not file.offset:
+            if file.reader is None and not file.predates_stage and not file.offset:
+                # It was too short to show its format, so the last poll must read it as it is.
                 file.version = 0, 0, 0
         events = self.poll(last=True)
         for file in self._files.values():
             try:
-                events += self._fresh(file, file.reader.close()) if file.reader else []
+                events += self._without_repeats(file, file.reader.close()) if file.reader else []
             except InputError as error:
                 file.error = str(error)
             if file.error:
                 events.append(Unreadable(message=file.error))
-        if self._globs and not self._heard:
+        if self._globs and not self._saw_metrics:
             events.append(Unreadable(message=f"the stage wrote no metrics to {' or '.join(self._globs)}"))
         return events
 
     def _read(self, path: str, file: _File, last: bool) -> list[Event]:
         with open(path, "rb") as raw:
-            raw.seek(file.offset - len(file.mark))
-            grew = raw.read(len(file.mark)) == file.mark and file.version[1] > file.offset
+            raw.seek(file.offset - len(file.tail))
+            grew = raw.read(len(file.tail)) == file.tail and file.version[1] > file.offset
             if not grew or file.reader is None:
                 raw.seek(0)
                 start = raw.read(CHUNK)
-                if start.count(b"\n") < 2 and not last and not start.rstrip().endswith(b"}") and b"\0" not in start:
+                shows_format = start.count(b"\n") >= 2 or start.rstrip().endswith(b"}") or b"\0" in start
+                if not shows_format and not last:
                     return []
                 file.reader = FileReader(path, start, (), self._step_name, self._from_step)
                 raw.seek(0)
-                if grew and file.stale:
+                if grew and file.predates_stage:
                     file.reader.feed(raw.read(file.offset))
-                file.rereading = file.given > 0 or isinstance(file.reader.inner, JsonDocumentReader)
-                file.to_skip, file.stale, file.error = file.given, False, ""
+                file.rereading = file.emitted > 0 or file.reader.needs_whole_file
+                file.to_skip, file.predates_stage, file.error = file.emitted, False, ""
             events = []
             while chunk := raw.read(CHUNK):
                 events += file.reader.feed(chunk)
             file.offset = raw.tell()
-            raw.seek(max(file.offset - _MARK, 0))
-            file.mark = raw.read(min(file.offset, _MARK))
-        if isinstance(file.reader.inner, JsonDocumentReader):
+            raw.seek(max(file.offset - _TAIL_BYTES, 0))
+            file.tail = raw.read(min(file.offset, _TAIL_BYTES))
+        if file.reader.needs_whole_file:
             reader, file.reader = file.reader, None
             events += reader.close()
         return events
 
-    def _fresh(self, file: _File, events: list[Event]) -> list[Event]:
-        """Without what a rewritten file repeats."""
+    def _without_repeats(self, file: _File, events: list[Event]) -> list[Event]:
+        """Drops the metrics that a rewritten file repeats."""
         fresh: list[Event] = []
         for event in events:
             event.line = None
             if isinstance(event, Metrics):
-                self._heard, event.source = True, "file"
-                if not self._is_news(file, event):
+                self._saw_metrics, event.source = True, "file"
+                if not self._is_new(file, event):
                     continue
-                file.given += 1
+                file.emitted += 1
             if not isinstance(event, Notice) or not file.rereading:
                 fresh.append(event)
         return fresh
 
-    def _is_news(self, file: _File, event: Metrics) -> bool:
+    def _is_new(self, file: _File, event: Metrics) -> bool:
         file.to_skip -= 1
         if event.step is None:
             return file.to_skip < 0

@@ -1,7 +1,5 @@
 """Reads what torch, transformers, DeepSpeed and OpenTau print about loading a state dict."""
 
-from __future__ import annotations
-
 import itertools
 import re
 
@@ -13,7 +11,7 @@ MENTIONS_KEYS = re.compile(
 )
 MAX_KEYS = 10_000
 
-_WHOLE = re.compile(r"All keys (?:loaded|matched) successfully|All model checkpoint weights were used")
+_ALL_LOADED = re.compile(r"All keys (?:loaded|matched) successfully|All model checkpoint weights were used")
 _HEADING = re.compile(r"(Missing|Unexpected) keys\b[^:]*: *(\d{1,9}) keys?\b", re.IGNORECASE)
 _ITEM = re.compile(r"(?:^|\s)- (\S+)\s*$")
 _REPORT = re.compile(r"(\S+) +LOAD REPORT")
@@ -33,22 +31,22 @@ _NO_CHECKPOINT = re.compile(r"Unable to find latest file at (\S+?),")
 
 
 class LoadReader:
-    """Gathers the lines of one report. `flush` ends it."""
+    """Collects the lines of one report on a state-dict load. `flush` ends the report and returns its event."""
 
     def __init__(self, rank: int | None) -> None:
         self._rank = rank
         self.open = False
-        self._begin(None)
+        self._reset(None)
 
-    def _begin(self, line: int | None) -> None:
+    def _reset(self, line: int | None) -> None:
         self._line = line
         self._keys: dict[str, dict[str, None]] = {"missing": {}, "unexpected": {}, "mismatched": {}}
-        self._stated = {"missing": 0, "unexpected": 0}
+        self._announced = {"missing": 0, "unexpected": 0}
         self._listing: str | None = None
-        self._what = ""
+        self._model_name = ""
 
     def read(self, text: str, line: int) -> list[Event]:
-        if _WHOLE.search(text):
+        if _ALL_LOADED.search(text):
             return [*self.flush(), Load(line=line, rank=self._rank)]
         if absent := _NO_CHECKPOINT.search(text):
             return [*self.flush(), Load(failure=f"there is no {absent[1]}", line=line, rank=self._rank)]
@@ -57,19 +55,19 @@ class LoadReader:
         if report := _REPORT.search(text[:500]):
             done = self.flush()
             self._add("missing", [], line)
-            self._what = report[1]
+            self._model_name = report[1]
             return done
         if heading := _HEADING.search(text):
             self._add(heading[1].lower(), [], line)
             self._listing = heading[1].lower()
-            self._stated[self._listing] = max(self._stated[self._listing], int(heading[2]))
+            self._announced[self._listing] = max(self._announced[self._listing], int(heading[2]))
         elif row := _ROW.search(text[:500]):
             field = row[2].lower() if row[2] in ("MISSING", "UNEXPECTED") else "mismatched"
             self._add(field, _expand_layers(row[1]), line)
         elif self._listing and (item := _ITEM.search(text)):
             # Ranks on one pipe print the same lists, interleaved.
             known = any(item[1] in keys for keys in self._keys.values())
-            if not known and len(self._keys[self._listing]) < self._stated[self._listing]:
+            if not known and len(self._keys[self._listing]) < self._announced[self._listing]:
                 self._add(self._listing, [item[1]], line)
         else:
             for field, pattern in _LISTS:
@@ -80,14 +78,14 @@ class LoadReader:
     def _add(self, field: str, keys: list[str], line: int) -> None:
         if not self.open:
             self.open = True
-            self._begin(line)
+            self._reset(line)
         if len(self._keys[field]) < MAX_KEYS:
             self._keys[field].update(dict.fromkeys(keys))
 
     @property
     def awaits_keys(self) -> bool:
-        """A heading has promised keys, and none has come yet."""
-        return self._listing is not None and self._stated[self._listing] > 0 and not self._keys[self._listing]
+        """True if a heading has announced a list of keys, and none has come yet."""
+        return self._listing is not None and self._announced[self._listing] > 0 and not self._keys[self._listing]
 
     def flush(self) -> list[Event]:
         if not self.open:
@@ -97,19 +95,19 @@ class LoadReader:
             missing=missing,
             unexpected=unexpected,
             mismatched=mismatched,
-            unlisted_missing=max(self._stated["missing"] - len(missing), 0),
-            unlisted_unexpected=max(self._stated["unexpected"] - len(unexpected), 0),
-            what=self._what,
+            unlisted_missing=max(self._announced["missing"] - len(missing), 0),
+            unlisted_unexpected=max(self._announced["unexpected"] - len(unexpected), 0),
+            what=self._model_name,
             line=self._line,
             rank=self._rank,
         )
         self.open = False
-        self._begin(None)
+        self._reset(None)
         return [load]
 
 
 def _expand_layers(key: str) -> list[str]:
-    """`h.{0, 1}.bias` and `h.{0...11}.bias` stand for one key a layer."""
+    """Expands `h.{0, 1}.bias` or `h.{0...11}.bias` into one key for each layer."""
     choices = []
     for index, part in enumerate(re.split(r"\{([^}]*)\}", key)):
         if index % 2 == 0:

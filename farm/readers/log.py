@@ -1,29 +1,24 @@
-"""One pipe's bytes as events. However the bytes are split, the events are the same."""
-
-from __future__ import annotations
+"""Turns the bytes of one log into events. The events are the same however the bytes are split into chunks."""
 
 import math
 import re
 from collections.abc import Sequence
-from io import BytesIO
-from itertools import compress, count, repeat
 
 from farm.events import Event, Metrics, Notice, Sync
 from farm.readers.bars import BarValues, TrainerSteps
+from farm.readers.layouts import Bar, Layout, LayoutCache, is_whole_bar, read_number, without_escapes
 from farm.readers.loads import LoadReader
-from farm.readers.records import MAX_STEP
-from farm.readers.shapes import DIGITS_TO_ZERO, Bar, Shape, find_shape, is_whole_bar, read_number, without_escapes
-from farm.readers.steps import RankCopies, StepNumbers
+from farm.readers.records import as_step
+from farm.readers.steps import RankDuplicates, StepCounter
 from farm.series.names import Kind, classify
 
 MAX_LINE = 65_536
-_MAX_SHAPE_BYTES = 8_000_000
-_UNSEEN = Shape()
-_HELD_OUT = frozenset((Kind.EVAL_LOSS, Kind.EVAL))
-_MEASURES = _HELD_OUT | {Kind.LOSS, Kind.GRAD_NORM, Kind.REWARD}
+_EVAL_KINDS = frozenset((Kind.EVAL_LOSS, Kind.EVAL))
+_RESULT_KINDS = _EVAL_KINDS | {Kind.LOSS, Kind.GRAD_NORM, Kind.REWARD}
 
 
 def check_pattern(pattern: str) -> str:
+    """Returns a user's regular expression, or raises ValueError if it cannot give a metric."""
     try:
         groups = set(re.compile(pattern).groupindex)
     except (re.error, OverflowError, RecursionError) as error:
@@ -33,21 +28,9 @@ def check_pattern(pattern: str) -> str:
     return pattern
 
 
-class _Writer:
-    """What is remembered of one rank's lines."""
-
-    def __init__(self, rank: int | None, from_step: int | None) -> None:
-        self.loads = LoadReader(rank)
-        self.bar = BarValues()
-        self.trainer = TrainerSteps()
-        self.steps = StepNumbers(from_step)
-        self.copies = RankCopies()
-        self.epoch: float | None = None
-        """From a line of its own, such as `Epoch 2/10`."""
-        self.training_names: tuple[str, ...] = ()
-
-
 class LogReader:
+    """Splits a log into lines, and hands each line to the reader for the rank that printed it."""
+
     def __init__(
         self,
         patterns: Sequence[str] = (),
@@ -60,233 +43,192 @@ class LogReader:
         """The number of the line being read. Set it where several pipes share a log."""
         self._patterns = [re.compile(pattern) for pattern in patterns]
         self._step_name, self._rank, self._from_step = step_name, rank, from_step
-        self._shapes: dict[bytes, Shape | None] = {}
-        self._numbered: dict[tuple[bytes, ...], Shape] = {}
-        self._shape_bytes = 0
-        self._writers: dict[int | None, _Writer] = {}
-        self._rest = b""
-        self._told_of_length = False
-        self._events: list[Event] = []
+        self._layouts = LayoutCache(step_name)
+        self._ranks: dict[int | None, _RankReader] = {}
+        self._partial_line = b""
+        self._noted_long_line = False
 
     def feed(self, data: bytes) -> list[Event]:
-        data = self._rest + data
+        data = self._partial_line + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        data, self._rest = data[:end], data[end : end + MAX_LINE + 1]
-        if b"\r" in data:
-            data = data.replace(b"\r\n", b"\n")
-        if b"\r" in data or self._patterns:
-            for line in data.split(b"\n"):
-                for piece in line.split(b"\r"):
-                    self._read(piece)
-                self.line += 1
-            self.line -= 1
-        elif data:
-            self._read_known_shapes(data)
-        return self._take()
+        self._partial_line = data[end : end + MAX_LINE + 1]
+        events: list[Event] = []
+        for number, line in enumerate(data[:end].split(b"\n"), self.line):
+            self.line = number
+            for redraw in line.split(b"\r"):
+                events += self._read(redraw)
+        return events
 
     @property
     def holds_back(self) -> bool:
-        return bool(self._rest) or any(each.trainer.held or each.loads.open for each in self._writers.values())
+        """True if some output is waiting for what follows it. Call `idle` if nothing follows."""
+        return bool(self._partial_line) or any(rank.trainer.pending or rank.loads.open for rank in self._ranks.values())
 
     def idle(self) -> list[Event]:
-        """The pipe has gone quiet: gives what was held back in case more followed."""
-        if is_whole_bar(self._rest):
-            rest, self._rest = self._rest, b""
-            self._read(rest)
-        for writer in self._writers.values():
-            self._events += writer.trainer.flush()
-            if not writer.loads.awaits_keys:
-                self._events += writer.loads.flush()
-        return self._take()
-
-    def close(self) -> list[Event]:
-        rest, self._rest = self._rest, b""
-        self._read(rest)
-        for writer in self._writers.values():
-            self._events += writer.loads.flush() + writer.trainer.flush() + writer.bar.close() + writer.copies.close()
-        return self._take()
-
-    def _take(self) -> list[Event]:
-        events, self._events = self._events, []
+        """Returns the events that were held back, now that the pipe has gone quiet."""
+        events = self._read_partial_line() if is_whole_bar(self._partial_line) else []
+        for rank in self._ranks.values():
+            events += rank.trainer.flush()
+            if not rank.loads.awaits_keys:
+                events += rank.loads.flush()
         return events
 
-    def _read_known_shapes(self, data: bytes) -> None:
-        """Passes over lines of a shape that says nothing without a step of Python for each."""
-        # Twice as quick as `split`.
-        first, lines = self.line, BytesIO(data).readlines()
-        shapes = list(map(self._shapes.get, BytesIO(data.translate(DIGITS_TO_ZERO)), repeat(_UNSEEN)))
-        for index in compress(count(), shapes):
-            self.line, shape = first + index, shapes[index]
-            if shape is not None and shape.plain and not shape.numbered:
-                self._read_plain(shape, lines[index])
-            else:
-                self._read(lines[index][:-1])
-        self.line = first + len(lines)
+    def close(self) -> list[Event]:
+        events = self._read_partial_line()
+        for rank in self._ranks.values():
+            events += rank.loads.flush() + rank.trainer.flush() + rank.bar.close() + rank.duplicates.close()
+        return events
 
-    def _read(self, line: bytes) -> None:
+    def _read_partial_line(self) -> list[Event]:
+        line, self._partial_line = self._partial_line, b""
+        return self._read(line)
+
+    def _read(self, line: bytes) -> list[Event]:
+        events: list[Event] = []
         if len(line) > MAX_LINE:
             line = line[:MAX_LINE].rpartition(b" ")[0]
-            if not self._told_of_length:
-                self._told_of_length = True
-                self._events.append(Notice(message=f"only the first {MAX_LINE:,} bytes of a line are read"))
-        if not line or (self._patterns and self._read_patterns(line)):
-            return
-        shape = self._shape_of(line)
-        if shape is None:
-            return
-        if shape.plain:
-            self._read_plain(shape, line)
-            return
-        rank = self._rank_of(shape, line)
-        writer = self._writer(rank)
-        if shape.blank:
-            writer.trainer.clear()
-        elif shape.bar:
-            self._read_bar(shape, shape.bar, line, writer, rank)
-        elif shape.overflow:
-            self._events.append(Metrics(values={"overflow": 1.0}, rank=rank, line=self.line))
-        elif shape.keys and not shape.kinds & _MEASURES:
-            self._events += writer.loads.read(without_escapes(line).decode(errors="replace"), self.line)
-            if shape.step and shape.names:
-                self._read_values(shape, line, writer, rank)
-        elif shape.names:
-            self._events += writer.loads.flush()
-            self._read_values(shape, line, writer, rank)
+            if not self._noted_long_line:
+                self._noted_long_line = True
+                events.append(Notice(message=f"only the first {MAX_LINE:,} bytes of a line are read"))
+        if not line:
+            return events
+        layout = self._layouts.get(line)
+        if self._patterns and (matched := self._read_patterns(layout or Layout(), line)):
+            return events + matched
+        if layout is None:
+            return events
+        rank = self._rank_of(layout, line)
+        if rank not in self._ranks:
+            self._ranks[rank] = _RankReader(rank, self._from_step)
+        events += self._ranks[rank].read(layout, line, self.line)
+        if layout.bar:
+            # A bar ends with no newline, so the next output may follow it on the same line.
+            rest = line[layout.bar.end :].removeprefix(b"\x1b[A")
+            if not is_whole_bar(rest) and b"%|" not in rest:
+                events += self._read(rest)
+        return events
 
-    def _shape_of(self, line: bytes) -> Shape | None:
-        key = line.translate(DIGITS_TO_ZERO) + b"\n"
-        shape = self._shapes.get(key, _UNSEEN)
-        if shape is _UNSEEN:
-            shape = self._shapes[key] = self._find_shape(line)
-        if shape is not None and shape.numbered:
-            names = (key, *(line[span] for span in shape.numbered))
-            shape = self._numbered.get(names) or self._find_shape(line)
-            if shape is not None:
-                self._numbered[names] = shape
-        return shape
+    def _rank_of(self, layout: Layout, line: bytes) -> int | None:
+        return self._rank if layout.rank is None or self._rank is not None else int(line[layout.rank][:6])
 
-    def _find_shape(self, line: bytes) -> Shape | None:
-        self._shape_bytes += len(line) + 400
-        if self._shape_bytes > _MAX_SHAPE_BYTES:
-            self._shape_bytes = 0
-            self._shapes.clear()
-            self._numbered.clear()
-        return find_shape(line, self._step_name)
-
-    def _rank_of(self, shape: Shape, line: bytes) -> int | None:
-        return self._rank if shape.rank is None or self._rank is not None else int(line[shape.rank][:6])
-
-    def _writer(self, rank: int | None) -> _Writer:
-        if rank not in self._writers:
-            self._writers[rank] = _Writer(rank, self._from_step)
-        return self._writers[rank]
-
-    def _read_plain(self, shape: Shape, line: bytes) -> None:
-        assert shape.step is not None
-        rank = self._rank if shape.rank is None else self._rank_of(shape, line)
-        writer = self._writers.get(rank) or self._writer(rank)
-        if writer.loads.open:
-            self._events += writer.loads.flush()
-        step, values = int(line[shape.step]), shape.values(line)
-        if writer.epoch is None:
-            step = writer.steps.restarts.follow(step, values, self._events)
-        elif not shape.global_step:
-            step = writer.steps.across_epochs(step, writer.epoch)
-        writer.steps.note(step)
-        writer.training_names = shape.names
-        self._events.append(Metrics(values=values, step=step, rank=rank, line=self.line))
-
-    def _read_bar(self, shape: Shape, bar: Bar, line: bytes, writer: _Writer, rank: int | None) -> None:
-        position = int(line[bar.position][:15])
-        if not bar.described and not bar.nested:
-            self._events += writer.trainer.draw(position)
-        if shape.kinds & _MEASURES and not bar.evaluates:
-            self._events += writer.loads.flush()
-            step = None if shape.step is None else _whole(read_number(line[shape.step]))
-            event = Metrics(values=shape.values(line), step=step, rank=rank, line=self.line)
-            self._events += writer.bar.read(event, position)
-        glued = line[bar.end :].removeprefix(b"\x1b[A")
-        if not is_whole_bar(glued) and b"%|" not in glued:
-            self._read(glued)
-
-    def _read_values(self, shape: Shape, line: bytes, writer: _Writer, rank: int | None) -> None:
-        values = shape.values(line)
-        epoch = next((values[name] for name in values if classify(name)[0] is Kind.EPOCH), None)
-        step = None if shape.step is None else _whole(read_number(line[shape.step]))
-        if step is not None and shape.rounded_to:
-            step = writer.steps.unrounded(step, shape.rounded_to, values)
-        elif step is not None:
-            if epoch is not None and shape.kinds & {Kind.LOSS, Kind.SYNC} and not shape.global_step:
-                step = writer.steps.across_epochs(step, epoch)
-            elif shape.kinds & _MEASURES and shape.kinds & _MEASURES <= _HELD_OUT:
-                step = writer.steps.of_evaluation(writer.steps.restarts.place(step))
-            elif Kind.LOSS in shape.kinds and epoch is None and writer.epoch is None:
-                step = writer.steps.restarts.follow(step, values, self._events)
-            else:
-                step = writer.steps.restarts.place(step)
-            writer.steps.note(step)
-        event = Metrics(values=values, step=step, rank=rank, line=self.line)
-        if shape.kinds == {Kind.EPOCH} and step is None:
-            writer.epoch = epoch
-        elif Kind.LOSS in shape.kinds:
-            writer.training_names = shape.names
-        elif step is not None and Kind.GRAD_NORM in shape.kinds:
-            _restore_vanished_loss(values, writer.training_names)
-        if Kind.SYNC in shape.kinds and not self._split_sync(event, epoch):
-            return
-        if step is not None:
-            self._events.append(event)
-        elif epoch is not None and line.rstrip().endswith(b"}") and b"'epoch': " in line:
-            self._events += writer.trainer.read(event, "loss" in values)
-        elif Kind.LOSS in shape.kinds and rank is None:
-            self._events += writer.copies.read(event)
-        elif shape.kinds & _MEASURES or writer.training_names:
-            self._events.append(event)
-        else:
-            # Before training begins, `lr=0.1` is a setting being printed.
-            event.values = {name: values[name] for name in values if classify(name)[0] is Kind.OTHER}
-            if event.values:
-                self._events.append(event)
-
-    def _split_sync(self, event: Metrics, epoch: float | None) -> bool:
-        """Sends the accumulation flag on its own. True if anything else is left."""
-        for name in [name for name in event.values if classify(name)[0] is Kind.SYNC]:
-            flag = bool(event.values.pop(name))
-            self._events.append(Sync(boundary=flag, step=event.step, epoch=epoch, rank=event.rank, line=event.line))
-        return any(classify(name)[0] is not Kind.EPOCH for name in event.values)
-
-    def _read_patterns(self, line: bytes) -> bool:
+    def _read_patterns(self, layout: Layout, line: bytes) -> list[Event]:
+        """Applies the user's patterns. Their values are added to those that the line gives by itself."""
         text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]", "", line.decode(errors="replace"))
         values = {}
-        for pattern in self._patterns:
-            match = pattern.search(text)
-            for name, written in match.groupdict().items() if match else ():
+        for match in filter(None, (pattern.search(text) for pattern in self._patterns)):
+            for name, group in match.groupdict().items():
                 try:
-                    values[name] = read_number((written or "-").strip().encode())
+                    values[name] = read_number((group or "-").strip().encode())
                 except ValueError:
                     continue
-        step = _whole(values.pop(self._step_name or "step", math.nan))
+        step = as_step(values.pop(self._step_name or "step", math.nan))
         if not values:
-            return False
-        shape = self._shape_of(line)
-        rank = self._rank_of(shape, line) if shape else self._rank
-        if shape and shape.step and step is None:
-            step = _whole(read_number(line[shape.step]))
-        event = Metrics(values=(shape.values(line) if shape else {}) | values, step=step, rank=rank, line=self.line)
-        if self._split_sync(event, values.get("epoch")):
-            self._events.append(event)
-        return True
+            return []
+        event = layout.metrics(line, self._rank_of(layout, line), self.line)
+        event.values |= values
+        event.step = event.step if step is None else step
+        events = _pop_sync_flags(event, values.get("epoch"))
+        return [*events, event] if _has_metrics(event) else events
 
 
-def _whole(number: float) -> int | None:
-    return int(number) if 0 <= number <= MAX_STEP else None
+class _RankReader:
+    """Reads the lines of one rank, and keeps the state that carries from one line to the next."""
+
+    def __init__(self, rank: int | None, from_step: int | None) -> None:
+        self.loads = LoadReader(rank)
+        self.bar = BarValues()
+        self.trainer = TrainerSteps()
+        self.duplicates = RankDuplicates()
+        self._rank = rank
+        self._steps = StepCounter(from_step)
+        self._heading_epoch: float | None = None
+        """The epoch from the latest heading, such as `Epoch 2/10`."""
+        self._training_names: tuple[str, ...] = ()
+        """The names on the latest line that had a training loss."""
+
+    def read(self, layout: Layout, line: bytes, number: int) -> list[Event]:
+        if layout.blank:
+            self.trainer.clear()
+            return []
+        event = layout.metrics(line, self._rank, number)
+        if layout.bar:
+            return self._read_bar(layout, layout.bar, line, event)
+        if layout.overflow:
+            return [Metrics(values={"overflow": 1.0}, rank=self._rank, line=number)]
+        if layout.mentions_keys and not layout.kinds & _RESULT_KINDS:
+            events = self.loads.read(without_escapes(line).decode(errors="replace"), number)
+            return events + self._read_values(layout, line, event) if layout.step and layout.fields else events
+        return self.loads.flush() + self._read_values(layout, line, event)
+
+    def _read_bar(self, layout: Layout, bar: Bar, line: bytes, event: Metrics) -> list[Event]:
+        position = int(line[bar.position][:15])
+        events = [] if bar.has_description or bar.is_nested else self.trainer.draw(position)
+        if layout.kinds & _RESULT_KINDS and not bar.is_eval:
+            events += self.loads.flush() + self.bar.read(event, position)
+        return events
+
+    def _read_values(self, layout: Layout, line: bytes, event: Metrics) -> list[Event]:
+        events: list[Event] = []
+        epoch = event.values[layout.epoch_name] if layout.epoch_name else None
+        if event.step is not None and layout.rounded_to:
+            event.step = self._steps.unrounded(event.step, layout.rounded_to, event.values)
+        elif event.step is not None:
+            event.step = self._global_step(event.step, layout, line, event.values, events)
+            self._steps.note(event.step)
+        if layout.kinds == {Kind.EPOCH} and event.step is None:
+            self._heading_epoch = epoch
+        elif Kind.LOSS in layout.kinds:
+            self._training_names = tuple(layout.fields)
+        elif event.step is not None and Kind.GRAD_NORM in layout.kinds:
+            _restore_omitted_loss(event.values, self._training_names)
+        if Kind.SYNC in layout.kinds:
+            events += _pop_sync_flags(event, epoch)
+            if not _has_metrics(event):
+                return events
+        if event.step is not None:
+            return [*events, event]
+        if epoch is not None and line.rstrip().endswith(b"}") and b"'epoch': " in line:
+            return events + self.trainer.read(event)
+        if Kind.LOSS in layout.kinds and self._rank is None:
+            return events + self.duplicates.read(event)
+        if not layout.kinds & _RESULT_KINDS and not self._training_names:
+            # Before training begins, `lr=0.1` is a setting being printed.
+            event.values = {name: value for name, value in event.values.items() if classify(name)[0] is Kind.OTHER}
+        return [*events, event] if event.values else events
+
+    def _global_step(
+        self, step: int, layout: Layout, line: bytes, values: dict[str, float], notices: list[Event]
+    ) -> int:
+        """Converts a printed step, which may restart each epoch, to one that counts from the start of the run."""
+        steps, results = self._steps, layout.kinds & _RESULT_KINDS
+        if layout.epoch_name and layout.kinds & {Kind.LOSS, Kind.SYNC} and not layout.step_is_global:
+            return steps.across_epochs(step, values[layout.epoch_name])
+        if results and results <= _EVAL_KINDS:
+            return steps.of_evaluation(steps.restarts.place(step))
+        if Kind.LOSS in layout.kinds and not layout.epoch_name:
+            if self._heading_epoch is None:
+                return steps.restarts.follow(step, values, notices)
+            if layout.step and line[layout.step].isdigit() and not (layout.mentions_keys or Kind.SYNC in layout.kinds):
+                return step if layout.step_is_global else steps.across_epochs(step, self._heading_epoch)
+        return steps.restarts.place(step)
 
 
-def _restore_vanished_loss(values: dict[str, float], training_names: tuple[str, ...]) -> None:
-    """Megatron-LM leaves a NaN loss out of its line, and also that of a step that loss scaling skipped."""
-    lost = [name for name in training_names if name not in values]
+def _pop_sync_flags(event: Metrics, epoch: float | None) -> list[Event]:
+    """Moves the gradient-accumulation flags out of the metrics, into events of their own."""
+    names = [name for name in event.values if classify(name)[0] is Kind.SYNC]
+    flags = [bool(event.values.pop(name)) for name in names]
+    return [Sync(boundary=flag, step=event.step, epoch=epoch, rank=event.rank, line=event.line) for flag in flags]
+
+
+def _has_metrics(event: Metrics) -> bool:
+    return any(classify(name)[0] is not Kind.EPOCH for name in event.values)
+
+
+def _restore_omitted_loss(values: dict[str, float], training_names: tuple[str, ...]) -> None:
+    """Megatron-LM omits a NaN loss from its line. Puts it back, unless loss scaling skipped the step."""
+    omitted = [name for name in training_names if name not in values]
     by_kind = {classify(name)[0]: value for name, value in values.items()}
     if by_kind.get(Kind.SKIPPED) and by_kind.get(Kind.LOSS_SCALE, 1) != 1:
         return
-    if len(values) > 1 and set(values) < set(training_names) and all(classify(n)[0] is Kind.LOSS for n in lost):
-        values.update(dict.fromkeys(lost, math.nan))
+    if len(values) > 1 and set(values) < set(training_names) and all(classify(n)[0] is Kind.LOSS for n in omitted):
+        values.update(dict.fromkeys(omitted, math.nan))

@@ -1,22 +1,24 @@
-"""TensorBoard event files: their scalars."""
-
-from __future__ import annotations
+"""Reads the scalars in TensorBoard event files."""
 
 import struct
 
 from farm.events import Event, Metrics
+from farm.readers.base import FileHead, FormatReader
 from farm.util.errors import InputError
 
+# Each record has its length and a checksum before it, and another checksum after it.
 _HEAD, _TAIL = 12, 4
 _MAX_RECORD = 256_000_000
 
 
-def is_event_file(start: bytes) -> bool:
-    return b"brain.Event:" in start[_HEAD:64] and start[2:8] == bytes(6)
+class EventFileReader(FormatReader):
+    binary = True
 
+    @staticmethod
+    def recognises(head: FileHead) -> bool:
+        return b"brain.Event:" in head.data[_HEAD:64] and head.data[2:8] == bytes(6)
 
-class EventFileReader:
-    def __init__(self) -> None:
+    def __init__(self, head: FileHead, step_name: str | None) -> None:
         self._data = bytearray()
 
     def feed(self, data: bytes) -> list[Event]:
@@ -34,9 +36,6 @@ class EventFileReader:
             start = end + _TAIL
         del self._data[:start]
         return events
-
-    def close(self) -> list[Event]:
-        return []
 
 
 def _scalars(record: bytes) -> list[Event]:

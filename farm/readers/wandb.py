@@ -1,6 +1,4 @@
-"""An existing W&B run, as `wandb://ENTITY/PROJECT/RUN`, by its id or its name."""
-
-from __future__ import annotations
+"""Reads the history of a W&B run, given as `wandb://ENTITY/PROJECT/RUN`. RUN is its id or its name."""
 
 import os
 from collections.abc import Iterator

@@ -1,19 +1,29 @@
-"""Files that are one JSON value: trainer_state.json, Megatron-LM's golden values, or plain lists."""
-
-from __future__ import annotations
+"""Reads files that hold one JSON value: trainer_state.json, Megatron-LM's golden values, or plain lists."""
 
 import json
 from typing import Any
 
 from farm.events import Event
+from farm.readers.base import CHUNK, FileHead, FormatReader
 from farm.readers.records import JsonRecords
 from farm.util.errors import InputError
 
 MAX_BYTES = 256_000_000
 
 
-class JsonDocumentReader:
-    def __init__(self, step_name: str | None) -> None:
+class JsonDocumentReader(FormatReader):
+    needs_whole_file = True
+
+    @staticmethod
+    def recognises(head: FileHead) -> bool:
+        if head.first_line_is_json_object():
+            # A lone object is a document if it holds whole series. Otherwise it is the first of some JSON Lines.
+            marks = ('"log_history"', '"values"', '": [', '":[')
+            return len(head.lines) == 1 and any(mark in head.lines[0] for mark in marks)
+        opens_bracket = bool(head.lines) and head.lines[0].startswith(("{", "["))
+        return opens_bracket and (head.name.endswith(".json") or _is_one_value(head.text.strip()))
+
+    def __init__(self, head: FileHead, step_name: str | None) -> None:
         self._reader, self._data = JsonRecords(step_name), bytearray()
 
     def feed(self, data: bytes) -> list[Event]:
@@ -28,6 +38,17 @@ class JsonDocumentReader:
             return [event for record in records for event in self._reader.read(record)]
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"it is not valid JSON of a known layout: {error}") from None
+
+
+def _is_one_value(text: str) -> bool:
+    """Tells a document from a log that begins with a JSON dump of its settings."""
+    try:
+        return not text[json.JSONDecoder().raw_decode(text)[1] :]
+    except json.JSONDecodeError as error:
+        # The first chunk of a long document is valid until near its end.
+        return len(text) > CHUNK // 8 and error.pos > len(text) - 1000
+    except (ValueError, RecursionError):
+        return False
 
 
 def _records(document: Any) -> list[dict[str, Any]]:

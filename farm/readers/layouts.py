@@ -1,0 +1,230 @@
+"""Finds a log line's layout: where it holds its step, its rank, its names and their values.
+
+One grammar covers every trainer. To read a new kind of line, extend `_PAIR` and add the line to the tests' samples.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from farm.events import Metrics
+from farm.readers.loads import MENTIONS_KEYS
+from farm.readers.records import as_step, eval_name
+from farm.series.names import HELD_OUT, Kind, classify, step_place
+
+_MAX_CACHE_BYTES = 8_000_000
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+
+_ESCAPE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
+# The rank prefixes of torchrun, mpirun and srun, or `[rank 3]` anywhere.
+_RANK = re.compile(
+    rb"^(?:\S+Z +)?(?:\[(?:default)?(\d+)\]:|\[\d+,(\d+)\]<\w+>:| *(\d+): )|(?i:[\[(]rank[ :=_]*(\d+)(?:/\d+)?[\])])"
+)
+# A tqdm bar. The groups are its position, its total, the position of a bar with no total, and its postfix.
+_BAR = re.compile(rb"(?:%\|[^|]{0,800}\| *(\d+)/(\d+)|(?<![\w.])(\d+)it) \[[\d:]+(?:<[\d:?]+)?, *[^,\]]*([^\]]*)\]")
+_NUMBER = (
+    rb"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d])(?:\.\d+)?|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan(?:\.0)?|inf(?:inity|\.0)?)"
+)
+_QUALIFIERS = (
+    rb"train|training|val|valid|validation|eval|test|total|lm|grad|gradient|learning|loss|avg|average|mean|global|"
+    rb"best|max|min|running|policy|value|aux|current|final|clip"
+)
+# A name and its value, as in `'loss': 1`, `| lm loss: 1`, `loss=1` or `loss 1`, with an optional unit.
+_PAIR = re.compile(
+    rb"""
+    (?:
+        (?P<quote>['"])(?P<quoted>[a-z_][^'"\n]{0,120})(?P=quote)\ *[:=]
+      | (?<=\|)\ *(?P<cell>[a-z][\w/.-]{0,60}(?:\ [\w/.()-]{1,30}){1,6}?)\ *[:=]
+      | (?<![\w/.@-])(?P<word>(?:(?:%s)\ ){0,2}[a-z_][\w/.@-]{0,120})\ *[:=]
+      | (?<![\w/.@-])(?P<spaced>(?:(?:%s)\ ){0,2}(?:\w{1,30}[_/])?
+            (?:loss|lr|rate|norm|step|iter|iteration|epoch|batch|acc|accuracy|ppl|time|mfu|reward|scale))\ (?!\ *[:=])
+    )
+    [\ \t]*(?:(?:tensor|array|(?:np|numpy)\.\w+)\(\[?|\[)?['"]?\ *
+    (?P<value>%s|true|false)
+    (?:
+        (?P<size>(?-i:[KMB]))(?:\((?P<exact>\d+)\))?
+      | (?P<total>/\ *\d+)
+      | [mun]?s|[kmgt]i?b|x|it/s|sec
+    )?
+    (?![\w]|[-:.]\d)
+    """
+    % (_QUALIFIERS, _QUALIFIERS, _NUMBER),
+    re.IGNORECASE | re.VERBOSE,
+)
+_MAY_HOLD_A_PAIR = re.compile(rb"[:= ][ '\"\[]*[-+.]?(?:0|[nN][aA][nN]|[iI][nN][fF]|[tT]rue|[fF]alse|TRUE|FALSE)|\(")
+_SOURCE_FILE = re.compile(r"\.(py|cc|cpp|cu|h|c|go|rs|sh|com|org|net|io)$|^localhost$")
+_EVAL_WORDS = "|".join(sorted(HELD_OUT - {"dev", "test"})).encode()
+_EVAL_PREFIX = re.compile(
+    rb"(?:(?<![\w/.-])(?:%s|sanity checking)|\[test\]|^ *test|\btest(?= set| step| epoch| results))(?![\w/.-])(?! *- )"
+    rb"(?:\W+[a-z]+){0,3}\W*$" % _EVAL_WORDS,
+    re.IGNORECASE,
+)
+_EVAL_SPLIT = re.compile(rb"\b(?:split|phase|mode|stage)['\"]? *[:=] *['\"]?(?:%s|test)\b" % _EVAL_WORDS, re.IGNORECASE)
+_EVAL_WORD = re.compile(rb"\b(?:%s|test)\b" % _EVAL_WORDS, re.IGNORECASE)
+# `Resumed from step 30, loss 1.4` mentions a step, but is not that step's metrics.
+_ANNOUNCEMENT = re.compile(
+    rb"(?i)\b(?:load|restor|resum|sav)(?:ed|ing) "
+    rb"(?:from|at|to|the|a|new|best|checkpoint|model|state|pretrained|training)\b"
+    rb"|(?<![\w/.])(?:config|args|arguments|hyperparameters|scheduler|namespace)[:(]"
+)
+_BRACKETED_STEP = re.compile(rb"(?i)\bepoch\S{0,8} *\[\d+\] *\[ *(\d+)/\d+\]")
+_OVERFLOW = re.compile(rb"(?i)overflow.{0,80}skipping (?:step|update)")
+_SIZES = {b"K": 1e3, b"M": 1e6, b"B": 1e9}
+_FLAGS = {b"true": 1.0, b"false": 0.0}
+
+
+@dataclass(slots=True)
+class Bar:
+    position: slice
+    has_description: bool
+    is_nested: bool
+    is_eval: bool
+    end: int
+
+
+@dataclass(slots=True)
+class Layout:
+    fields: dict[str, slice] = field(default_factory=dict)
+    """The position of each metric's value, by name."""
+    kinds: frozenset[Kind] = frozenset()
+    epoch_name: str | None = None
+    step: slice | None = None
+    step_is_global: bool = False
+    rounded_to: int = 0
+    """The unit of a rounded step: 1000 for `2K`."""
+    rank: slice | None = None
+    mentions_keys: bool = False
+    """True if the line may be part of a report on loading a state dict."""
+    blank: bool = False
+    overflow: bool = False
+    bar: Bar | None = None
+    names_with_digits: list[slice] = field(default_factory=list)
+
+    def metrics(self, line: bytes, rank: int | None, number: int) -> Metrics:
+        values = {name: read_number(line[span]) for name, span in self.fields.items()}
+        step = None if self.step is None else as_step(read_number(line[self.step]))
+        return Metrics(values=values, step=step, rank=rank, line=number)
+
+
+class LayoutCache:
+    """Lines that differ only in their digits share a layout, so the slow search runs once for all of them."""
+
+    def __init__(self, step_name: str | None) -> None:
+        self._step_name = step_name
+        self._layouts: dict[tuple[bytes, ...], Layout | None] = {}
+        self._bytes = 0
+
+    def get(self, line: bytes) -> Layout | None:
+        """Returns None for a line that holds nothing of interest."""
+        key = line.translate(_DIGITS_TO_ZERO)
+        layout = self._lookup((key,), line)
+        if layout and layout.names_with_digits:
+            # `top1` and `top5` give the same key, but are different names.
+            return self._lookup((key, *(line[span] for span in layout.names_with_digits)), line)
+        return layout
+
+    def _lookup(self, key: tuple[bytes, ...], line: bytes) -> Layout | None:
+        if key not in self._layouts:
+            self._bytes += len(line) + 400
+            if self._bytes > _MAX_CACHE_BYTES:
+                self._layouts, self._bytes = {}, 0
+            self._layouts[key] = _find_layout(line, self._step_name)
+        return self._layouts[key]
+
+
+def without_escapes(line: bytes) -> bytes:
+    """Replaces colour codes with spaces, so that positions in the line stay the same."""
+    return _ESCAPE.sub(lambda code: b" " * len(code[0]), line) if b"\x1b" in line else line
+
+
+def is_whole_bar(line: bytes) -> bool:
+    bar = _BAR.search(line)
+    return bar is not None and not without_escapes(line[bar.end() :]).strip()
+
+
+def read_number(text: bytes) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        if text.lower() in _FLAGS:
+            return _FLAGS[text.lower()]
+        if text[-1:] in _SIZES:
+            return read_number(text[:-1]) * _SIZES[text[-1:]]
+        # Lightning prints `nan.0`.
+        return float(text.replace(b",", b"").removesuffix(b".0") or b"0")
+
+
+def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
+    text = without_escapes(line)
+    if not text.strip():
+        return Layout(blank=True) if line.startswith(b"    ") else None
+    layout = Layout(mentions_keys=bool(MENTIONS_KEYS.search(text.lower())), overflow=bool(_OVERFLOW.search(text)))
+    if rank := _RANK.search(text, 0, 200):
+        layout.rank = slice(*rank.span(rank.lastindex or 0))
+        text = text[: rank.start()] + b" " * len(rank[0]) + text[rank.end() :]
+    is_eval = False
+    if b"]" in text and (bar := _BAR.search(text)):
+        description = re.sub(rb"[\d ]+$", b"", text[: bar.start()]).strip()
+        is_eval = bool(_EVAL_PREFIX.search(re.sub(rb"\d", b"", description[-200:])))
+        nested = line[bar.end() :].startswith(b"\x1b[A")
+        layout.bar = Bar(slice(*bar.span(1 if bar[2] else 3)), bool(description), nested, is_eval, bar.end())
+        text = text[: bar.start()].ljust(bar.start(4)) + bar[4]
+        layout.mentions_keys = False
+    if _MAY_HOLD_A_PAIR.search(text.translate(_DIGITS_TO_ZERO)):
+        _find_pairs(layout, text, step_name, is_eval)
+    return layout if layout.fields or layout.mentions_keys or layout.bar or layout.overflow else None
+
+
+def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: bool) -> None:
+    pairs: dict[str, re.Match[bytes]] = {}
+    for match in _PAIR.finditer(text):
+        group = next(group for group in ("quoted", "cell", "word", "spaced") if match[group])
+        name = match[group].decode(errors="replace")
+        if not _SOURCE_FILE.search(name) and not re.search(r"\d\dT\d\d$", name):
+            if name in pairs and _EVAL_WORD.search(text, pairs[name].end(), match.start()):
+                name = f"eval/{name}"
+            pairs.setdefault(name, match)
+            if re.search(r"\d", name):
+                layout.names_with_digits.append(slice(*match.span(group)))
+    if not pairs:
+        return
+    prefix = text[: next(iter(pairs.values())).start()][-200:]
+    if _ANNOUNCEMENT.search(prefix):
+        return
+    is_eval = is_eval or bool(_EVAL_PREFIX.search(prefix) or _EVAL_SPLIT.search(text))
+    if (step := _step_among(pairs, step_name)) is not None:
+        match = pairs.pop(step)
+        is_eval = is_eval or not HELD_OUT.isdisjoint(step.lower().split())
+        layout.step, layout.step_is_global = _value_span(match), "global" in step.lower()
+        layout.rounded_to = int(_SIZES[match["size"]]) if match["size"] and not match["exact"] else 0
+    elif step_name is None and (bracketed := _BRACKETED_STEP.search(text)):
+        layout.step = slice(*bracketed.span(1))
+    for name in [name for name in pairs if name.lower() in ("rank", "global_rank", "pid", "local_rank")]:
+        match = pairs.pop(name)
+        if layout.rank is None and name.lower() in ("rank", "global_rank") and match["value"].isdigit():
+            layout.rank = slice(*match.span("value"))
+    layout.fields = {eval_name(name) if is_eval else name: _value_span(match) for name, match in pairs.items()}
+    layout.kinds = frozenset(classify(name)[0] for name in layout.fields)
+    layout.epoch_name = next((name for name in layout.fields if classify(name)[0] is Kind.EPOCH), None)
+
+
+def _step_among(pairs: dict[str, re.Match[bytes]], step_name: str | None) -> str | None:
+    priorities = {}
+    for name, match in pairs.items():
+        is_whole = re.fullmatch(rb"\d[\d,]*(\.0*)?", match["value"])
+        is_rounded = match["size"] and match["value"][:1].isdigit()
+        if not is_whole and not is_rounded:
+            continue
+        if name == step_name:
+            return name
+        priority = step_place(" ".join(word for word in name.split() if word.lower() not in HELD_OUT))
+        if name.lower() in ("batch", "steps") and match["total"]:
+            priority = 100
+        if priority is not None and step_name is None:
+            priorities[name] = priority
+    return min(priorities, key=priorities.__getitem__, default=None)
+
+
+def _value_span(match: re.Match[bytes]) -> slice:
+    if match["exact"]:
+        return slice(*match.span("exact"))
+    return slice(match.start("value"), match.end("size" if match["size"] else "value"))
