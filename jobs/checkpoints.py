@@ -1,6 +1,4 @@
-"""Checkpoints that are whole or absent, and that hold all that an exact resume needs."""
-
-from __future__ import annotations
+"""Saves checkpoints atomically, with everything that an exact resume needs."""
 
 import base64
 import json
@@ -31,7 +29,7 @@ def read_progress(folder: Path) -> dict[str, Any]:
 
 
 def rng_state(device: torch.device) -> str:
-    """The state of the generator that dropout draws from."""
+    """Returns the state of the random generator that dropout uses."""
     state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
     return base64.b64encode(state.numpy().tobytes()).decode()
 
@@ -55,7 +53,7 @@ def _rename(partial: Path, folder: Path) -> None:
 
 @dataclass
 class Checkpoints:
-    """`step-N` folders under `--out`. Every rank calls every method."""
+    """Manages the `step-N` folders under `--out`. Every rank must call every method."""
 
     settings: Settings
     ranks: Ranks
@@ -64,7 +62,7 @@ class Checkpoints:
     saved_step: int | None = None
 
     def recipe(self) -> dict[str, Any]:
-        """What a resume must not change."""
+        """Returns the settings that a resume must not change."""
         names = ("model", "engine", "batch_size", "accumulate", "lr", "seed")
         fixed = {name: getattr(self.settings, name) for name in names}
         return fixed | {"world_size": self.ranks.world_size, "device": self.ranks.device.type}
@@ -75,38 +73,38 @@ class Checkpoints:
     def save(self, step: int) -> None:
         folder = self.folder(step)
         partial = folder.with_name(f".{folder.name}.partial")
-        if self.ranks.leads:
+        if self.ranks.is_main:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
         dist.barrier()
         self.engine.save(partial)
-        # Also a barrier: once it returns, every rank has written its shard.
+        # This is also a barrier: once it returns, every rank has written its shard.
         rng = self.ranks.gather(rng_state(self.ranks.device))
-        if self.ranks.leads:
+        if self.ranks.is_main:
             progress = {"step": step, "recipe": self.recipe(), "data_position": self.batches.position, "rng": rng}
             (partial / PROGRESS_FILE).write_text(json.dumps(progress))
             _rename(partial, folder)
         dist.barrier()
         # A node with a disk of its own still has its shards under the temporary name.
-        if not self.ranks.leads and partial.exists():
+        if not self.ranks.is_main and partial.exists():
             with suppress(FileNotFoundError):
                 partial.rename(folder)
         self.saved_step = step
-        self.ranks.say(f"saved {folder}")
+        self.ranks.print_once(f"saved {folder}")
 
     def save_final(self, step: int) -> None:
         """Points the link `final` at this step's checkpoint, which a periodic save may have written already."""
         if self.saved_step != step:
             self.save(step)
-        if self.ranks.leads:
+        if self.ranks.is_main:
             link = self.settings.out / f".{FINAL}.partial"
             link.unlink(missing_ok=True)
             link.symlink_to(self.folder(step).name, target_is_directory=True)
             link.replace(self.settings.out / FINAL)
-        self.ranks.say(f"marked {self.folder(step)} as final")
+        self.ranks.print_once(f"marked {self.folder(step)} as final")
 
     def restore(self, folder: Path) -> int:
-        """Gives the step that was saved."""
+        """Loads a checkpoint, and returns the step at which it was saved."""
         progress = read_progress(folder)
         for name, value in self.recipe().items():
             if progress["recipe"][name] != value:
@@ -117,5 +115,5 @@ class Checkpoints:
         self.engine.load(folder)
         self.batches.position = progress["data_position"]
         set_rng_state(progress["rng"][self.ranks.rank], self.ranks.device)
-        self.ranks.say(f"resumed from {folder}")
+        self.ranks.print_once(f"resumed from {folder}")
         return step

@@ -1,7 +1,5 @@
 """Turns a training checkpoint into one safetensors file: `python -m farm.jobs.convert CHECKPOINT OUT`."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 
@@ -11,11 +9,11 @@ from torch import Tensor
 
 from farm.jobs.checkpoints import read_progress
 from farm.jobs.engine import STATE_FILE
-from farm.jobs.outputs import replacing
+from farm.jobs.outputs import atomic_write
 from farm.jobs.ranks import limit_threads
 
 
-def whole_weights(checkpoint: Path) -> dict[str, Tensor]:
+def consolidated_weights(checkpoint: Path) -> dict[str, Tensor]:
     weights: dict[str, Tensor]
     if read_progress(checkpoint)["recipe"]["engine"] == "ddp":
         weights = torch.load(checkpoint / STATE_FILE, map_location="cpu", weights_only=True)["model"]
@@ -28,8 +26,8 @@ def whole_weights(checkpoint: Path) -> dict[str, Tensor]:
 
 def convert(checkpoint: Path, out: Path) -> None:
     # ZeRO's tensors are views of one flat buffer, and safetensors refuses tensors that share memory.
-    weights = {name: tensor.detach().clone() for name, tensor in whole_weights(checkpoint).items()}
-    with replacing(out) as partial:
+    weights = {name: tensor.detach().clone() for name, tensor in consolidated_weights(checkpoint).items()}
+    with atomic_write(out) as partial:
         save_file(weights, partial, metadata={"format": "pt"})
     print(f"wrote {len(weights)} tensors to {out}")
 

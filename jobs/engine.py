@@ -1,6 +1,4 @@
-"""What the training loop needs of an engine, and the plain torch one."""
-
-from __future__ import annotations
+"""The interface between the training loop and an engine, and the engine for plain torch DDP."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -21,12 +19,12 @@ STATE_FILE = "checkpoint.pt"
 
 
 class Engine(Protocol):
-    """Every rank calls every method."""
+    """Every rank must call every method."""
 
     scheduler: LambdaLR
 
-    def step(self, batches: Sequence[Batch], loss_of: Loss) -> tuple[float, float]:
-        """Makes one update from the micro-batches. Gives this rank's mean loss and the norm before clipping."""
+    def step(self, batches: Sequence[Batch], loss_fn: Loss) -> tuple[float, float]:
+        """Makes one optimizer step. Returns this rank's mean loss, and the gradient norm before clipping."""
 
     def save(self, folder: Path) -> None:
         """Writes the weights, the optimizer and the scheduler."""
@@ -44,16 +42,16 @@ class DdpEngine:
     def __init__(self, model: nn.Module, settings: Settings, ranks: Ranks) -> None:
         self.model = model
         self.ranks = ranks
-        # DDP lays its buckets out anew after its first step, unless it looks for unused parameters. Beyond two
-        # ranks the layout decides the order of the sum, and a resumed run would differ in the last bit.
-        self.replica = DistributedDataParallel(model, find_unused_parameters=ranks.world_size > 2)
+        # DDP rebuilds its gradient buckets after its first step, unless it looks for unused parameters. With more
+        # than two ranks the buckets decide the order of the sum, so a resumed run would differ in the last bit.
+        self.ddp = DistributedDataParallel(model, find_unused_parameters=ranks.world_size > 2)
         self.optimizer, self.scheduler = optimizer_and_scheduler(model, settings)
 
-    def step(self, batches: Sequence[Batch], loss_of: Loss) -> tuple[float, float]:
+    def step(self, batches: Sequence[Batch], loss_fn: Loss) -> tuple[float, float]:
         losses = []
         for number, (inputs, targets) in enumerate(batches, 1):
-            with nullcontext() if number == len(batches) else self.replica.no_sync():
-                loss = loss_of(self.replica(inputs), targets)
+            with nullcontext() if number == len(batches) else self.ddp.no_sync():
+                loss = loss_fn(self.ddp(inputs), targets)
                 (loss / len(batches)).backward()
             losses.append(loss.detach())
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
@@ -63,7 +61,7 @@ class DdpEngine:
         return torch.stack(losses).mean().item(), norm.item()
 
     def save(self, folder: Path) -> None:
-        if self.ranks.leads:
+        if self.ranks.is_main:
             state = {
                 "model": self.model.state_dict(),
                 "optimizer": self.optimizer.state_dict(),

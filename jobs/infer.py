@@ -1,6 +1,4 @@
-"""Predicts the held-out examples from converted weights: `python -m farm.jobs.infer WEIGHTS OUT`."""
-
-from __future__ import annotations
+"""Predicts the evaluation examples from converted weights: `python -m farm.jobs.infer WEIGHTS OUT`."""
 
 import argparse
 from pathlib import Path
@@ -20,7 +18,7 @@ def infer(task: Task, weights: Path, out: Path, device: torch.device) -> None:
         model.load_state_dict(load_file(weights))
     except (OSError, SafetensorError, RuntimeError) as error:
         raise SystemExit(f"error: cannot load {weights}: {error}") from None
-    # `state_keys` reads this line where the probe is off.
+    # The `state_keys` check reads this line when the probe is off.
     print("All keys loaded successfully!")
     _, (inputs, _) = task.data()
     write_predictions(predict(model.to(device), inputs.to(device)), out)
@@ -28,7 +26,7 @@ def infer(task: Task, weights: Path, out: Path, device: torch.device) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Predicts the held-out examples from converted weights.")
+    parser = argparse.ArgumentParser(description="Predicts the evaluation examples from converted weights.")
     parser.add_argument("weights", type=Path, help="a safetensors file that farm.jobs.convert wrote")
     parser.add_argument("out", type=Path, help="the JSON file to write")
     parser.add_argument("--model", choices=TASKS, default="lm", help="the model that the weights belong to")

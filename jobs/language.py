@@ -1,7 +1,5 @@
 """A small causal transformer, and text from a made-up language for it to learn."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -46,7 +44,7 @@ class LanguageModel(nn.Module):
 
 
 def sentences(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Tokens, and the token after each. Any token has three possible successors, so the best loss is about 1.1."""
+    """Returns tokens and their next tokens. Each has three possible successors, so the best loss is about 1.1."""
     grammar = torch.randint(VOCABULARY, (VOCABULARY, SUCCESSORS), generator=generator)
     columns = [torch.randint(VOCABULARY, (count,), generator=generator)]
     for _ in range(CONTEXT):

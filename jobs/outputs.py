@@ -1,6 +1,4 @@
-"""Predictions, made in one way by training and by inference, and files that appear whole."""
-
-from __future__ import annotations
+"""Makes and writes predictions. Training and inference share this code, so their outputs can be compared."""
 
 import json
 from collections.abc import Iterator
@@ -12,8 +10,8 @@ from torch import Tensor, nn
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which becomes `path` only if the writing ends well."""
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which replaces `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -31,5 +29,5 @@ def predict(model: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def write_predictions(predictions: Tensor, path: Path) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(json.dumps({"predictions": predictions.tolist()}))

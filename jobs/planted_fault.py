@@ -1,14 +1,12 @@
 """BROKEN ON PURPOSE, for `farm demo`: the training program, with a loss that turns NaN at step 20."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import replace
 
 from torch import Tensor
 
-from farm.jobs.ranks import join_ranks
+from farm.jobs.ranks import process_group
 from farm.jobs.settings import parse_settings
 from farm.jobs.tasks import TASKS
 from farm.jobs.train import train
@@ -25,8 +23,8 @@ def main() -> None:
         step = next(micro_batches) // settings.accumulate + 1
         return task.loss(predictions * math.nan if step == FAULTY_STEP else predictions, targets)
 
-    with join_ranks() as ranks:
-        ranks.say("this job has a planted fault, and the farm should stop it")
+    with process_group() as ranks:
+        ranks.print_once("this job has a planted fault, and the farm should stop it")
         train(settings, replace(task, loss=faulty_loss), ranks)
 
 

@@ -1,7 +1,5 @@
 """A small policy that regresses a chunk of actions from an observation, and demonstrations for it to imitate."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +12,7 @@ class Policy(nn.Module):
 
     def __init__(self, width: int = 64, dropout: float = 0.1) -> None:
         super().__init__()
-        # A buffer travels with the weights, so inference cannot normalise differently from training.
+        # A buffer is saved with the weights, so inference cannot normalise differently from training.
         self.register_buffer("scale", torch.full((2 * JOINTS,), JOINT_RANGE))
         self.trunk = nn.Sequential(
             nn.Linear(2 * JOINTS, width),
@@ -31,7 +29,7 @@ class Policy(nn.Module):
 
 
 def demonstrations(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Joint angles with their goals, and the next moves of a noisy controller that steers towards the goals."""
+    """Returns joint angles with their goals, and the moves of a noisy controller that steers towards the goals."""
     observations = JOINT_RANGE * (2 * torch.rand(count, 2 * JOINTS, generator=generator) - 1)
     angles, goals = observations.chunk(2, dim=1)
     moves = []

@@ -1,17 +1,13 @@
-"""This process's device and its place among the ranks."""
-
-from __future__ import annotations
+"""Sets up this process's device, and its communication with the other ranks."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,11 +17,11 @@ class Ranks:
     device: torch.device
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def say(self, text: str) -> None:
-        if self.leads:
+    def print_once(self, text: str) -> None:
+        if self.is_main:
             print(text, flush=True)
 
     def mean(self, value: float) -> float:
@@ -33,11 +29,11 @@ class Ranks:
         dist.all_reduce(total)
         return total.item() / self.world_size
 
-    def agree(self, wanted: bool) -> bool:
-        """True on every rank if any rank wants it."""
-        return self.mean(float(wanted)) > 0
+    def any(self, flag: bool) -> bool:
+        """Returns True on every rank if it was given True on any rank."""
+        return self.mean(float(flag)) > 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: str) -> list[str]:
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value)
         return values
@@ -50,7 +46,7 @@ def limit_threads() -> None:
 
 
 def prepare_device() -> torch.device:
-    """This rank's GPU where there is one, else the CPU, set up so that a run repeats bit for bit."""
+    """Returns this rank's GPU, or the CPU if there is none, set up for deterministic results."""
     limit_threads()
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -64,7 +60,7 @@ def prepare_device() -> torch.device:
 
 
 @contextmanager
-def join_ranks() -> Iterator[Ranks]:
+def process_group() -> Iterator[Ranks]:
     """Joins the launcher's process group. Without a launcher this process is a group of one, and takes no port."""
     device = prepare_device()
     backend = "nccl" if device.type == "cuda" else "gloo"
@@ -73,5 +69,5 @@ def join_ranks() -> Iterator[Ranks]:
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     yield Ranks(dist.get_rank(), dist.get_world_size(), device)
-    # Not on an error: the other ranks may be inside a collective, and this one should exit at once.
+    # This is skipped on an error, since the other ranks may be inside a collective and this one must exit at once.
     dist.destroy_process_group()

@@ -1,7 +1,5 @@
 """The training program's command line."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from collections.abc import Sequence
@@ -29,7 +27,7 @@ class Settings:
     seed: int
 
     def lr_factor(self, steps_done: int) -> float:
-        """A linear warm-up, then a cosine down to a tenth."""
+        """Returns the learning rate's multiplier: a linear warm-up, then a cosine decay to a tenth."""
         if steps_done < WARM_UP_STEPS:
             return (steps_done + 1) / WARM_UP_STEPS
         decayed = (steps_done - WARM_UP_STEPS) / max(self.steps - WARM_UP_STEPS, 1)

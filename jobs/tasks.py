@@ -1,6 +1,4 @@
-"""What can be trained: a model with its data and its loss."""
-
-from __future__ import annotations
+"""The tasks that can be trained. Each is a model with its data and its loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from farm.jobs import language, policy
 Batch = tuple[Tensor, Tensor]
 """Inputs and targets."""
 
-TRAINING_EXAMPLES, HELD_OUT_EXAMPLES = 1024, 16
+TRAINING_EXAMPLES, EVAL_EXAMPLES = 1024, 16
 
 
 @dataclass(frozen=True)
@@ -23,9 +21,9 @@ class Task:
     loss: Callable[[Tensor, Tensor], Tensor]
 
     def data(self) -> tuple[Batch, Batch]:
-        """The training examples and the held-out ones, the same in every process."""
-        inputs, targets = self.generate(HELD_OUT_EXAMPLES + TRAINING_EXAMPLES, torch.Generator().manual_seed(0))
-        cut = HELD_OUT_EXAMPLES
+        """Returns the training examples and the evaluation examples, which are the same in every process."""
+        inputs, targets = self.generate(EVAL_EXAMPLES + TRAINING_EXAMPLES, torch.Generator().manual_seed(0))
+        cut = EVAL_EXAMPLES
         return (inputs[cut:], targets[cut:]), (inputs[:cut], targets[:cut])
 
 
@@ -37,7 +35,7 @@ TASKS = {
 
 @dataclass
 class Batches:
-    """One rank's share of endless shuffled epochs. `position` is all that a resume needs."""
+    """Serves one rank's share of the data, reshuffled each epoch. A resume needs to restore only `position`."""
 
     examples: Batch
     size: int

@@ -1,7 +1,5 @@
 """The DeepSpeed engine: ZeRO 1, 2 and 3."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Sequence
@@ -26,7 +24,7 @@ def deepspeed_config(settings: Settings) -> dict[str, Any]:
         "gradient_clipping": MAX_GRAD_NORM,
         "zero_optimization": {
             "stage": int(settings.engine.removeprefix("zero")),
-            # The defaults suit large models: buckets of gigabytes, and parameters as small as ours left whole.
+            # The defaults would allocate gigabytes of buckets, and would not shard parameters as small as ours.
             "reduce_bucket_size": BUCKET_ELEMENTS,
             "allgather_bucket_size": BUCKET_ELEMENTS,
             "stage3_param_persistence_threshold": 0,
@@ -41,9 +39,9 @@ class ZeroEngine:
         os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
         import deepspeed
 
-        # On a CPU it would spend most of a minute compiling a shared-memory all-reduce. Gloo's will do.
+        # On a CPU, DeepSpeed would spend most of a minute compiling its own all-reduce. Gloo's is enough.
         getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
-        # ZeRO-3 would repeat this at every step.
+        # ZeRO-3 would repeat this warning at every step.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
         optimizer, self.scheduler = optimizer_and_scheduler(model, settings)
@@ -51,10 +49,10 @@ class ZeroEngine:
             model=model, optimizer=optimizer, lr_scheduler=self.scheduler, config=deepspeed_config(settings)
         )
 
-    def step(self, batches: Sequence[Batch], loss_of: Loss) -> tuple[float, float]:
+    def step(self, batches: Sequence[Batch], loss_fn: Loss) -> tuple[float, float]:
         losses = []
         for inputs, targets in batches:
-            loss = loss_of(self.engine(inputs), targets)
+            loss = loss_fn(self.engine(inputs), targets)
             losses.append(loss.detach().clone())
             # DeepSpeed divides the loss itself, and updates only on the last micro-batch.
             self.engine.backward(loss)

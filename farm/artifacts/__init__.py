@@ -1,1 +1,1 @@
-"""Reads the checkpoints and outputs that a stage left on its node, and says what it found as events."""
+"""Reads the checkpoints and outputs that a stage left on its node, and reports what they hold as events."""

@@ -1,31 +1,29 @@
-"""Opens a checkpoint: a torch or safetensors file, or a Hugging Face, DeepSpeed or plain folder."""
+"""Opens a checkpoint in whichever format it has.
 
-from __future__ import annotations
+To add a format, write a function that returns the `Contents` of a path, or None if the path has another format, and
+list it in `FILE_FORMATS` or `FOLDER_FORMATS`. It raises `Damaged` for a broken checkpoint.
+"""
 
 import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from farm.artifacts.contents import Contents
-from farm.artifacts.deepspeed_folder import find_tag_folder, read_deepspeed
-from farm.artifacts.safetensors_file import read_safetensors
-from farm.artifacts.tensors import Damaged
-from farm.artifacts.torch_file import Inert, read_torch_file, tensors_in
+from farm.artifacts.contents import NOT_WEIGHTS_NAME, OPTIMIZER_NAME, Contents
+from farm.artifacts.deepspeed_folder import read_deepspeed
+from farm.artifacts.distributed_folder import read_distributed
+from farm.artifacts.safetensors_file import read_safetensors_checkpoint
+from farm.artifacts.tensors import Damaged, Tensor
+from farm.artifacts.torch_checkpoint import read_torch_checkpoint
 from farm.util.text import show_names
 
+FILE_FORMATS = (read_safetensors_checkpoint, read_torch_checkpoint)
+FOLDER_FORMATS = (read_deepspeed, read_distributed)
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
-_WEIGHTS_UNDER = ("model", "module", "state_dict", "model_state_dict", "model_state", "net", "weights")
-_OPTIMIZER = re.compile(r"optim(?!i[sz]ed|al)|^opt(?![a-z]|[-_]\d+(\.\d+)?[mb])")
-_NOT_WEIGHTS = re.compile(
-    _OPTIMIZER.pattern
-    + r"|schedul|random_state|training_args|loader|(?<![a-z])(rng|(grad)?scaler|callbacks|loops|sampler)"
-)
-_STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
-_PERIODIC = re.compile(r"(checkpoint|ckpt|global_step|step|iter|epoch)[-_=]?\d+|^\d+$|^\.")
-_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(.*)")
-_RANKED = re.compile(r"(.*(?:rank|shard|rng_state|random_states)[-_]?)(\d+)(\.\w+)")
+"""The files that are read in a folder of no particular format, such as a Hugging Face model's."""
+_PERIODIC_FOLDER = re.compile(r"(checkpoint|ckpt|global_step|step|iter|epoch)[-_=]?\d+|^\d+$|^\.")
+_NUMBERED_SHARD = re.compile(r"(.*?)(\d+)-of-(\d+)(.*)")
+_RANK_SHARD = re.compile(r"(.*(?:rank|shard|rng_state|random_states)[-_]?)(\d+)(\.\w+)")
 
 
 def read_checkpoint(path: Path, ranks: int = 1) -> Contents:
@@ -39,62 +37,33 @@ def read_checkpoint(path: Path, ranks: int = 1) -> Contents:
 
 
 def _read_file(path: Path) -> Contents:
-    with path.open("rb") as file:
-        if file.read(9)[8:] == b"{" or path.suffix == ".safetensors":
-            return Contents(weights=read_safetensors(path))
-    loaded = weights = read_torch_file(path)
-    under = ""
-    while isinstance(weights, dict) and (key := next((k for k in _WEIGHTS_UNDER if _holds(weights.get(k))), None)):
-        weights, under = weights[key], under or key
-    tensors = tensors_in(weights)
-    if weights is loaded and isinstance(loaded, dict):
-        tensors = tensors_in({key: value for key, value in loaded.items() if _may_be_weights(str(key))})
-    parts = loaded if isinstance(loaded, dict) and weights is not loaded else {}
-    beside = tensors_in({key: each for key, each in parts.items() if _may_be_weights(str(key))})
-    # Such as an average of the weights. A lone number may be a best score that is still infinite.
-    others = {name: each for name, each in beside.items() if each.shape and not name.startswith(f"{under}.")}
-    others |= {
-        name: each for name, each in tensors_in(loaded).items() if _OPTIMIZER.match(name) and name not in tensors
-    }
-    step = next((loaded[key] for key in _STEP_KEYS if isinstance(loaded, dict) and key in loaded), None)
-    return Contents(weights=tensors, others=others, step=step if type(step) is int else None)
-
-
-def _holds(value: Any) -> bool:
-    return isinstance(value, dict | Inert) and bool(tensors_in(value))
-
-
-def _may_be_weights(key: str) -> bool:
-    return "." in key or not (_NOT_WEIGHTS.search(key) or key.startswith("best"))
+    return next(contents for read in FILE_FORMATS if (contents := read(path)))
 
 
 def _read_folder(folder: Path, ranks: int) -> Contents:
-    if tag := find_tag_folder(folder):
-        contents = read_deepspeed(tag)
-        if tag == folder or not any(each.suffix == ".safetensors" for each in folder.iterdir()):
+    for read in FOLDER_FORMATS:
+        if contents := read(folder):
             return contents
-    if (folder / ".metadata").is_file():
-        return _read_distributed(folder)
     files = sorted(each for each in folder.iterdir() if each.is_file())
     _expect_every_shard(files, ranks)
     files = [each for each in files if each.suffix in _SUFFIXES] or [each for each in files if each.name == "model.pkl"]
-    parts = [each for each in sorted(folder.iterdir()) if each.is_dir() and not _PERIODIC.search(each.name)]
-    nested = [each for part in parts for each in sorted(part.iterdir()) if each.suffix in _SUFFIXES]
-    if all(_NOT_WEIGHTS.search(each.name) for each in files):
+    subfolders = [each for each in sorted(folder.iterdir()) if each.is_dir() and not _PERIODIC_FOLDER.search(each.name)]
+    nested = [each for subfolder in subfolders for each in sorted(subfolder.iterdir()) if each.suffix in _SUFFIXES]
+    if all(NOT_WEIGHTS_NAME.search(each.name) for each in files):
         files, nested = files + nested, []
     contents = Contents()
-    for file in (each for each in nested if not _NOT_WEIGHTS.search(each.name)):
-        # Beside a model, a folder may hold anything.
+    for file in (each for each in nested if not NOT_WEIGHTS_NAME.search(each.name)):
+        # A subfolder beside the model may hold anything, so a file there that cannot be read is not a fault.
         with suppress(Damaged):
-            contents.others |= {f"{file.relative_to(folder)}:{n}": t for n, t in read_checkpoint(file).weights.items()}
+            contents.others |= _prefixed(file.relative_to(folder), read_checkpoint(file).weights)
     for file in files:
         part = _read_file(file)
-        contents.others |= {f"{file.name}:{name}": tensor for name, tensor in part.others.items()}
-        if _OPTIMIZER.search(file.name):
-            contents.others |= {f"{file.name}:{name}": tensor for name, tensor in part.weights.items()}
-        elif not _NOT_WEIGHTS.search(file.name):
-            clash = not contents.weights.keys().isdisjoint(part.weights)
-            contents.weights |= {f"{file.name}:" * clash + name: tensor for name, tensor in part.weights.items()}
+        contents.others |= _prefixed(file.name, part.others)
+        if OPTIMIZER_NAME.search(file.name):
+            contents.others |= _prefixed(file.name, part.weights)
+        elif not NOT_WEIGHTS_NAME.search(file.name):
+            names_clash = contents.weights.keys() & part.weights.keys()
+            contents.weights |= _prefixed(file.name, part.weights) if names_clash else part.weights
     for index in folder.glob("*.index.json"):
         listed = json.loads(index.read_bytes()).get("weight_map", {})
         if absent := sorted({file for file in listed.values() if not (folder / file).is_file()}):
@@ -106,26 +75,21 @@ def _read_folder(folder: Path, ranks: int) -> Contents:
     return contents
 
 
+def _prefixed(file: Path | str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{file}:{name}": tensor for name, tensor in tensors.items()}
+
+
 def _expect_every_shard(files: list[Path], ranks: int) -> None:
-    sets: dict[tuple[str, int], set[int]] = {}
+    shards: dict[tuple[str, int], set[int]] = {}
     for file in files:
-        if numbered := _NUMBERED.fullmatch(file.name):
-            sets.setdefault((f"{numbered[1]}*{numbered[4]}", int(numbered[3])), set()).add(int(numbered[2]))
-        elif ranked := _RANKED.fullmatch(file.name):
-            stated = re.search(r"world_size_(\d+)", file.name)
-            count = int(stated[1]) if stated else ranks
-            sets.setdefault((f"{ranked[1]}*{ranked[3]}", count), set()).add(int(ranked[2]))
-    for (pattern, count), present in sets.items():
-        # As in lora_rank8.pt.
+        if numbered := _NUMBERED_SHARD.fullmatch(file.name):
+            shards.setdefault((f"{numbered[1]}*{numbered[4]}", int(numbered[3])), set()).add(int(numbered[2]))
+        elif ranked := _RANK_SHARD.fullmatch(file.name):
+            world_size = re.search(r"world_size_(\d+)", file.name)
+            count = int(world_size[1]) if world_size else ranks
+            shards.setdefault((f"{ranked[1]}*{ranked[3]}", count), set()).add(int(ranked[2]))
+    for (pattern, count), present in shards.items():
+        # The number in lora_rank8.pt is a setting, not a shard.
         is_a_setting = count == 1 and all(number > 1 and number + 1 not in present for number in present)
-        if not is_a_setting and len(present) < max(count, max(present)):
-            raise Damaged(f"has only {len(present)} of {max(count, max(present))} shards {pattern}")
-
-
-def _read_distributed(folder: Path) -> Contents:
-    """torch.distributed.checkpoint: every piece that its metadata lists must lie within a file."""
-    for place in read_torch_file(folder / ".metadata").state["storage_data"].values():
-        file = folder / place.state["relative_path"]
-        if not file.is_file() or file.stat().st_size < place.state["offset"] + place.state["length"]:
-            raise Damaged(f"lacks all or part of the shard {file.name}")
-    return Contents(opaque=True)
+        if not is_a_setting and len(present) < max(count, *present):
+            raise Damaged(f"has only {len(present)} of {max(count, *present)} shards {pattern}")

@@ -1,6 +1,4 @@
-"""DeepSpeed's checkpoint folders: checks that every shard is there, and puts ZeRO-3's weights together."""
-
-from __future__ import annotations
+"""Reads a DeepSpeed checkpoint: checks that every shard is present, and reassembles ZeRO-3's weights."""
 
 import math
 import re
@@ -16,18 +14,23 @@ from farm.artifacts.torch_file import read_torch_file, tensors_in
 from farm.util.text import show_names
 
 
-def find_tag_folder(folder: Path) -> Path | None:
+def read_deepspeed(folder: Path) -> Contents | None:
+    tagged = folder
     if (folder / "latest").is_file():
         tag = (folder / "latest").read_text(errors="replace").strip()
-        if not (folder / tag).is_dir():
+        tagged = folder / tag
+        if not tagged.is_dir():
             raise Damaged(f"has no folder {tag!r}, which its file `latest` names")
-        folder = folder / tag
-    return folder if any(folder.glob("*mp_rank_*_states.pt")) else None
+    if not any(tagged.glob("*mp_rank_*_states.pt")):
+        return None
+    contents = _read_shards(tagged)
+    # Trainer saves whole weights beside DeepSpeed's shards. The shards must be intact, but those weights are the model.
+    return None if tagged != folder and any(folder.glob("*.safetensors")) else contents
 
 
-def _by_rank(folder: Path, kind: str, part: int) -> dict[int, Path]:
+def _by_rank(folder: Path, kind: str, mp_rank: int) -> dict[int, Path]:
     matches = (
-        re.search(rf"(?:pp_rank_(\d+)_)?mp_rank_0*{part}_{kind}_states.pt$", each.name) for each in folder.iterdir()
+        re.search(rf"(?:pp_rank_(\d+)_)?mp_rank_0*{mp_rank}_{kind}_states.pt$", each.name) for each in folder.iterdir()
     )
     return {int(match[1] or 0): folder / match.string for match in matches if match}
 
@@ -37,13 +40,13 @@ def _expect_all(files: dict[int, Path], count: int, what: str) -> None:
         raise Damaged(f"lacks the {what} shard of rank {show_names(absent)}, of {count} ranks")
 
 
-def read_deepspeed(folder: Path) -> Contents:
-    contents, part, parts = Contents(), 0, 1
-    while part < parts:
-        model_files, shard_files = _by_rank(folder, "model", part), _by_rank(folder, "optim", part)
+def _read_shards(folder: Path) -> Contents:
+    contents, mp_rank, mp_size = Contents(), 0, 1
+    while mp_rank < mp_size:
+        model_files, shard_files = _by_rank(folder, "model", mp_rank), _by_rank(folder, "optim", mp_rank)
         _expect_all(model_files, 1, "model")
         model = read_torch_file(model_files[0])
-        parts = model.get("mp_world_size") or 1
+        mp_size = model.get("mp_world_size") or 1
         config = model.get("ds_config") if isinstance(model.get("ds_config"), dict) else {}
         stage = int(config.get("zero_optimization", {}).get("stage", 0))
         shards = [read_torch_file(shard_files[rank]).get("optimizer_state_dict") for rank in sorted(shard_files)]
@@ -55,24 +58,24 @@ def read_deepspeed(folder: Path) -> Contents:
         if "zero_pp_rank" in model_files[0].name and shards:
             _expect_all(model_files, ranks, "model")
             models = [model, *(read_torch_file(model_files[rank]) for rank in range(1, ranks))]
-            weights |= _gathered(models, shards)
-        prefix = f"mp_rank_{part}." if parts > 1 else ""
+            weights |= _zero3_weights(models, shards)
+        prefix = f"mp_rank_{mp_rank}." if mp_size > 1 else ""
         contents.weights |= {prefix + name: tensor for name, tensor in weights.items()}
         contents.others |= tensors_in({f"{prefix}optimizer": shards or model.get("optimizer")})
         contents.step = model.get("global_steps")
-        part += 1
+        mp_rank += 1
     for layer in sorted(folder.glob("layer_*_states.pt")):
         contents.weights |= tensors_in({layer.stem: read_torch_file(layer)})
     return contents
 
 
-def _gathered(models: list[Any], shards: list[Any]) -> dict[str, Tensor]:
-    """Each rank holds an equal, padded slice of every parameter, one after another."""
+def _zero3_weights(models: list[Any], shards: list[Any]) -> dict[str, Tensor]:
+    """Reassembles ZeRO-3's parameters. Each rank's flat buffer holds an equal, padded slice of each one in turn."""
     weights, offset = {}, 0
     flats = [shard["fp32_flat_groups"] for shard in shards]
     for group in models[0]["param_shapes"]:
         for name, shape in group.items():
-            size = -(-math.prod(shape) // len(shards))
+            size = math.ceil(math.prod(shape) / len(shards))
             weights[name] = Tensor(shape, flats[0][0].dtype, partial(_join, flats, offset, size, shape), name)
             offset += size
     if any(sum(flat.size for flat in groups) < offset for groups in flats):

@@ -1,6 +1,4 @@
-"""Looks at the files that a stage was to leave. Made before its command starts, to know which files are old."""
-
-from __future__ import annotations
+"""Inspects the checkpoint and the outputs that a stage should have written."""
 
 import glob
 import shutil
@@ -19,7 +17,7 @@ from farm.events.artifacts import Checkpoint, Difference, Output
 from farm.model.context import Context
 
 _MAX_FILES = 64
-_WRAPPERS = ("module.", "_orig_mod.", "model.", "_forward_module.")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.", "_forward_module.")
 _STALE = "was there before the stage began, and has not changed"
 
 
@@ -29,6 +27,8 @@ def _version(path: Path) -> object:
 
 
 class Inspection:
+    """Create this before the command starts, so that it can tell new files from those that were already there."""
+
     def __init__(
         self, context: Context, resolve: Callable[[str], Path], as_glob: Callable[[str], str], ranks: int
     ) -> None:
@@ -54,6 +54,7 @@ class Inspection:
         return self._before.get(path) == _version(path)
 
     def inspect(self, repeat: Callable[[], str]) -> list[Event]:
+        """`repeat` runs the command again, and returns what went wrong or an empty string."""
         events: list[Event] = []
         checkpoint, inference = self._settings.get("checkpoint"), self._settings.get("inference")
         if isinstance(checkpoint, CheckpointSettings) and self._stage.checkpoint:
@@ -81,12 +82,14 @@ class Inspection:
         event.non_finite = [
             name
             for name, tensor in (weights | contents.others).items()
-            if not is_finite(tensor, minus_infinity_is_fine="mask" in name)
+            if not is_finite(tensor, allow_minus_infinity="mask" in name)
         ]
         source = settings.source or self._stage.source_checkpoint
-        return [event, self._against(weights, self._newest(source), settings.tolerance)] if source else [event]
+        return (
+            [event, self._compare_with_source(weights, self._newest(source), settings.tolerance)] if source else [event]
+        )
 
-    def _against(self, weights: dict[str, Tensor], source: Path, tolerance: float) -> Difference:
+    def _compare_with_source(self, weights: dict[str, Tensor], source: Path, tolerance: float) -> Difference:
         difference = Difference(of="checkpoint", against=str(source))
         try:
             contents = read_checkpoint(source)
@@ -96,9 +99,11 @@ class Inspection:
             difference.problem = f"the source {damage}"
             return difference
         expected = contents.weights
-        # Taking a wrapper's prefix off is a converter's job.
+        # A converter may remove the prefix that a wrapper such as DDP adds.
         while weights.keys().isdisjoint(expected) and (
-            prefix := next((each for each in _WRAPPERS if all(name.startswith(each) for name in expected)), None)
+            prefix := next(
+                (each for each in _WRAPPER_PREFIXES if all(name.startswith(each) for name in expected)), None
+            )
         ):
             expected = {name.removeprefix(prefix): tensor for name, tensor in expected.items()}
         return compare(weights, expected, tolerance, difference)
@@ -110,8 +115,8 @@ class Inspection:
             return [Output(name=name, problem=f"{self._resolve(name)} {_STALE if files else 'does not exist'}")]
         events: list[Event] = []
         for file in fresh:
-            lone = file == self._resolve(name)
-            output = Output(name=name.rpartition("}}/")[2] + ("" if lone else f":{file.name}"))
+            named_exactly = file == self._resolve(name)
+            output = Output(name=name.rpartition("}}/")[2] + ("" if named_exactly else f":{file.name}"))
             try:
                 arrays = read_output(file)
             except Damaged as damage:
@@ -127,15 +132,15 @@ class Inspection:
     def _repeat(self, repeat: Callable[[], str], tolerance: float) -> list[Event]:
         files = [file for name in self._stage.outputs for file in self._files(name)]
         with tempfile.TemporaryDirectory() as folder:
-            # Moved away, so that a script that skips work already done must do it again.
-            firsts = [Path(shutil.move(file, Path(folder, f"{n}-{file.name}"))) for n, file in enumerate(files)]
+            # The outputs are moved away, so that a script that skips finished work must do it again.
+            originals = [Path(shutil.move(file, Path(folder, f"{n}-{file.name}"))) for n, file in enumerate(files)]
             try:
                 if problem := repeat():
                     return [Difference(of="repeat", against="", problem=problem)]
-                pairs = zip(firsts, files, strict=True)
+                pairs = zip(originals, files, strict=True)
                 return [_compare_output(read_output(first), file, tolerance, "repeat") for first, file in pairs]
             finally:
-                for first, file in zip(firsts, files, strict=True):
+                for first, file in zip(originals, files, strict=True):
                     shutil.move(first, file)
 
 

@@ -1,31 +1,30 @@
 """Reads inference outputs as named arrays, of numbers or of text."""
 
-from __future__ import annotations
-
 import csv
 import hashlib
 import json
 import re
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from farm.artifacts.safetensors_file import read_safetensors
-from farm.artifacts.tensors import Array, Damaged, Tensor, is_finite
+from farm.artifacts.tensors import Damaged, Tensor, is_finite
 from farm.artifacts.torch_file import read_torch_file, tensors_in
 from farm.events.artifacts import Output
 from farm.series.names import words_of
 
 MAX_TEXT_BYTES = 256 << 20
 _SAMPLES, _SAMPLED_ARRAYS = 256, 32
-# These are matched against a name's last part, as lower-case words.
-_RESULTS = re.compile(
+# These patterns are matched against the last part of a dotted name, split into lower-case words.
+_PREDICTIONS = re.compile(
     r"\b(pred|prediction|predicted|output|logit|score|prob|probabilitie|generated|generation|completion|response)s?\b"
 )
-_NOT_RESULTS = re.compile(
+_NOT_PREDICTIONS = re.compile(
     r"\b(id|idx|index|label|target|input|prompt|question|reference|mask|true|truth|gold|file|filename)s?$"
 )
 _TIMING = re.compile(
@@ -43,7 +42,7 @@ def _is_timing(name: str) -> bool:
 
 
 def read_output(path: Path) -> dict[str, Tensor]:
-    """Timings and paths are left out: no two runs share them."""
+    """Returns the file's arrays by name. Timings and paths are left out, since they differ in every run."""
     try:
         arrays = _read(path)
     except (OSError, ValueError, RecursionError, EOFError, OverflowError, csv.Error, zipfile.BadZipFile) as error:
@@ -70,11 +69,11 @@ def _read(path: Path) -> dict[str, Tensor]:
         return _flatten([json.loads(line) for line in lines], "")
     if path.suffix == ".json":
         return _flatten(json.loads(text), "")
-    return _flatten(_table(lines) or (path.suffix in (".csv", ".tsv") and _columns(lines)) or lines, "")
+    return _flatten(_number_table(lines) or (path.suffix in (".csv", ".tsv") and _mixed_table(lines)) or lines, "")
 
 
-def _columns(lines: list[str]) -> dict[str, list[Any]] | None:
-    """A table in which some columns are text."""
+def _mixed_table(lines: list[str]) -> dict[str, list[Any]] | None:
+    """Reads a table in which some columns are text. Returns None if the lines are not a table."""
     rows = list(csv.reader(lines, delimiter=max(",;\t", key=lines[0].count))) if lines else []
     if len(rows) < 2 or any(len(row) != len(rows[0]) for row in rows):
         return None
@@ -92,22 +91,21 @@ def _as_numbers(cells: Sequence[str]) -> list[float] | None:
         return None
 
 
-def _table(lines: list[str]) -> list[Any] | None:
-    """Rows of numbers, with or without a header."""
+def _number_table(lines: list[str]) -> list[Any] | None:
+    """Reads rows of numbers, with or without a header. Returns None if the lines are anything else."""
     rows = [re.findall(r"[^\s,;\[\]]+", line) for line in lines]
-    for header in (0, 1):
-        try:
-            numbers = [[float(cell) for cell in row] for row in rows[header:]]
-        except ValueError:
-            continue
-        named = header and all(len(row) == len(rows[0]) for row in rows)
-        return [dict(zip(rows[0], row, strict=True)) for row in numbers] if named else None if header else numbers
+    with suppress(ValueError):
+        return [[float(cell) for cell in row] for row in rows]
+    with suppress(ValueError):
+        return [dict(zip(rows[0], map(float, row), strict=True)) for row in rows[1:]]
     return None
 
 
 def _flatten(value: Any, name: str) -> dict[str, Tensor]:
+    """Turns a JSON value into arrays with dotted names. A list of records gives one array for each key."""
     if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
-        value = {key: [row[key] for row in value if key in row] for key in {key: None for row in value for key in row}}
+        keys = dict.fromkeys(key for row in value for key in row)
+        value = {key: [row[key] for row in value if key in row] for key in keys}
     if isinstance(value, dict):
         parts = (_flatten(each, f"{name}.{key}".lstrip(".")) for key, each in value.items())
         return {key: tensor for part in parts for key, tensor in part.items()}
@@ -129,40 +127,43 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def summarise(arrays: dict[str, Tensor], output: Output) -> Output:
+    """Fills in `output`, with a sample of the values that later runs can be compared with."""
     output.values = sum(tensor.size for tensor in arrays.values())
     output.non_finite = [name for name, tensor in arrays.items() if not is_finite(tensor)]
-    results = _results(arrays)
+    results = _predictions(arrays)
     largest = max((tensor.size for tensor in results.values()), default=0)
     if not largest:
         output.problem = "is empty"
     elif not output.non_finite:
-        sameness = [_sameness(name, tensor) for name, tensor in results.items() if tensor.size == largest]
-        output.constant = sameness[0] if all(sameness) else ""
+        descriptions = [
+            _describe_if_constant(name, tensor) for name, tensor in results.items() if tensor.size == largest
+        ]
+        output.constant = descriptions[0] if all(descriptions) else ""
         digest = hashlib.sha256()
         for name, tensor in arrays.items():
             if tensor.dtype.startswith(("object", "str", "bytes")):
                 digest.update(repr(tensor.raw().tolist()).encode(errors="replace"))
             elif tensor.size and len(output.samples) < _SAMPLED_ARRAYS:
                 stride = tensor.size // _SAMPLES | 1
-                sample = np.concatenate([piece[::stride] for piece in tensor.pieces()])
+                sample = np.concatenate([chunk[::stride] for chunk in tensor.chunks()])
                 output.samples[name], output.shapes[name] = sample.real.astype(float).tolist(), list(tensor.shape)
         output.text_digest = digest.hexdigest()[:16]
     return output
 
 
-def _results(arrays: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Inputs and labels that are saved beside constant predictions still vary."""
-    named = {name: each for name, each in arrays.items() if _RESULTS.search(_words(name)) and each.size != 1}
-    return named or {name: each for name, each in arrays.items() if not _NOT_RESULTS.search(_words(name))} or arrays
+def _predictions(arrays: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Picks out the predictions, so that inputs and labels saved beside them cannot hide that they are constant."""
+    named = {name: each for name, each in arrays.items() if _PREDICTIONS.search(_words(name)) and each.size != 1}
+    return named or {name: each for name, each in arrays.items() if not _NOT_PREDICTIONS.search(_words(name))} or arrays
 
 
-def _sameness(name: str, tensor: Tensor) -> str:
+def _describe_if_constant(name: str, tensor: Tensor) -> str:
     if tensor.size < 2:
         return ""
-    first = next(tensor.pieces())[0]
-    if all((piece == first).all() for piece in tensor.pieces()):
+    first = next(tensor.chunks())[0]
+    if all((chunk == first).all() for chunk in tensor.chunks()):
         return f"all {tensor.size} values of {name} are {str(first)[:60]}"
-    rows: Array = tensor.raw()
+    rows = tensor.raw()
     if rows.ndim > 1 and len(rows) > 1 and all((row == rows[0]).all() for row in rows):
         return f"all {len(rows)} rows of {name} are the same"
     return ""

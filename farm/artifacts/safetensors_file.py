@@ -1,6 +1,4 @@
-"""Maps a safetensors file. Its own library would need torch for bfloat16."""
-
-from __future__ import annotations
+"""Memory-maps a safetensors file. The safetensors library is not used, since it needs torch to read bfloat16."""
 
 import json
 from functools import partial
@@ -8,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from farm.artifacts.contents import Contents
 from farm.artifacts.tensors import Damaged, Tensor, stored_dtype
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
@@ -17,6 +16,12 @@ _MAX_HEADER = 100_000_000
 def _dtype(code: str) -> str:
     letters = code.rstrip("0123456789")
     return "float8" if code.startswith("F8") else _KINDS[letters] + code[len(letters) :]
+
+
+def read_safetensors_checkpoint(path: Path) -> Contents | None:
+    with path.open("rb") as file:
+        has_json_header = file.read(9)[8:] == b"{"
+    return Contents(weights=read_safetensors(path)) if has_json_header or path.suffix == ".safetensors" else None
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

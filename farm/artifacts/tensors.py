@@ -1,4 +1,4 @@
-"""Tensors that stay on disk until they are read, piece by piece."""
+"""Tensors that stay on disk and are read in chunks, so that a large checkpoint needs little memory."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from farm.events.artifacts import Difference
 
 Array = NDArray[Any]
-_PIECE = 1 << 22
+_CHUNK = 1 << 22
 _STORED_AS = {"bfloat16": "uint16", "float8": "uint8"}
 _EPSILON = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 2**-52}
 
 
 class Damaged(Exception):
-    """Ends the sentence "the checkpoint PATH ..."."""
+    """A file cannot be used. The message completes the sentence "the checkpoint PATH ..."."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str
     raw: Callable[[], Array]
-    """Mapped, not read, where the format allows."""
+    """Returns the stored values, memory-mapped where the format allows."""
     identity: object = None
-    """Equal for tensors that are tied."""
+    """Tied tensors have the same identity."""
 
     @classmethod
     def of(cls, array: Array) -> Tensor:
@@ -39,59 +39,60 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def pieces(self) -> Iterator[Array]:
+    def chunks(self) -> Iterator[Array]:
         flat = self.raw().reshape(-1) if self.size else np.empty(0)
-        for start in range(0, flat.size, _PIECE):
-            piece = flat[start : start + _PIECE]
-            yield (piece.astype(np.uint32) << 16).view(np.float32) if self.dtype == "bfloat16" else piece
+        for start in range(0, flat.size, _CHUNK):
+            chunk = flat[start : start + _CHUNK]
+            yield (chunk.astype(np.uint32) << 16).view(np.float32) if self.dtype == "bfloat16" else chunk
 
 
 def stored_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(_STORED_AS.get(name, name))
 
 
-def is_finite(tensor: Tensor, minus_infinity_is_fine: bool = False) -> bool:
+def is_finite(tensor: Tensor, allow_minus_infinity: bool = False) -> bool:
     if "float" not in tensor.dtype and "complex" not in tensor.dtype:
         return True
-    return all((np.isfinite(piece) | (minus_infinity_is_fine and piece == -np.inf)).all() for piece in tensor.pieces())
+    return all((np.isfinite(chunk) | (allow_minus_infinity and chunk == -np.inf)).all() for chunk in tensor.chunks())
 
 
 def compare(
     found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float, difference: Difference
 ) -> Difference:
+    """Fills in `difference`. A tensor is not missing if another that is tied to it was kept."""
     kept = {expected[name].identity for name in expected if name in found} - {None}
     difference.missing = [name for name in expected if name not in found and expected[name].identity not in kept]
     difference.extra = [name for name in found if name not in expected]
     for name in (name for name in expected if name in found):
         difference.compared += 1
-        if len(difference.unequal) < 1000 and (how := _how_unequal(found[name], expected[name], tolerance)):
+        if len(difference.unequal) < 1000 and (how := _first_difference(found[name], expected[name], tolerance)):
             difference.unequal[name] = how
     return difference
 
 
-def _how_unequal(found: Tensor, expected: Tensor, tolerance: float) -> str:
+def _first_difference(found: Tensor, expected: Tensor, tolerance: float) -> str:
+    """Describes the first difference, or returns an empty string. Integers must be exactly equal."""
     if found.shape != expected.shape:
         return f"has shape {list(found.shape)}, not {list(expected.shape)}"
     rounding = max(_EPSILON.get(found.dtype, 0), _EPSILON.get(expected.dtype, 0))
     # Half precision flushes tiny values to zero.
     smallest = 2**-24 if "float16" in (found.dtype, expected.dtype) else 0
-    for number, (mine, theirs) in enumerate(zip(found.pieces(), expected.pieces(), strict=True)):
-        if np.array_equal(mine, theirs):
+    for number, (actual, wanted) in enumerate(zip(found.chunks(), expected.chunks(), strict=True)):
+        if np.array_equal(actual, wanted):
             continue
-        if mine.dtype.kind in "OU" or theirs.dtype.kind in "OU":
-            index = int(np.argmax(mine.astype(str) != theirs.astype(str)))
-            return f"has {str(mine[index])[:60]!r} at [{index}], not {str(theirs[index])[:60]!r}"
-        wide = np.result_type(mine, theirs, np.float64)
-        mine, theirs = mine.astype(wide), theirs.astype(wide)
+        if actual.dtype.kind in "OU" or wanted.dtype.kind in "OU":
+            index = int(np.argmax(actual.astype(str) != wanted.astype(str)))
+            return f"has {str(actual[index])[:60]!r} at [{index}], not {str(wanted[index])[:60]!r}"
+        wide = np.result_type(actual, wanted, np.float64)
+        actual, wanted = actual.astype(wide), wanted.astype(wide)
         with np.errstate(all="ignore"):
-            size = np.abs(np.where(np.isfinite(theirs), theirs, 0))
-            exact = not rounding and wide.kind == "f"
-            allowed = (
-                0 if exact else tolerance * np.maximum(size, np.sqrt(np.mean(size**2))) + rounding * size + smallest
-            )
-            wrong = ~((np.abs(mine - theirs) <= allowed) | (mine == theirs) | (np.isnan(mine) & np.isnan(theirs)))
+            size = np.abs(np.where(np.isfinite(wanted), wanted, 0))
+            # A value near zero is judged against the typical size of the values around it.
+            allowed = tolerance * np.maximum(size, np.sqrt(np.mean(size**2))) + rounding * size + smallest
+            close = np.abs(actual - wanted) <= (allowed if rounding or wide.kind != "f" else 0)
+            wrong = ~(close | (actual == wanted) | (np.isnan(actual) & np.isnan(wanted)))
         if wrong.any():
             index = int(np.argmax(wrong))
-            place = [int(each) for each in np.unravel_index(number * _PIECE + index, found.shape)] or ""
-            return f"has {mine[index]:.6g}{f' at {place}' if place else ''}, not {theirs[index]:.6g}"
+            position = [int(each) for each in np.unravel_index(number * _CHUNK + index, found.shape)]
+            return f"has {actual[index]:.6g}{f' at {position}' if position else ''}, not {wanted[index]:.6g}"
     return ""

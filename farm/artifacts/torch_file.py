@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,16 +29,16 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_DEPTH = 40
 
 
-class Inert:
-    """Stands for any class or function, and only keeps what it is given."""
+class Placeholder:
+    """Replaces every class and function that a pickle names. It stores what it is given, and runs nothing."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *arguments: Any, **_: Any) -> Inert:
-        made = super().__new__(cls)
-        made.arguments = arguments
-        return made
+    def __new__(cls, *arguments: Any, **_: Any) -> Placeholder:
+        instance = super().__new__(cls)
+        instance.arguments = arguments
+        return instance
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -48,37 +47,41 @@ class Inert:
         self.state = self.state if isinstance(self.state, dict) else {}
         self.state[key] = value
 
-    def __call__(self, *arguments: Any) -> Inert:
-        return Inert(*arguments)
+    def __call__(self, *arguments: Any) -> Placeholder:
+        return Placeholder(*arguments)
 
     def append(self, item: Any) -> None:
         self.arguments += (item,)
 
 
-class _Ordered(dict[Any, Any]):
-    """An OrderedDict, which may carry attributes."""
+class _OrderedDict(dict[Any, Any]):
+    """Replaces OrderedDict. Unlike a plain dict, it accepts the attributes that torch sets on a state dict."""
 
 
-class _Reader(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], bytes_of: Callable[[str], Array], owner: object) -> None:
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file, encoding="latin1")
-        self._bytes_of, self._owner = bytes_of, owner
+        self._path = path
         self.storages: dict[str, tuple[str, int]] = {}
+        """The dtype and the size in bytes of each storage that the pickle refers to."""
+        self.locations: dict[str, tuple[int, int]] = {}
+        """The offset and the size in bytes of each storage in the file."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            # The lambda keeps the pickle from reaching this object through a bound method.
             return lambda *arguments: self._tensor(*arguments)
         if name.startswith("_rebuild_parameter"):
             return lambda data, *_: data
         if name.startswith("_rebuild_from_type"):
-            return lambda rebuild, kind, arguments, state: _subclass(rebuild(*arguments), state)
+            return lambda rebuild, kind, arguments, state: _local_tensor_of(rebuild(*arguments), state)
         if (module, name) == ("torch", "Size"):
             return tuple
-        return _Ordered if name == "OrderedDict" else type(name, (Inert,), {})
+        return _OrderedDict if name == "OrderedDict" else type(name, (Placeholder,), {})
 
     def persistent_load(self, reference: Any) -> Any:
         if reference[0] != "storage":
-            return type("Class", (Inert,), {})
+            return type("Class", (Placeholder,), {})
         dtype = _STORAGES.get(reference[1].__name__.removesuffix("Storage"), "uint8")
         self.storages[str(reference[2])] = dtype, reference[4] * stored_dtype(dtype).itemsize
         return str(reference[2])
@@ -94,83 +97,80 @@ class _Reader(pickle.Unpickler):
             shape = (0,)
 
         def raw() -> Array:
-            data = self._bytes_of(key)
+            start, size = self.locations[key]
+            data = np.memmap(self._path, np.uint8, "r", start, (size,))
             return np.ndarray(shape, stored_dtype(dtype), data.data, offset * item, [each * item for each in strides])
 
-        return Tensor(shape, dtype, raw, (self._owner, key, offset, shape))
+        return Tensor(shape, dtype, raw, (self._path, key, offset, shape))
 
 
-def _subclass(tensor: Any, state: Any) -> Any:
+def _local_tensor_of(tensor: Any, state: Any) -> Any:
     """A DTensor holds its shard in its state."""
     parts = state if isinstance(state, tuple) else [state]
     return next((part["_local_tensor"] for part in parts if isinstance(part, dict) and "_local_tensor" in part), tensor)
 
 
 def read_torch_file(path: Path) -> Any:
-    places: dict[str, tuple[int, int]] = {}
-
-    def bytes_of(key: str) -> Array:
-        return np.memmap(path, np.uint8, "r", places[key][0], (places[key][1],))
-
+    """Returns the saved object, with a `Tensor` for each tensor and a `Placeholder` for each instance of a class."""
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
             file.seek(0)
-            loaded, storages = (_read_zip if is_zip else _read_legacy)(
-                file, places, lambda f: _Reader(f, bytes_of, path)
-            )
-        size = path.stat().st_size
-        for key, (_, needed) in storages.items():
-            if key not in places or places[key][1] < needed or places[key][0] + needed > size:
+            saved, reader = _read_zip(file, path) if is_zip else _read_legacy(file, path)
+        file_size = path.stat().st_size
+        for key, (_, needed) in reader.storages.items():
+            start, size = reader.locations.get(key, (0, -1))
+            if size < needed or start + needed > file_size:
                 raise ValueError("some of its tensors' data is missing")
     except Exception as error:
         raise Damaged(f"is damaged or cut short ({path.name}: {error or type(error).__name__})") from None
-    return loaded
+    return saved
 
 
-Opener = Callable[[IO[bytes]], _Reader]
-
-
-def _read_zip(file: IO[bytes], places: dict[str, tuple[int, int]], opener: Opener) -> tuple[Any, dict[str, Any]]:
+def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, _Unpickler]:
     with zipfile.ZipFile(file) as archive:
+        name = min((name for name in archive.namelist() if name.endswith("data.pkl")), key=len)
+        with archive.open(name) as pickled:
+            reader = _Unpickler(pickled, path)
+            saved = reader.load()
         for entry in archive.infolist():
             if entry.filename.split("/")[-2:-1] == ["data"]:
                 if entry.compress_type != zipfile.ZIP_STORED:
                     raise ValueError("it was compressed after torch wrote it")
+                # The data follows a 30-byte header, which ends with the lengths of the two fields in between.
                 file.seek(entry.header_offset + 26)
                 start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-                places[entry.filename.rpartition("/")[2]] = start, entry.file_size
-        name = min((name for name in archive.namelist() if name.endswith("data.pkl")), key=len)
-        with archive.open(name) as pickled:
-            reader = opener(pickled)
-            return reader.load(), reader.storages
+                reader.locations[entry.filename.rpartition("/")[2]] = start, entry.file_size
+    return saved, reader
 
 
-def _read_legacy(file: IO[bytes], places: dict[str, tuple[int, int]], opener: Opener) -> tuple[Any, dict[str, Any]]:
-    if (first := opener(file).load()) != _LEGACY_MAGIC:
-        return first, {}
-    opener(file).load()
-    opener(file).load()
-    reader = opener(file)
-    loaded = reader.load()
-    keys, position = opener(file).load(), file.tell()
+def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, _Unpickler]:
+    """The old format has five pickles before the storages: a magic number, two headers, the object and its keys."""
+    if (first := _Unpickler(file, path).load()) != _LEGACY_MAGIC:
+        return first, _Unpickler(file, path)
+    _Unpickler(file, path).load()
+    _Unpickler(file, path).load()
+    reader = _Unpickler(file, path)
+    saved = reader.load()
+    keys, position = _Unpickler(file, path).load(), file.tell()
     for key in keys:
-        places[key] = position + 8, reader.storages[key][1]
-        position += 8 + places[key][1]
-    return loaded, reader.storages
+        size = reader.storages[key][1]
+        reader.locations[key] = position + 8, size
+        position += 8 + size
+    return saved, reader
 
 
 def tensors_in(value: Any) -> dict[str, Tensor]:
-    """By dotted path."""
+    """Returns every tensor nested in `value`, by its dotted path."""
     found: dict[str, Tensor] = {}
     seen: set[int] = set()
 
     def walk(value: Any, path: tuple[str, ...]) -> None:
         if isinstance(value, Tensor):
             found[".".join(path)] = value
-        elif isinstance(value, dict | list | tuple | Inert) and id(value) not in seen and len(path) < _MAX_DEPTH:
+        elif isinstance(value, dict | list | tuple | Placeholder) and id(value) not in seen and len(path) < _MAX_DEPTH:
             seen.add(id(value))
-            if isinstance(value, Inert):
+            if isinstance(value, Placeholder):
                 walk(value.state, path)
                 walk(value.arguments, path)
                 return

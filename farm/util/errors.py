@@ -1,7 +1,5 @@
 """The errors that users see as a message, never as a traceback."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 
@@ -13,7 +11,7 @@ class FarmError(Exception):
 
 
 class InputError(FarmError):
-    """The suite, a file or the call is wrong."""
+    """The suite, an input file or an argument is wrong."""
 
     exit_status = 2
 
@@ -23,6 +21,6 @@ class Lost(FarmError):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A clause that names the nearest choices, or nothing."""
+    """Returns a suggestion to append to a message, or an empty string if no choice is close."""
     near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.6)
     return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""

@@ -1,7 +1,5 @@
 """Asks git about the user's repository. Nothing here writes to it."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 from contextlib import suppress
@@ -9,12 +7,14 @@ from pathlib import Path
 
 from farm.util.errors import InputError
 
-_REDIRECTS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+_REPOSITORY_OVERRIDES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def git(folder: Path, *arguments: str) -> str:
     # Even `git status` rewrites the index, unless told not to.
-    env = {name: value for name, value in os.environ.items() if name not in _REDIRECTS} | {"GIT_OPTIONAL_LOCKS": "0"}
+    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_OVERRIDES} | {
+        "GIT_OPTIONAL_LOCKS": "0"
+    }
     try:
         done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, env=env, stdin=subprocess.DEVNULL)
     except FileNotFoundError:
@@ -25,7 +25,7 @@ def git(folder: Path, *arguments: str) -> str:
 
 
 def commit_of(folder: Path) -> tuple[str | None, bool]:
-    """The commit, where there is one, and whether tracked files differ from it."""
+    """Returns the current commit, or None outside a repository, and whether tracked files have changed since."""
     with suppress(InputError):
         return git(folder, "rev-parse", "HEAD"), bool(git(folder, "status", "--porcelain", "--untracked-files=no"))
     return None, False

@@ -1,7 +1,5 @@
 """Small conversions between text and values."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from collections.abc import Iterable
@@ -9,7 +7,7 @@ from math import isfinite
 
 from farm.util.errors import InputError
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -21,8 +19,8 @@ _DURATION_PART = re.compile(rf"{_AMOUNT} *({'|'.join(sorted(_SECONDS, key=len, r
 
 
 def wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, where a file's first bytes say so."""
-    for mark, encoding in _MARKS:
+    """Returns the encoding if a file's first bytes show UTF-16 or UTF-32, and otherwise None."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if start.startswith(mark):
             return encoding
     if len(start) >= 8 and 0 not in start[0:8:2] and not any(start[1:8:2]):
@@ -39,7 +37,7 @@ def decode_text(data: bytes, name: str) -> str:
 
 
 def parse_duration(written: object) -> float:
-    """Seconds, from `90`, `30m` or `1h30m`."""
+    """Converts `90`, `30m` or `1h30m` to seconds."""
     text = str(written).strip().lower()
     if re.fullmatch(_AMOUNT, text):
         return float(text)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from farm.jobs.convert import convert
 from farm.jobs.infer import infer
-from farm.jobs.ranks import join_ranks
+from farm.jobs.ranks import process_group
 from farm.jobs.settings import parse_settings
 from farm.jobs.tasks import TASKS
 from farm.jobs.train import train
 
 
 def main(out, *cases):
-    with join_ranks() as ranks:
+    with process_group() as ranks:
         for case in cases:
             model, engine = case.split("-")
             folder = Path(out, case)
@@ -23,7 +23,7 @@ def main(out, *cases):
                 ["--out", f"{folder}/resume", "--resume", f"{folder}/train/step-13"],
             ):
                 train(parse_settings(common + arguments), TASKS[model], ranks)
-            if ranks.leads:
+            if ranks.is_main:
                 for run in ("train", "resume"):
                     convert(folder / run / "final", folder / f"{run}.safetensors")
                 infer(TASKS[model], folder / "resume.safetensors", folder / "inferred.json", ranks.device)

@@ -1,0 +1,44 @@
+"""Finds the weights, the optimizer's state and the step in a file that `torch.save` wrote."""
+
+from pathlib import Path
+from typing import Any
+
+from farm.artifacts.contents import NOT_WEIGHTS_NAME, OPTIMIZER_NAME, Contents
+from farm.artifacts.tensors import Tensor
+from farm.artifacts.torch_file import Placeholder, read_torch_file, tensors_in
+
+_WEIGHT_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "net", "weights")
+_STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
+
+
+def read_torch_checkpoint(path: Path) -> Contents:
+    saved = read_torch_file(path)
+    if not isinstance(saved, dict):
+        return Contents(weights=tensors_in(saved))
+    models = tensors_in({key: value for key, value in saved.items() if _may_be_weights(str(key))})
+    contents = Contents(weights=models)
+    if key := _weights_key(saved):
+        contents.weights = _weights_in(saved[key])
+        # Further models, such as an EMA. Scalars are left out, since a best score may still be infinite.
+        contents.others = {name: each for name, each in models.items() if each.shape and not name.startswith(f"{key}.")}
+    for name, tensor in tensors_in(saved).items():
+        if OPTIMIZER_NAME.match(name) and name not in contents.weights:
+            contents.others[name] = tensor
+    step = next((saved[key] for key in _STEP_KEYS if key in saved), None)
+    contents.step = step if type(step) is int else None
+    return contents
+
+
+def _weights_key(saved: dict[Any, Any]) -> str | None:
+    nested = (key for key in _WEIGHT_KEYS if isinstance(saved.get(key), dict | Placeholder))
+    return next((key for key in nested if tensors_in(saved[key])), None)
+
+
+def _weights_in(value: Any) -> dict[str, Tensor]:
+    while isinstance(value, dict) and (key := _weights_key(value)):
+        value = value[key]
+    return tensors_in(value)
+
+
+def _may_be_weights(key: str) -> bool:
+    return "." in key or not (NOT_WEIGHTS_NAME.search(key) or key.startswith("best"))
