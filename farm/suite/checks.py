@@ -1,6 +1,4 @@
-"""Validates a `checks` mapping."""
-
-from __future__ import annotations
+"""Validates a `checks` mapping, from a suite or from the `--checks` option."""
 
 from pathlib import Path
 from typing import Any
@@ -9,16 +7,16 @@ from pydantic import ValidationError
 
 from farm.checks.asserts import AssertSettings
 from farm.checks.registry import find_check, parse_settings
-from farm.suite.document import Mistake, Place, parse_document
-from farm.suite.validation import mistake_of
+from farm.suite.document import KeyPath, SuiteError, parse_document
+from farm.suite.validation import to_suite_error
 from farm.util.errors import InputError
 from farm.util.text import decode_text
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "null": True, "~": True, "false": False, "no": False, "off": False}
 
 
-def read_checks(written: dict[str, Any], place: Place, folder: Path, sources: dict[str, str]) -> dict[str, Any]:
-    """The mapping with real booleans. Adds the files of the user's own checks to `sources`."""
+def read_checks(written: dict[str, Any], key_path: KeyPath, folder: Path, sources: dict[str, str]) -> dict[str, Any]:
+    """Returns the mapping with its on/off words as booleans. Adds the source of the user's own checks to `sources`."""
     checks = {}
     for name, value in written.items():
         checks[name] = _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
@@ -32,19 +30,17 @@ def read_checks(written: dict[str, Any], place: Place, folder: Path, sources: di
                 if isinstance(settings, AssertSettings):
                     checks[name] = settings.expressions
         except InputError as error:
-            raise Mistake((*place, name), str(error)) from None
+            raise SuiteError((*key_path, name), str(error)) from None
         except ValidationError as error:
-            raise mistake_of(error, check.settings_model, (*place, name)) from None
+            raise to_suite_error(error, check.settings_model, (*key_path, name)) from None
     return checks
 
 
 def parse_checks(text: str, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """`--checks`: the mapping, and the sources of the user's own checks."""
+    """Parses the `--checks` option. Returns the mapping, and the source of each file of the user's own checks."""
     document = parse_document(text, "--checks")
     sources: dict[str, str] = {}
-    try:
+    with document.locate_errors():
         if not isinstance(document.data or {}, dict):
-            raise Mistake((), "expected a mapping, such as '{grad_sync: {every: 2}}'")
+            raise SuiteError((), "expected a mapping, such as '{grad_sync: {every: 2}}'")
         return read_checks(document.data or {}, (), folder, sources), sources
-    except Mistake as mistake:
-        raise InputError(document.describe(mistake.place, mistake.message)) from None

@@ -1,7 +1,7 @@
-"""A YAML file as typed: every scalar is text, and every key knows its line."""
+"""Parses YAML so that every scalar stays text, and records the line of every key for error messages."""
 
-from __future__ import annotations
-
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,29 +17,37 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
+"""The keys and list indexes that lead to a value, such as ("jobs", 0, "name")."""
 
 
-class Mistake(Exception):
-    """Something wrong at one place of a document."""
+class SuiteError(Exception):
+    """An error at one key of a document. `Document.locate_errors` adds the file and the line."""
 
-    def __init__(self, place: Place, message: str) -> None:
+    def __init__(self, key_path: KeyPath, message: str) -> None:
         super().__init__(message)
-        self.place, self.message = place, message
+        self.key_path, self.message = key_path, message
 
 
 @dataclass
 class Document:
     name: str
     data: Any = None
-    lines: dict[Place, int] = field(default_factory=dict)
+    lines: dict[KeyPath, int] = field(default_factory=dict)
 
-    def describe(self, place: Place, message: str) -> str:
-        known = place
+    def describe(self, key_path: KeyPath, message: str) -> str:
+        known = key_path
         while known and known not in self.lines:
             known = known[:-1]
-        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key_path).lstrip(".")
         return f"{self.name}:{self.lines.get(known, 1)}: " + (f"{key}: " if key else "") + message
+
+    @contextmanager
+    def locate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SuiteError as error:
+            raise InputError(self.describe(error.key_path, error.message)) from None
 
 
 def read_document(path: Path) -> Document:
@@ -49,18 +57,20 @@ def read_document(path: Path) -> Document:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes; a matrix says the same in less")
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes; use a matrix to shorten it")
     return parse_document(decode_text(data, str(path)), str(path))
 
 
 def parse_document(text: str, name: str) -> Document:
     document = Document(name)
-    yaml = YAML(typ="base", pure=True)
+    # The YAML scanner takes quadratic time over open brackets, so these are refused before it sees them.
+    for number, line in enumerate(text.splitlines(), 1):
+        if "[" * (MAX_DEPTH + 1) in line:
+            raise InputError(f"{name}:{number}: nested deeper than the limit of {MAX_DEPTH} levels")
     try:
-        _refuse_deep_nesting(text, name)
-        root = yaml.compose(text)
-        if root is not None:
-            document.data = _Builder(document).build(root, ())
+        with document.locate_errors():
+            root = YAML(typ="base", pure=True).compose(text)
+            document.data = None if root is None else _Builder(document).build(root, ())
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -69,16 +79,7 @@ def parse_document(text: str, name: str) -> Document:
         raise InputError(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"{name}: nested deeper than the limit of {MAX_DEPTH} levels") from None
-    except Mistake as mistake:
-        raise InputError(document.describe(mistake.place, mistake.message)) from None
     return document
-
-
-def _refuse_deep_nesting(text: str, name: str) -> None:
-    # The scanner takes quadratic time over open brackets.
-    for number, line in enumerate(text.splitlines(), 1):
-        if "[" * (MAX_DEPTH + 1) in line:
-            raise InputError(f"{name}:{number}: nested deeper than the limit of {MAX_DEPTH} levels")
 
 
 def _hint(text: str, index: int) -> str:
@@ -91,55 +92,60 @@ def _hint(text: str, index: int) -> str:
 
 
 class _Builder:
+    """Turns YAML nodes into dicts, lists and text. It refuses aliases that loop or expand without bound."""
+
     def __init__(self, document: Document) -> None:
         self._lines = document.lines
-        self._open: set[int] = set()
+        self._ancestors: set[int] = set()
         self._values = 0
 
-    def build(self, node: Node, place: Place) -> Any:
-        self._lines.setdefault(place, node.start_mark.line + 1)
-        self._count(place)
+    def build(self, node: Node, key_path: KeyPath) -> Any:
+        self._lines.setdefault(key_path, node.start_mark.line + 1)
+        self._count(key_path)
         if isinstance(node, ScalarNode):
             return node.value if node.value or node.style else None
-        if id(node) in self._open:
-            raise Mistake(place, "this alias refers to a value that contains it")
-        if len(place) >= MAX_DEPTH:
-            raise Mistake(place[:4], f"nested deeper than the limit of {MAX_DEPTH} levels")
-        self._open.add(id(node))
+        if id(node) in self._ancestors:
+            raise SuiteError(key_path, "this alias refers to a value that contains it")
+        if len(key_path) >= MAX_DEPTH:
+            raise SuiteError(key_path[:4], f"nested deeper than the limit of {MAX_DEPTH} levels")
+        self._ancestors.add(id(node))
         built: Any
         if isinstance(node, SequenceNode):
-            built = [self.build(item, (*place, index)) for index, item in enumerate(node.value)]
+            built = [self.build(item, (*key_path, index)) for index, item in enumerate(node.value)]
         else:
             built = {}
-            for key, value in self._pairs(node, place, ()).values():
-                self._lines[(*place, key.value)] = key.start_mark.line + 1
-                built[key.value] = self.build(value, (*place, key.value))
-        self._open.remove(id(node))
+            for key, value in self._pairs(node, key_path, ()).values():
+                self._lines[(*key_path, key.value)] = key.start_mark.line + 1
+                built[key.value] = self.build(value, (*key_path, key.value))
+        self._ancestors.remove(id(node))
         return built
 
-    def _count(self, place: Place) -> None:
+    def _count(self, key_path: KeyPath) -> None:
         self._values += 1
         if self._values > MAX_VALUES:
-            raise Mistake(place[:3], f"with its aliases written out, the file has more than {MAX_VALUES:,} values")
+            raise SuiteError(
+                key_path[:3], f"with its aliases written out, the file has more than {MAX_VALUES:,} values"
+            )
 
-    def _pairs(self, node: Node, place: Place, merging: tuple[Node, ...]) -> dict[str, tuple[Node, Node]]:
+    def _pairs(self, node: Node, key_path: KeyPath, merging: tuple[Node, ...]) -> dict[str, tuple[Node, Node]]:
+        """Returns a mapping's key and value nodes, with those that it merges through `<<`."""
         if not isinstance(node, MappingNode):
-            raise Mistake(place, "`<<` takes a mapping, or a list of them")
+            raise SuiteError(key_path, "`<<` takes a mapping, or a list of them")
         if node in merging:
-            raise Mistake(place, "this mapping merges itself")
+            raise SuiteError(key_path, "this mapping merges itself")
         own: dict[str, tuple[Node, Node]] = {}
         merged: dict[str, tuple[Node, Node]] = {}
         for key, value in node.value:
-            self._count(place)
+            self._count(key_path)
             if not isinstance(key, ScalarNode):
-                raise Mistake(place, 'a key must be plain text (write "${{ ... }}" in quotes)')
+                raise SuiteError(key_path, 'a key must be plain text (write "${{ ... }}" in quotes)')
             if key.value == "<<" and not key.style:
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
-                    merged = self._pairs(source, place, (*merging, node)) | merged
+                    merged = self._pairs(source, key_path, (*merging, node)) | merged
             elif key.value in own:
-                self._lines[(*place, key.value)] = key.start_mark.line + 1
+                self._lines[(*key_path, key.value)] = key.start_mark.line + 1
                 first = own[key.value][0].start_mark.line + 1
-                raise Mistake((*place, key.value), f"duplicate key; it is also on line {first}")
+                raise SuiteError((*key_path, key.value), f"duplicate key; it is also on line {first}")
             else:
                 own[key.value] = key, value
         return merged | own

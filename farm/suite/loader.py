@@ -1,6 +1,4 @@
-"""From a suite file to a plan."""
-
-from __future__ import annotations
+"""Loads a suite file, validates it and turns it into a plan."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +7,7 @@ from typing import Any
 
 from farm.model.plan import JobPlan, Plan, WandbPlan
 from farm.suite.checks import read_checks
-from farm.suite.document import Document, Mistake, Place, read_document
+from farm.suite.document import Document, KeyPath, SuiteError, read_document
 from farm.suite.matrix import expand, fill
 from farm.suite.model import Defaults, Header, Job, Shared, Suite
 from farm.suite.stages import kill_warning, plan_stages
@@ -22,10 +20,8 @@ MAX_JOBS = 10_000
 
 def load_plan(path: Path, *, select: Sequence[str] = (), cpu: bool = False) -> Plan:
     document = read_document(path)
-    try:
+    with document.locate_errors():
         plan = _Planner(document, path.absolute()).plan()
-    except Mistake as mistake:
-        raise InputError(document.describe(mistake.place, mistake.message)) from None
     jobs = _selected(plan.jobs, select)
     return replace(plan, jobs=tuple(map(_without_gpus, jobs)) if cpu else jobs)
 
@@ -53,17 +49,17 @@ class _Planner:
     def plan(self) -> Plan:
         data = self._document.data
         if not isinstance(data, dict):
-            raise Mistake((), "a suite is a mapping with a list of `jobs`")
+            raise SuiteError((), "a suite is a mapping with a list of `jobs`")
         header = validate(Header, {key: data[key] for key in data if key not in ("jobs", "defaults")}, (), Suite)
         if not data.get("jobs") or not isinstance(data["jobs"], list):
-            raise Mistake(("jobs",), "expected a list of at least one job")
+            raise SuiteError(("jobs",), "expected a list of at least one job")
         jobs: dict[str, JobPlan] = {}
         for index, written in enumerate(data["jobs"]):
             for job in self._jobs(written, data.get("defaults") or {}, ("jobs", index)):
                 if jobs.setdefault(job.name, job) is not job:
-                    raise Mistake(("jobs", index, "name"), f"two jobs are called {job.name!r}")
+                    raise SuiteError(("jobs", index, "name"), f"two jobs are called {job.name!r}")
                 if len(jobs) > MAX_JOBS:
-                    raise Mistake(("jobs", index), f"the suite has more than the limit of {MAX_JOBS:,} jobs")
+                    raise SuiteError(("jobs", index), f"the suite has more than the limit of {MAX_JOBS:,} jobs")
         return Plan(
             name=header.name or self._path.stem,
             folder=self._path.parent,
@@ -77,23 +73,25 @@ class _Planner:
             warnings=tuple(self._warnings),
         )
 
-    def _jobs(self, written: Any, written_defaults: Any, place: Place) -> Iterator[JobPlan]:
+    def _jobs(self, written: Any, written_defaults: Any, key_path: KeyPath) -> Iterator[JobPlan]:
         if not isinstance(written, dict) or not isinstance(written.get("name"), str):
-            validate(Job, written, place)
+            # This always raises, with the same wording as any other invalid job gets.
+            validate(Job, written, key_path)
         body = {key: value for key, value in written.items() if key not in ("matrix", "name")}
-        for suffix, matrix in expand(written.get("matrix"), (*place, "matrix")):
+        for suffix, matrix in expand(written.get("matrix"), (*key_path, "matrix")):
             values = {f"matrix.{key}": value for key, value in matrix.items()}
-            name = fill(written["name"], values, (*place, "name"))
+            name = fill(written["name"], values, (*key_path, "name"))
+            # A name that uses matrix values is already unique, so it gets no suffix.
             values["job.name"] = name + ("" if name != written["name"] else suffix)
-            job = validate(Job, fill(body, values, place) | {"name": name}, place)
+            job = validate(Job, fill(body, values, key_path) | {"name": name}, key_path)
             defaults = validate(Defaults, fill(written_defaults, values, ("defaults",)), ("defaults",))
-            self._review(defaults, ("defaults",), "setup")
-            self._review(job, place, "setup")
+            self._validate_level(defaults, ("defaults",), "setup")
+            self._validate_level(job, key_path, "setup")
             for index, stage in enumerate(job.stages):
-                self._review(stage, (*place, "stages", index), "run")
+                self._validate_level(stage, (*key_path, "stages", index), "run")
             yield JobPlan(
                 name=values["job.name"],
-                stages=plan_stages(job, defaults, (*place, "stages"), self._sources),
+                stages=plan_stages(job, defaults, (*key_path, "stages"), self._sources),
                 matrix=matrix,
                 setup=job.setup or defaults.setup,
                 python=(job if "python" in job.model_fields_set else defaults).python or None,
@@ -101,8 +99,9 @@ class _Planner:
                 secrets=tuple(dict.fromkeys(defaults.secrets + job.secrets)),
             )
 
-    def _review(self, level: Shared, place: Place, command_key: str) -> None:
+    def _validate_level(self, level: Shared, key_path: KeyPath, command_key: str) -> None:
+        """Validates the checks of the defaults, a job or a stage, and warns if its command kills by name."""
         if level.checks:
-            level.checks = read_checks(level.checks, (*place, "checks"), self._path.parent, self._sources)
+            level.checks = read_checks(level.checks, (*key_path, "checks"), self._path.parent, self._sources)
         if warning := kill_warning(getattr(level, command_key)):
-            self._warnings[self._document.describe((*place, command_key), warning)] = None
+            self._warnings[self._document.describe((*key_path, command_key), warning)] = None

@@ -1,6 +1,4 @@
-"""The keys of a suite file."""
-
-from __future__ import annotations
+"""The keys of a suite file. Their docstrings become the descriptions in the JSON Schema."""
 
 import re
 import shlex
@@ -13,12 +11,12 @@ from farm.model.context import StageKind
 from farm.readers.log import check_pattern
 from farm.util.text import parse_duration
 
-NOTHING = (None, "null", "~")
+_NULLS = (None, "null", "~")
 
 
 def _whole_or_fraction(gpus: float) -> float:
     if gpus > 1 and gpus % 1:
-        raise ValueError("above 1, GPUs come whole")
+        raise ValueError("above 1, GPUs come whole; a fraction must be below 1")
     return gpus
 
 
@@ -53,34 +51,34 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nothings(cls, data: Any) -> Any:
+    def _drop_nulls_and_extensions(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         return {
             key: value
             for key, value in data.items()
-            if not key.startswith("x-") and (key not in cls.model_fields or value not in NOTHING)
+            if not key.startswith("x-") and (key not in cls.model_fields or value not in _NULLS)
         }
 
 
 class Resources(Section):
     cpus: Annotated[float, Field(ge=0.001)] = 1
-    """On each node."""
+    """CPUs on each node."""
     gpus: Annotated[float, Field(ge=0), AfterValidator(_whole_or_fraction)] = 0
-    """On each node. Stages that ask for a fraction share a GPU."""
+    """GPUs on each node. Stages that ask for a fraction share a GPU."""
     memory: ByteSize = ByteSize(0)
-    """Reserved on each node, such as 16GiB."""
+    """Memory to reserve on each node, such as 16GiB."""
     accelerator: Text | None = None
     """Ray's name for the GPU type, such as A100."""
     nodes: Annotated[int, Field(ge=1, le=1024)] = 1
 
 
 class Shared(Section):
-    """May stand under `defaults`, on a job or on a stage. The nearest wins; mappings are merged."""
+    """Keys that may be set under `defaults`, on a job or on a stage. The most specific wins; mappings are merged."""
 
     resources: Resources = Field(default_factory=Resources)
     processes: Annotated[int, Field(ge=1, le=256)] | None = None
-    """Copies of the command on each node, each with RANK, WORLD_SIZE and the like."""
+    """How many copies of the command run on each node. Each gets RANK, LOCAL_RANK and WORLD_SIZE."""
     env: dict[Variable, Value] = {}
     timeout: Duration | None = None
     stall: Duration | None = None
@@ -88,16 +86,16 @@ class Shared(Section):
     startup: Duration | None = None
     """The longest wait for the first step."""
     grace: Duration = 2.0
-    """Between SIGTERM and SIGKILL."""
+    """The time between SIGTERM and SIGKILL."""
     retries: Annotated[int, Field(ge=0)] = 2
-    """After a lost node or actor, or a port clash."""
+    """Retries after a lost node or actor, or a port clash."""
     retry_failures: Annotated[int, Field(ge=0)] = 0
-    """After a regression or a crash. A pass is then labelled flaky."""
+    """Retries after a regression or a crash. A pass is then labelled flaky."""
     profile: Literal["supervised", "rl"] = "supervised"
     checks: dict[str, Any] = {}
-    """On top of the kind's defaults. `name: false` turns one off."""
+    """Checks to run besides the defaults for the stage's kind. `name: false` turns one off."""
     series: dict[Literal["loss", "eval_loss", "grad_norm", "lr", "step"], Text] = {}
-    """Which of the job's metrics stands for what."""
+    """The job's own names for the loss, the gradient norm and so on."""
     patterns: Annotated[
         list[Annotated[str, AfterValidator(check_pattern)]],
         BeforeValidator(as_list, json_schema_input_type=list[str] | str),
@@ -113,30 +111,30 @@ class Stage(Shared):
     run: Text
     """The command, for bash."""
     name: Text | None = None
-    """By default the kind."""
+    """The default is the stage's kind."""
     needs: Texts | None = None
-    """By default the stage before."""
+    """The stages that must pass first. The default is the previous stage."""
     steps: Count | None = None
-    """The last step that it must reach."""
+    """The last step that the stage must reach."""
     from_step: Annotated[int, Field(ge=0)] | None = None
     """The step whose checkpoint it resumes from."""
     exit_after: Count | None = None
-    """End it after this many steps of its own."""
+    """Ends the stage once it has made this many steps."""
     checkpoint: Text | None = None
-    """The final checkpoint that it must leave."""
+    """The final checkpoint that the stage must write."""
     outputs: Texts = []
-    """The files that inference must leave."""
+    """The files that inference must write."""
 
 
 class Defaults(Shared):
     setup: Text | None = None
     """A command that runs once on each node, before the job's first stage there."""
     python: str | None = None
-    """Another interpreter: a path, or a name on the node's PATH."""
+    """The Python interpreter: a path, or a name on the node's PATH."""
     packages: Annotated[list[Text], BeforeValidator(_pip_arguments, json_schema_input_type=list[str] | str)] = []
-    """Arguments for `pip install`, in an environment of their own."""
+    """Arguments for `pip install`, which installs into a separate virtual environment."""
     secrets: list[Variable] = []
-    """Variables that the job gets and no output shows."""
+    """Environment variables to pass to the job. Their values are masked in all output."""
 
 
 class Job(Defaults):
@@ -156,11 +154,11 @@ class Wandb(Section):
 
 class Header(Section):
     name: Text | None = None
-    """By default the file's name."""
+    """The default is the file's name."""
     storage: Text | None = None
     """A path or s3:// URI through which `job.dir` passes between nodes."""
     concurrency: Text | None = None
-    """A new run cancels the running one of this group."""
+    """A new run cancels any run in progress that has the same group name."""
     wandb: Wandb | None = None
     webhook: Variable | None = None
     """The name of the variable that holds a Slack-compatible URL."""

@@ -1,7 +1,5 @@
 """The suite's JSON Schema, for editors."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 from itertools import pairwise
@@ -38,7 +36,7 @@ def suite_schema() -> dict[str, Any]:
 
 
 def _descriptions(model: type) -> dict[str, str]:
-    """The docstrings under its fields. Pydantic would read them at import, which every command would pay for."""
+    """Returns its fields' docstrings. Pydantic could read them, but only at import, which slows every command."""
     (definition,) = ast.parse(inspect.getsource(model)).body
     return {
         ast.unparse(field.target): str(ast.literal_eval(text.value))
@@ -48,7 +46,7 @@ def _descriptions(model: type) -> dict[str, str]:
 
 
 def _loosened(section: dict[str, Any]) -> dict[str, Any]:
-    """Any value may come from the matrix, and text may look like a number."""
+    """Lets every value be a `${{ }}` placeholder, and lets text be written as a number or a boolean."""
     for name, value in section.get("properties", {}).items():
         described = {key: value.pop(key) for key in ("description", "default") if key in value}
         value.pop("title", None)

@@ -1,16 +1,15 @@
 """Plans one job's stages: their order, and what each inherits."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from farm.checks.registry import find_check
 from farm.model.context import StageInfo
 from farm.model.plan import Resources, StagePlan
-from farm.suite.document import Mistake, Place
+from farm.suite.document import KeyPath, SuiteError
 from farm.suite.model import Defaults, Job, Shared, Stage
 from farm.util.errors import did_you_mean
 
@@ -19,15 +18,17 @@ _ONLY_TRAINING_INHERITS = {"stall", "startup", "profile", "series", "metrics"}
 _KILLS_BY_NAME = re.compile(r"(?:^|[\s;&|(/])(ray\s+stop|pkill|killall)\b")
 
 
-def plan_stages(job: Job, defaults: Defaults, place: Place, sources: dict[str, str]) -> tuple[StagePlan, ...]:
+def plan_stages(job: Job, defaults: Defaults, key_path: KeyPath, sources: dict[str, str]) -> tuple[StagePlan, ...]:
     names = [stage.name or stage.kind for stage in job.stages]
-    needs = {name: _needs(index, job.stages[index], names, place) for index, name in enumerate(names)}
+    needs = {name: _needs(index, job.stages[index], names, key_path) for index, name in enumerate(names)}
     planned: dict[str, StagePlan] = {}
-    for name in _in_order(needs, names, place):
+    for name in _in_order(needs, names, key_path):
         index = names.index(name)
         stage = job.stages[index]
         earlier = _nearest_first(needs[name], planned)
-        _refuse_contradictions(stage, (*place, index))
+        if stage.from_step is not None and stage.steps is not None and stage.steps <= stage.from_step:
+            message = f"it is the last step, so it must be above from_step, {stage.from_step}"
+            raise SuiteError((*key_path, index, "steps"), message)
         planned[name] = _plan(name, stage, _inherit(stage, [defaults, job], sources), needs[name], earlier)
     for stage_plan in list(planned.values()):
         if stage_plan.resumes and stage_plan.info.from_step is not None:
@@ -40,51 +41,50 @@ def plan_stages(job: Job, defaults: Defaults, place: Place, sources: dict[str, s
 def kill_warning(command: str | None) -> str | None:
     found = _KILLS_BY_NAME.search(command or "")
     return found and (
-        f"`{found[1]}` ends processes by name across the node, other jobs and the farm's Ray among them; "
-        "remove it, since the farm ends all that a stage started"
+        f"`{found[1]}` ends processes by name across the node, including other jobs and the farm's Ray; "
+        "remove it, since the farm ends everything that a stage started"
     )
 
 
-def _needs(index: int, stage: Stage, names: list[str], place: Place) -> tuple[str, ...]:
+def _needs(index: int, stage: Stage, names: list[str], key_path: KeyPath) -> tuple[str, ...]:
     if names.index(names[index]) != index:
-        raise Mistake((*place, index), f"two stages are called {names[index]!r}; give one a `name`")
+        raise SuiteError((*key_path, index), f"two stages are called {names[index]!r}; give one a `name`")
     for need in stage.needs or ():
         if need not in names:
             choices = did_you_mean(need, names) or f"; it has {', '.join(names)}"
-            raise Mistake((*place, index, "needs"), f"this job has no stage {need!r}{choices}")
+            raise SuiteError((*key_path, index, "needs"), f"this job has no stage {need!r}{choices}")
     return tuple(names[max(index - 1, 0) : index] if stage.needs is None else dict.fromkeys(stage.needs))
 
 
-def _in_order(needs: dict[str, tuple[str, ...]], names: list[str], place: Place) -> list[str]:
-    done: dict[str, None] = {}
-    while waiting := [name for name in names if name not in done]:
-        ready = next((name for name in waiting if all(need in done for need in needs[name])), None)
-        if ready is None:
-            path = waiting[:1]
-            while path[-1] not in path[:-1]:
-                path.append(next(need for need in needs[path[-1]] if need not in done))
-            cycle = path[path.index(path[-1]) :]
-            raise Mistake((*place, names.index(cycle[0]), "needs"), f"a cycle: {' needs '.join(cycle)}")
-        done[ready] = None
-    return list(done)
+def _in_order(needs: dict[str, tuple[str, ...]], names: list[str], key_path: KeyPath) -> list[str]:
+    """Puts each stage after those that it needs. Of the stages that are ready, the first in the file comes first."""
+    sorter = TopologicalSorter(needs)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        raise SuiteError((*key_path, names.index(cycle[0]), "needs"), f"a cycle: {' needs '.join(cycle)}") from None
+    order: list[str] = []
+    ready: list[str] = []
+    while ready := sorted([*ready, *sorter.get_ready()], key=names.index):
+        order.append(ready.pop(0))
+        sorter.done(order[-1])
+    return order
 
 
 def _nearest_first(needs: Sequence[str], planned: dict[str, StagePlan]) -> list[StagePlan]:
+    """Returns all the stages that a stage needs, directly or not, nearest first."""
     found = list(reversed(needs))
     for name in found:
         found += [need for need in reversed(planned[name].needs) if need not in found]
     return [planned[name] for name in found]
 
 
-def _refuse_contradictions(stage: Stage, place: Place) -> None:
-    if stage.from_step is not None and stage.steps is not None and stage.steps <= stage.from_step:
-        raise Mistake((*place, "steps"), f"it is the last step, so it must be above from_step, {stage.from_step}")
-
-
-def _inherit(stage: Stage, above: list[Shared], sources: dict[str, str]) -> dict[str, Any]:
+def _inherit(stage: Stage, parents: list[Shared], sources: dict[str, str]) -> dict[str, Any]:
+    """Merges the shared keys of the defaults, the job and the stage, in that order."""
     settings: dict[str, Any] = {key: getattr(stage, key) for key in Shared.model_fields} | {"resources": {}}
     merged: dict[str, Any] = {}
-    for level in [*above, stage]:
+    for level in [*parents, stage]:
         for key in level.model_fields_set & settings.keys():
             value = getattr(level, key)
             if level is not stage and stage.kind not in _TRAINS and key in _ONLY_TRAINING_INHERITS:
@@ -103,7 +103,9 @@ def _inherit(stage: Stage, above: list[Shared], sources: dict[str, str]) -> dict
     return settings | merged
 
 
-def _plan(name: str, stage: Stage, has: dict[str, Any], needs: tuple[str, ...], earlier: list[StagePlan]) -> StagePlan:
+def _plan(
+    name: str, stage: Stage, shared: dict[str, Any], needs: tuple[str, ...], earlier: list[StagePlan]
+) -> StagePlan:
     source = next((each.info.checkpoint for each in earlier if each.info.checkpoint), None)
     original = next((each.name for each in earlier if each.info.trains), None)
     return StagePlan(
@@ -117,15 +119,15 @@ def _plan(name: str, stage: Stage, has: dict[str, Any], needs: tuple[str, ...], 
             checkpoint=stage.checkpoint,
             source_checkpoint=source if stage.kind == "convert" else None,
             outputs=tuple(stage.outputs),
-            **{key: has[key] for key in ("profile", "stall", "startup", "series")},
+            **{key: shared[key] for key in ("profile", "stall", "startup", "series")},
         ),
         needs=needs,
         resumes=original if stage.kind == "resume" else None,
-        resources=Resources(**has["resources"]),
-        gpus_written=has["resources"].get("gpus", 0),
-        patterns=tuple(has["patterns"]),
-        metrics=tuple(has["metrics"]),
-        **{key: has[key] for key in ("processes", "env", "timeout", "grace", "retries", "retry_failures")},
-        checks=has["checks"],
-        probe=has["probe"],
+        resources=Resources(**shared["resources"]),
+        gpus_written=shared["resources"].get("gpus", 0),
+        patterns=tuple(shared["patterns"]),
+        metrics=tuple(shared["metrics"]),
+        **{key: shared[key] for key in ("processes", "env", "timeout", "grace", "retries", "retry_failures")},
+        checks=shared["checks"],
+        probe=shared["probe"],
     )

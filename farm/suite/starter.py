@@ -1,7 +1,5 @@
 """Writes a first suite from a trial run of a command."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -15,17 +13,18 @@ from farm.util.excerpts import printable
 
 
 def _scalar(text: str) -> str:
+    """Quotes text for YAML, where it needs quotes."""
     plain = re.fullmatch(r"[\w/][\w/. =-]*[\w/]", text) and text != "null"
     return text if plain else json.dumps(text, ensure_ascii=False)
 
 
 def starter_suite(path: Path, stage: StagePlan, trial: StageResult, timed_out: bool) -> str:
-    back = os.path.relpath(Path.cwd(), path.absolute().parent)
-    command = stage.run if back == "." else f"cd {shlex.quote(back)} && {stage.run}"
+    to_cwd = os.path.relpath(Path.cwd(), path.absolute().parent)
+    command = stage.run if to_cwd == "." else f"cd {shlex.quote(to_cwd)} && {stage.run}"
     script = re.search(r"(\w+)\.(?:py|sh)\b", stage.run)
     last, bound = trial.last_step or 1, stage.info.exit_after or 1
     if trial.bounded or timed_out or trial.stopped_early:
-        length = [f"exit_after: {min(last, bound) if timed_out else bound}    # steps; more make the checks surer"]
+        length = [f"exit_after: {min(last, bound) if timed_out else bound}    # more steps give more reliable checks"]
     else:
         length = [f"steps: {last}    # the last step that it must reach"]
     named = ", ".join(
@@ -37,10 +36,10 @@ def starter_suite(path: Path, stage: StagePlan, trial: StageResult, timed_out: b
         f"run: {_scalar(command)}",
         *length,
         f"timeout: {max(10, math.ceil(trial.seconds * 10 / 60))}m",
-        *([f"# series: {{{named}}}    # what was taken for what; set it to choose otherwise"] if named else []),
-        "# checkpoint: ${{ job.dir }}/final    # have the command save there, and it is checked too",
+        *([f"# series: {{{named}}}    # the metrics that the farm chose; set this to choose others"] if named else []),
+        "# checkpoint: ${{ job.dir }}/final    # make the command save here to have the checkpoint checked",
         *(f"# The trial failed {each.check}: {' '.join(printable(each.message).split())}" for each in failed),
-        "# checks:    # on top of those that are on by default",
+        "# checks:    # in addition to those that are on by default",
         "#   grad_sync: {every: 4}",
         '#   assert: ["loss < 2.0"]',
     ]
@@ -50,7 +49,7 @@ def starter_suite(path: Path, stage: StagePlan, trial: StageResult, timed_out: b
         "jobs:",
         f"  - name: {_scalar(script[1] if script else 'train')}",
         f"    resources: {{gpus: {stage.resources.gpus:g}, cpus: {stage.resources.cpus:g}}}"
-        "    # as in the trial; less lets jobs run side by side",
+        "    # as in the trial run; ask for less to run more jobs at once",
         "    stages:",
     ]
     return "\n".join([*head, "      - " + "\n        ".join(lines)]) + "\n"

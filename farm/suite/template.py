@@ -1,6 +1,4 @@
-"""Fills in `${{ name }}`. A value stays one piece of text, whatever it holds."""
-
-from __future__ import annotations
+"""Fills in `${{ name }}` placeholders. In a command, the shell never splits a value or reads it as syntax."""
 
 import re
 from collections.abc import Mapping
@@ -9,16 +7,16 @@ PLACEHOLDER = re.compile(r"\$\{\{\s*('\$\{\{'|[^{}]*?)\s*\}\}")
 LITERAL = "'${{'"
 """`${{ '${{' }}` stands for the three characters themselves."""
 NODE_NAMES = ("job.dir", "stage.port", "stage.master_addr", "stage.gpus", "stage.nodes", "node.rank")
-"""Known only once the stage is placed."""
+"""The placeholders whose values are known only once the stage has its nodes."""
 
-_HARMLESS = re.compile(r"[A-Za-z0-9_@%+:,./-]+")
+_SHELL_SAFE = re.compile(r"[A-Za-z0-9_@%+:,./-]+")
 _HEREDOC = re.compile(r"<<-?[ \t]*(?:(['\"])(.+?)\1|(\\?)([A-Za-z_][\w.-]*))")
 _ENDS_IN_VARIABLE = re.compile(r"\$\w*\Z")
 _REFERENCE = {"plain": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'", "$'": "'\"${%s}\"$'", "heredoc": "${%s}"}
 
 
 def literal(text: str) -> str:
-    """A template that gives back just this text."""
+    """Escapes text, so that rendering it gives the same text back."""
     return text.replace("${{", f"${{{{ {LITERAL} }}}}")
 
 
@@ -31,9 +29,9 @@ def _value(name: str, values: Mapping[str, str]) -> str:
 
 
 def render_command(command: str, values: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """The script, and the variables that it needs.
+    """Returns the bash script, and the environment variables that it needs.
 
-    A value with any special character travels in a variable, so the shell never reads it as syntax.
+    A value with any special character is passed in a variable, so the shell never reads it as syntax.
     """
     shell = _Quoting()
     script, variables, position = "", {}, 0
@@ -42,7 +40,7 @@ def render_command(command: str, values: Mapping[str, str]) -> tuple[str, dict[s
         shell.read(before)
         script += before
         value, context = _value(match[1], values), shell.context
-        if context == "literal" or (_HARMLESS.fullmatch(value) and not _ENDS_IN_VARIABLE.search(before)):
+        if context == "literal" or (_SHELL_SAFE.fullmatch(value) and not _ENDS_IN_VARIABLE.search(before)):
             script += value
         elif context != "#":
             variables[f"FARM_VALUE_{number}"] = value
@@ -52,16 +50,17 @@ def render_command(command: str, values: Mapping[str, str]) -> tuple[str, dict[s
 
 
 class _Quoting:
-    """Follows which kind of quotes bash is inside."""
+    """Tracks the kind of quoting at each point of a bash script, which decides how to refer to a variable there."""
 
     def __init__(self) -> None:
-        self._open = ["plain"]
+        self._contexts = ["plain"]
+        """A stack of `plain`, a quote mark, `#`, `heredoc`, or `literal` for a heredoc that expands nothing."""
         self._heredocs: list[tuple[str, str]] = []
         self._line = ""
 
     @property
     def context(self) -> str:
-        return "plain" if self._open[-1] == "`" else self._open[-1]
+        return "plain" if self._contexts[-1] == "`" else self._contexts[-1]
 
     def read(self, text: str) -> None:
         index = 0
@@ -71,20 +70,21 @@ class _Quoting:
             index += taken
 
     def _take(self, text: str, index: int) -> int:
-        character, inside = text[index], self._open[-1]
+        """Reads the token at `index`, and returns its length."""
+        character, inside = text[index], self._contexts[-1]
         if inside in ("heredoc", "literal"):
             if character == "\n" and self._line.strip() == self._heredocs[0][0]:
-                self._open.pop()
+                self._contexts.pop()
                 del self._heredocs[0]
                 self._begin_heredoc()
         elif character == "\n" and inside in ("#", "plain"):
             if inside == "#":
-                self._open.pop()
+                self._contexts.pop()
             self._begin_heredoc()
         elif character == "\\" and inside not in ("'", "#"):
             return 2
         elif inside != "plain" and character == inside[-1] and inside != "#":
-            self._open.pop()
+            self._contexts.pop()
         elif inside in ("plain", "`", '"'):
             return self._take_syntax(text, index)
         return 1
@@ -92,14 +92,14 @@ class _Quoting:
     def _take_syntax(self, text: str, index: int) -> int:
         character = text[index]
         if text.startswith("$(", index):
-            self._open.append("plain")
+            self._contexts.append("plain")
             return 2
         if character == "`":
-            self._open.append("`")
-        elif self._open[-1] == '"':
+            self._contexts.append("`")
+        elif self._contexts[-1] == '"':
             pass
         elif text.startswith("$'", index):
-            self._open.append("$'")
+            self._contexts.append("$'")
             return 2
         elif text.startswith("<<<", index):
             return 3
@@ -107,13 +107,13 @@ class _Quoting:
             self._heredocs.append((heredoc[2] or heredoc[4], "literal" if heredoc[1] or heredoc[3] else "heredoc"))
             return len(heredoc[0])
         elif character in "'\"" or (character == "#" and self._line[-1:] in " \t;"):
-            self._open.append(character)
+            self._contexts.append(character)
         elif character == "(":
-            self._open.append("plain")
-        elif character == ")" and len(self._open) > 1:
-            self._open.pop()
+            self._contexts.append("plain")
+        elif character == ")" and len(self._contexts) > 1:
+            self._contexts.pop()
         return 1
 
     def _begin_heredoc(self) -> None:
         if self._heredocs:
-            self._open.append(self._heredocs[0][1])
+            self._contexts.append(self._heredocs[0][1])

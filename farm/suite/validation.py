@@ -1,6 +1,4 @@
-"""Turns pydantic's errors into mistakes with a place and a plain message."""
-
-from __future__ import annotations
+"""Validates data with pydantic, and rewords its errors as plain messages that name the key."""
 
 import difflib
 import re
@@ -8,20 +6,21 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from farm.suite.document import Mistake, Place
+from farm.suite.document import KeyPath, SuiteError
 from farm.util.errors import did_you_mean
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
-def validate(model: type[ModelT], data: Any, place: Place, keys_of: type[BaseModel] | None = None) -> ModelT:
+def validate(model: type[ModelT], data: Any, key_path: KeyPath, keys_of: type[BaseModel] | None = None) -> ModelT:
+    """`keys_of` is the model whose keys are suggested for a misspelt one, if that is not `model`."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise mistake_of(error, keys_of or model, place) from None
+        raise to_suite_error(error, keys_of or model, key_path) from None
 
 
-def mistake_of(error: ValidationError, model: type[BaseModel], place: Place) -> Mistake:
+def to_suite_error(error: ValidationError, model: type[BaseModel], key_path: KeyPath) -> SuiteError:
     # A misspelt key also shows as a missing one; the misspelling is the cause.
     first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     inner = tuple(part for part in first["loc"] if part != "[key]")
@@ -39,9 +38,9 @@ def mistake_of(error: ValidationError, model: type[BaseModel], place: Place) -> 
         message = f"expected one of {', '.join(choices)}, not {_shown(first['input'])}"
         message += did_you_mean(str(first["input"]), choices)
     elif first["type"] != "value_error":
-        message = f"{message.replace('Input should be', 'expected').partition(', unable')[0]}"
+        message = message.replace("Input should be", "expected").partition(", unable")[0]
         message += f", not {_shown(first['input'])}"
-    return Mistake((*place, *inner), message)
+    return SuiteError((*key_path, *inner), message)
 
 
 def _choices(keys: list[str]) -> str:
@@ -49,13 +48,15 @@ def _choices(keys: list[str]) -> str:
 
 
 def _shown(value: Any) -> str:
-    if value is None or isinstance(value, dict | list):
-        return {dict: "a mapping", list: "a list"}.get(type(value), "nothing") if value else "nothing"
+    if value in (None, {}, []):
+        return "nothing"
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
     return repr(value)[:80]
 
 
-def _keys_at(model: type[BaseModel], place: Place) -> list[str]:
-    for part in place:
+def _keys_at(model: type[BaseModel], key_path: KeyPath) -> list[str]:
+    for part in key_path:
         if part in model.model_fields:
             model = _model_in(model.model_fields[str(part)].annotation) or model
     return list(model.model_fields)
