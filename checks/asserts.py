@@ -139,7 +139,8 @@ class _Tally:
 class Assert(Check[AssertSettings]):
     name = "assert"
     settings_model = AssertSettings
-    needs = ("whole-run",)
+    list_setting = "expressions"
+    needs = ("whole-run", "steps", "script_metrics")
     keeps_going = True
     order = 70
 

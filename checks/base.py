@@ -1,27 +1,36 @@
-"""The check interface: settings in, events in, findings out. No I/O, and constant work per event."""
+"""The base class of every check. A check does no I/O, and a constant amount of work for each event."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypedDict, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
+from typing_extensions import Unpack
 
 from farm.events import Event
 from farm.model.context import Context, Ending, StageKind
 from farm.model.verdict import Finding
 from farm.series.stream import Listener, Series, Stream
 
+Signal = Literal[
+    "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads", "fingerprints",
+    "script_metrics",
+]  # fmt: skip
+Need = Literal["whole-run", "past-runs", Signal]
+_MAX_WARNINGS = 20
+
 
 class Settings(BaseModel):
-    """What stands under a check's name in a suite."""
+    """What the suite writes under a check's name."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True)
 
 
 def as_list(written: Any) -> Any:
-    """Lets one text stand for a list of one."""
+    """Accepts one string in place of a list of strings."""
     return [written] if isinstance(written, str) else written
 
 
@@ -29,29 +38,53 @@ Patterns = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """`*` stands for any text."""
+    """True if the name matches one of the patterns, in which `*` stands for any text."""
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+class FindingFields(TypedDict, total=False):
+    step: int | None
+    series: str | None
+    observed: Any
+    expected: Any
+    detail: str
+    stall: bool
+
+
+@dataclass(frozen=True)
+class ArtifactRequest:
+    """Asks for the stage's checkpoint or outputs to be read when it ends, and compared with the references."""
+
+    what: Literal["checkpoint", "outputs"]
+    references: list[str]
+    tolerance: float
+    repeat: bool = False
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
 class Check(Generic[SettingsT]):
-    """One instance judges one run of one stage. After it fails it hears no more, unless it `keeps_going`."""
+    """Judges one run of one stage. After its first failure it gets no more events, unless it `keeps_going`."""
 
     name: ClassVar[str]
     settings_model: ClassVar[type[Settings]] = Settings
+    list_setting: ClassVar[str | None] = None
+    """A list that the suite may write in place of all the settings. A stage's list adds to the inherited ones."""
     events: ClassVar[tuple[type[Event], ...]] = ()
-    """The types that `on_event` gets. `Metrics` here means every rank's and source's, before any series."""
+    """The types that `on_event` gets. `Metrics` events come from every rank and source."""
     kinds: ClassVar[tuple[StageKind, ...]] = ("train", "resume")
-    """The stages that inherit it, where a job or the suite's `defaults` names it."""
+    """The kinds of stage that inherit the check when a job or the suite's `defaults` names it."""
+    default_kinds: ClassVar[tuple[StageKind, ...]] = ()
+    """The kinds of stage that run the check even if the suite does not name it."""
     keeps_going: ClassVar[bool] = False
     order: ClassVar[int] = 50
-    """Lower goes first, so that a cause is reported before its symptoms."""
-    needs: ClassVar[tuple[str, ...]] = ()
-    """What it cannot judge without. `whole-run`: a run that is not cut short, as a bisection's trials are."""
+    """Checks with a lower order run first, so that a cause is reported before its symptoms."""
+    needs: ClassVar[tuple[Need, ...]] = ("steps", "script_metrics")
+    """The probe's signals that it reads; `whole-run` if it cannot judge a run that is cut short; and `past-runs`
+    if the stage has no baseline while this check is learning."""
     looks_for: str = "anything to judge"
-    """Ends the sentence "never saw ...", for a check that was asked for and judged nothing."""
+    """Ends the sentence "the stage never gave ...", for a check that the suite names and that judged nothing."""
 
     def __init__(
         self,
@@ -59,32 +92,43 @@ class Check(Generic[SettingsT]):
         context: Context,
         stream: Stream,
         asked: bool,
-        report: Callable[[Finding], None],
+        report: Callable[[Finding, bool], None],
     ) -> None:
         self.settings = settings
         self.context = context
         self.stage = context.stage
         self.stream = stream
         self.asked = asked
-        """The suite names this check."""
+        """True if the suite names this check."""
         self.judged = 0
-        """How many values it has judged. At the end, zero fails if it was asked for and is `not run` if not."""
+        """How many values it has judged. With none, it fails if the suite names it, and is `not run` otherwise."""
         self.learning = False
-        """It has too little history to judge."""
+        """True if it has too few past runs to judge."""
         self.note = ""
         """One line to show beside its status."""
         self.failed = False
-        self._report = report
+        self.__report = report
+        self.__warned: set[tuple[str, str]] = set()
         self.start()
 
     @classmethod
     def on_by_default(cls, context: Context) -> bool:
-        return False
+        return context.stage.kind in cls.default_kinds
 
     @classmethod
     def signature(cls, finding: Finding) -> object:
-        """Two findings of this check show the same fault if this is equal for both. `farm bisect` asks."""
+        """`farm bisect` takes two findings of this check for the same fault if their signatures are equal."""
         return finding.series or finding.stall
+
+    @classmethod
+    def series_named_in(cls, settings: SettingsT) -> dict[str, str]:
+        """Series that the settings choose for the whole stage, in the form of the suite's `series` key."""
+        return {}
+
+    @classmethod
+    def artifact_request(cls, settings: SettingsT) -> ArtifactRequest | None:
+        """The files that must be read for this check. What they hold arrives as events."""
+        return None
 
     def start(self) -> None:
         """Sets up the running state."""
@@ -92,8 +136,8 @@ class Check(Generic[SettingsT]):
     def follow(self, series: Series) -> Listener | None:
         """Returns what to call with each `(step, value)` of a new series, or None to ignore it.
 
-        Values may be NaN or infinite, and steps may repeat or fall. A name can be offered again near its
-        start, when a better source gives it or it stops leading: forget what was kept for it.
+        Values may be NaN or infinite, and steps may repeat or fall. A name is offered again if a better source
+        gives it, or if it stops leading, within its first few values. Forget what was kept for it then.
         """
         return None
 
@@ -101,28 +145,26 @@ class Check(Generic[SettingsT]):
         """Gets each event of the types in `events`."""
 
     def finish(self, ending: Ending) -> None:
-        """Judges what only the end can show. Most should fail only if `ending.complete`."""
+        """Judges what only the end can show. Most checks should fail here only if `ending.complete`."""
 
     def remember(self) -> Any:
-        """Strict JSON for later runs, which find it in `Trace.facts` under this check's name."""
+        """Returns strict JSON for later runs, which find it in `Trace.facts` under this check's name."""
         return None
 
     def chart(self) -> dict[str, dict[str, list[float]]]:
-        """For reports: by series, lists `steps`, `low` and `high` that show what was expected."""
+        """Returns the expected range of each series for reports to draw, as the lists `steps`, `low` and `high`."""
         return {}
 
-    def fail(
-        self,
-        message: str,
-        *,
-        step: int | None = None,
-        series: str | None = None,
-        detail: str = "",
-        stall: bool = False,
-    ) -> None:
-        """Reports a regression, which stops the stage. Give the step, the value and what was expected."""
+    def fail(self, message: str, *, code: str = "failed", **fields: Unpack[FindingFields]) -> None:
+        """Reports a regression, which stops the stage. The message gives the step, the value and what was expected."""
         if self.keeps_going or not self.failed:
             self.failed = True
-            self._report(
-                Finding(check=self.name, step=step, message=message, series=series, detail=detail, stall=stall)
-            )
+            self.__report(Finding(check=self.name, code=code, message=message, **fields), False)
+
+    def warn(self, message: str, *, code: str = "warning", **fields: Unpack[FindingFields]) -> None:
+        """Reports something suspicious, once for each code and series. It fails the stage only under `--strict`."""
+        key = str(code), str(fields.get("series"))
+        if key not in self.__warned and len(self.__warned) < _MAX_WARNINGS:
+            self.__warned.add(key)
+            self.failed = self.failed or self.context.strict
+            self.__report(Finding(check=self.name, code=code, message=message, **fields), True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.model.context import MIN_RUNS, Context, Ending, Trace
+from farm.model.context import MIN_RUNS, Ending, Trace
 from farm.model.curve import Curve
 from farm.series.names import Kind, direction
 from farm.series.stream import Listener, Series
@@ -41,12 +41,10 @@ class BaselineSettings(Settings):
 class BaselineCheck(Check[BaselineSettings]):
     name = "baseline"
     settings_model = BaselineSettings
+    default_kinds = ("train", "resume")
+    needs = ("past-runs", "steps", "loss", "grad_norm", "script_metrics")
     order = 55
     looks_for = "a series that its past runs have too"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.trains
 
     def start(self) -> None:
         self._watched: dict[str, tuple[Series, list[BandDetector]]] = {}

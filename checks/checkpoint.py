@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from farm.checks.base import Check, Patterns, Settings, matches
+from farm.checks.base import ArtifactRequest, Check, Patterns, Settings, matches
 from farm.events.artifacts import Checkpoint, Difference
 from farm.model.context import Context, Ending
 from farm.util.text import plural, show_names
@@ -40,6 +40,10 @@ class CheckpointCheck(Check[CheckpointSettings]):
     @classmethod
     def on_by_default(cls, context: Context) -> bool:
         return context.stage.checkpoint is not None or context.stage.kind == "convert"
+
+    @classmethod
+    def artifact_request(cls, settings: CheckpointSettings) -> ArtifactRequest:
+        return ArtifactRequest("checkpoint", [settings.source] if settings.source else [], settings.tolerance)
 
     def on_event(self, event: Checkpoint | Difference) -> None:
         step = self.stream.clock.step

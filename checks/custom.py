@@ -13,8 +13,10 @@ from farm.util.errors import InputError, did_you_mean
 
 
 @cache
-def _run(path: str, source: str) -> types.ModuleType:
+def _load_module(path: str, source: str) -> types.ModuleType:
     module = types.ModuleType(f"farm_own_check_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    # Pydantic looks for the source of a Settings class, and takes a module with no file for a built-in one.
+    module.__file__ = f"<{path}>"
     sys.modules[module.__name__] = module
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
@@ -27,12 +29,12 @@ def load_custom_check(name: str, sources: dict[str, str]) -> type[Check[Any]]:
     path, _, class_name = name.rpartition(":")
     if path not in sources:
         raise InputError(f"{path} was not found; name your own check as path/to/file.py:ClassName")
-    members = vars(_run(path, sources[path]))
+    members = vars(_load_module(path, sources[path]))
     check = members.get(class_name)
     if check is None:
         raise InputError(f"{path} has no class {class_name!r}{did_you_mean(class_name, members)}")
     if not (isinstance(check, type) and issubclass(check, Check)):
         raise InputError(f"{name} is not a subclass of farm.checks.Check")
-    if not hasattr(check, "name"):
+    if "name" not in vars(check):
         check.name = class_name
     return check

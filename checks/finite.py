@@ -9,7 +9,7 @@ from pydantic import Field
 
 from farm.checks.base import Check, Settings
 from farm.events import Metrics
-from farm.model.context import Context, Ending
+from farm.model.context import Ending
 from farm.series.names import Kind
 from farm.util.text import show_number
 
@@ -41,13 +41,11 @@ class _Skips:
 class Finite(Check[FiniteSettings]):
     name = "finite"
     settings_model = FiniteSettings
+    default_kinds = ("train", "resume")
+    needs = ("steps", "loss", "grad_norm", "script_metrics")
     events = (Metrics,)
     order = 10
     looks_for = "a loss or a gradient norm"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.trains
 
     def start(self) -> None:
         self._scaling = self.settings.loss_scaling

@@ -7,7 +7,7 @@ from math import inf, isfinite
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.model.context import Context, Ending
+from farm.model.context import Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
 from farm.util.text import show_number
@@ -28,12 +28,10 @@ class GradNormSettings(Settings):
 class GradNorm(Check[GradNormSettings]):
     name = "grad_norm"
     settings_model = GradNormSettings
+    default_kinds = ("train", "resume")
+    needs = ("steps", "grad_norm", "script_metrics")
     order = 30
     looks_for = "a gradient norm"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.trains
 
     def start(self) -> None:
         self.zeros_allowed = self.settings.zeros or (None if self.stage.profile == "rl" else 3)

@@ -26,6 +26,7 @@ class GradSyncSettings(Settings):
 class GradSync(Check[GradSyncSettings]):
     name = "grad_sync"
     settings_model = GradSyncSettings
+    needs = ("steps", "backwards", "script_metrics")
     events = (Sync, Unstepped)
     order = 25
     looks_for = "a sync flag such as `sync_gradients=True`, or an optimizer step that the probe could see"

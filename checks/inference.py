@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from farm.checks.base import Check, Patterns, Settings, matches
+from farm.checks.base import ArtifactRequest, Check, Patterns, Settings, matches
 from farm.checks.checkpoint import describe
 from farm.events.artifacts import Difference, Output
 from farm.model.context import MIN_RUNS, Context, Ending
@@ -42,6 +42,10 @@ class Inference(Check[InferenceSettings]):
     @classmethod
     def on_by_default(cls, context: Context) -> bool:
         return context.stage.kind == "infer" or bool(context.stage.outputs)
+
+    @classmethod
+    def artifact_request(cls, settings: InferenceSettings) -> ArtifactRequest:
+        return ArtifactRequest("outputs", settings.matches, settings.tolerance, settings.repeat)
 
     def start(self) -> None:
         self._outputs: dict[str, Output] = {}

@@ -32,7 +32,7 @@ class LossDropSettings(Settings):
 class LossDrop(Check[LossDropSettings]):
     name = "loss_drop"
     settings_model = LossDropSettings
-    needs = ("whole-run",)
+    needs = ("whole-run", "steps", "loss", "script_metrics")
     order = 60
     looks_for = f"{MIN_VALUES} values of a loss"
 
@@ -40,6 +40,10 @@ class LossDrop(Check[LossDropSettings]):
     def on_by_default(cls, context: Context) -> bool:
         stage = context.stage
         return stage.trains and stage.profile != "rl" and (stage.kind == "train" or context.original is None)
+
+    @classmethod
+    def series_named_in(cls, settings: LossDropSettings) -> dict[str, str]:
+        return {"loss": settings.metric} if settings.metric else {}
 
     def follow(self, series: Series) -> Listener | None:
         if not series.leads or series.kind is not Kind.LOSS or self.settings.metric not in (None, series.name):

@@ -11,7 +11,7 @@ from pydantic import ByteSize, Field
 
 from farm.checks.base import Check, Settings
 from farm.events import Metrics
-from farm.model.context import MIN_RUNS, Context
+from farm.model.context import MIN_RUNS
 from farm.series.stream import Listener, Series
 from farm.util.text import show_bytes
 
@@ -31,13 +31,11 @@ class MemorySettings(Settings):
 class Memory(Check[MemorySettings]):
     name = "memory"
     settings_model = MemorySettings
+    default_kinds = ("train", "resume")
+    needs = ("steps", "memory")
     events = (Metrics,)
     order = 45
     looks_for = "memory readings, which need the probe"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.trains
 
     def start(self) -> None:
         self._usages: dict[str, _Usage] = {}

@@ -48,6 +48,7 @@ class _Count:
 class Progress(Check[ProgressSettings]):
     name = "progress"
     settings_model = ProgressSettings
+    needs = ("steps", "script_metrics")
     events = (Tick, Unreadable)
     order = 20
     looks_for = "a step"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.events.probe import Replica
-from farm.model.context import Context
 from farm.util.text import show_names
 
 _MAX_OPEN = 256
@@ -18,13 +17,11 @@ class RankSyncSettings(Settings):
 class RankSync(Check[RankSyncSettings]):
     name = "rank_sync"
     settings_model = RankSyncSettings
+    default_kinds = ("train", "resume")
+    needs = ("replicas",)
     events = (Replica,)
     order = 32
     looks_for = "the parameters of two replicas"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.trains
 
     def start(self) -> None:
         self._first: dict[tuple[str, int], Replica] = {}

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import pkgutil
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import farm.checks
-from farm.checks.base import Check, Settings
+from farm.checks.base import Check, Need, Settings
 from farm.checks.custom import load_custom_check
 from farm.model.context import Context
+from farm.model.verdict import Finding
 from farm.util.errors import InputError, did_you_mean
 
 
@@ -27,7 +29,7 @@ def builtin_checks() -> dict[str, type[Check[Any]]]:
 
 
 def find_check(name: str, custom_checks: dict[str, str]) -> type[Check[Any]]:
-    """A built-in check by its name, or a user's as `path.py:Class`."""
+    """Finds a built-in check by its name, or a user's check by `path.py:Class`."""
     if ":" in name:
         return load_custom_check(name, custom_checks)
     if name not in builtin_checks():
@@ -37,26 +39,33 @@ def find_check(name: str, custom_checks: dict[str, str]) -> type[Check[Any]]:
 
 def parse_settings(check: type[Check[Any]], written: Any) -> Settings:
     """Raises pydantic's ValidationError. `true` and nothing at all mean the default settings."""
-    model, unset = check.settings_model, written is None or written is True
-    # Building a validator takes longer than judging a short log.
-    if unset and not any(field.is_required() for field in model.model_fields.values()):
-        return model.model_construct()
-    return model.model_validate({} if unset else written)
+    return check.settings_model.model_validate({} if written is None or written is True else written)
+
+
+def needs_of(check: type[Check[Any]]) -> tuple[Need, ...]:
+    """A user's check may use the name `needs` for something of its own, and then has the default needs."""
+    return check.needs if isinstance(check.needs, tuple) else Check.needs
+
+
+def signature_of(check: type[Check[Any]], finding: Finding) -> object:
+    """A user's check may use the name `signature` for something of its own, and then has the default signature."""
+    overrides = isinstance(inspect.getattr_static(check, "signature"), classmethod | staticmethod)
+    return (check if overrides else Check).signature(finding)
 
 
 @dataclass(frozen=True)
-class Chosen:
+class ChosenCheck:
     check: type[Check[Any]]
     settings: Settings
     asked: bool
 
 
-def choose_checks(context: Context) -> dict[str, Chosen]:
-    """The kind's defaults, with the stage's `checks` on top."""
+def choose_checks(context: Context) -> dict[str, ChosenCheck]:
+    """The checks that are on by default for the stage, with those that its `checks` key turns on or off."""
     chosen = {}
     for name in dict.fromkeys([*builtin_checks(), *context.checks]):
         written, asked = context.checks.get(name), name in context.checks
         check = find_check(name, context.custom_checks)
         if written is not False and (asked or check.on_by_default(context)):
-            chosen[name] = Chosen(check, parse_settings(check, written), asked)
+            chosen[name] = ChosenCheck(check, parse_settings(check, written), asked)
     return chosen

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from farm.checks.base import Check, Settings
 from farm.events.probe import Fingerprint
-from farm.model.context import Context, Ending
+from farm.model.context import Ending
 from farm.model.curve import Curve
 from farm.series.names import Kind
 from farm.series.precision import Precision
@@ -33,14 +33,11 @@ class ResumeSettings(Settings):
 class Resume(Check[ResumeSettings]):
     name = "resume"
     settings_model = ResumeSettings
+    kinds = default_kinds = ("resume",)
+    needs = ("steps", "loss", "fingerprints", "script_metrics")
     events = (Fingerprint,)
-    kinds = ("resume",)
     order = 15
     looks_for = "a step or a value to compare with the run that it resumes"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.kind == "resume"
 
     def start(self) -> None:
         self.repeats = self.stage.profile != "rl" if self.settings.values is None else self.settings.values

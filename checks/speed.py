@@ -11,7 +11,7 @@ from pydantic import Field
 
 from farm.checks.base import Check, Settings
 from farm.events import Metrics, Tick
-from farm.model.context import MIN_RUNS, Context, Ending
+from farm.model.context import MIN_RUNS, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
 
@@ -48,14 +48,11 @@ class _Pace:
 class Speed(Check[SpeedSettings]):
     name = "speed"
     settings_model = SpeedSettings
-    needs = ("whole-run",)
+    default_kinds = ("train", "resume")
+    needs = ("whole-run", "steps")
     events = (Metrics, Tick)
     order = 65
     looks_for = f"the times of {_WARM_UP + _MIN_STEPS} steps"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.trains
 
     def start(self) -> None:
         self._paces = {"probe": _Pace(), "clock": _Pace(), "logged": _Pace()}

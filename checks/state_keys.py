@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.events import Load, Metrics
 from farm.events.artifacts import Output
-from farm.model.context import Context, Ending
+from farm.model.context import Ending
 from farm.util.text import plural, show_names
 
 
@@ -22,14 +22,11 @@ class StateKeysSettings(Settings):
 class StateKeys(Check[StateKeysSettings]):
     name = "state_keys"
     settings_model = StateKeysSettings
+    kinds = default_kinds = ("train", "resume", "infer")
+    needs = ("loads",)
     events = (Load, Metrics, Output)
-    kinds = ("train", "resume", "infer")
     order = 5
     looks_for = "the result of a state-dict load"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.kind in cls.kinds
 
     def start(self) -> None:
         self._unmatched = list(self.settings.missing)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.events.probe import Parameters, Unstepped
-from farm.model.context import Context, Ending
+from farm.model.context import Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
 from farm.util.text import plural, show_names
@@ -29,13 +29,11 @@ class WeightsSettings(Settings):
 class Weights(Check[WeightsSettings]):
     name = "weights"
     settings_model = WeightsSettings
+    default_kinds = ("train", "resume")
+    needs = ("steps", "backwards", "parameters")
     events = (Parameters, Unstepped)
     order = 35
     looks_for = "an optimizer step that the probe could see"
-
-    @classmethod
-    def on_by_default(cls, context: Context) -> bool:
-        return context.stage.trains
 
     def start(self) -> None:
         self._latest: dict[int, Parameters] = {}

@@ -9,8 +9,7 @@ from pathlib import Path
 from farm.artifacts.checkpoints import read_checkpoint
 from farm.artifacts.outputs import read_output, summarise
 from farm.artifacts.tensors import Damaged, Tensor, compare, is_finite
-from farm.checks.checkpoint import CheckpointSettings
-from farm.checks.inference import InferenceSettings
+from farm.checks.base import ArtifactRequest
 from farm.checks.registry import choose_checks
 from farm.events import Event
 from farm.events.artifacts import Checkpoint, Difference, Output
@@ -33,7 +32,9 @@ class Inspection:
         self, context: Context, resolve: Callable[[str], Path], as_glob: Callable[[str], str], ranks: int
     ) -> None:
         self._stage, self._resolve, self._as_glob, self._ranks = context.stage, resolve, as_glob, ranks
-        self._settings = {name: chosen.settings for name, chosen in choose_checks(context).items()}
+        requests = [each.check.artifact_request(each.settings) for each in choose_checks(context).values()]
+        # Every check gets the same events, so the first request for each kind of file is the one that is read.
+        self._requests = {request.what: request for request in reversed(requests) if request}
         written = self._stage.checkpoint if self._stage.kind != "infer" else None
         paths = [*self._checkpoints(written), *(path for name in self._stage.outputs for path in self._files(name))]
         self._before = {path: _version(path) for path in paths}
@@ -56,17 +57,17 @@ class Inspection:
     def inspect(self, repeat: Callable[[], str]) -> list[Event]:
         """`repeat` runs the command again, and returns what went wrong or an empty string."""
         events: list[Event] = []
-        checkpoint, inference = self._settings.get("checkpoint"), self._settings.get("inference")
-        if isinstance(checkpoint, CheckpointSettings) and self._stage.checkpoint:
+        checkpoint, inference = self._requests.get("checkpoint"), self._requests.get("outputs")
+        if checkpoint and self._stage.checkpoint:
             events += self._checkpoint(self._newest(self._stage.checkpoint), checkpoint)
-        if isinstance(inference, InferenceSettings):
+        if inference:
             for index, name in enumerate(self._stage.outputs):
-                events += self._output(name, inference.matches[index : index + 1], inference.tolerance)
+                events += self._output(name, inference.references[index : index + 1], inference.tolerance)
             if inference.repeat and not any(isinstance(each, Output) and each.problem for each in events):
                 events += self._repeat(repeat, inference.tolerance)
         return events
 
-    def _checkpoint(self, path: Path, settings: CheckpointSettings) -> list[Event]:
+    def _checkpoint(self, path: Path, request: ArtifactRequest) -> list[Event]:
         event = Checkpoint(path=str(path))
         if not path.exists() or self._is_stale(path):
             event.problem, event.absent = _STALE if path.exists() else "does not exist", True
@@ -84,10 +85,10 @@ class Inspection:
             for name, tensor in (weights | contents.others).items()
             if not is_finite(tensor, allow_minus_infinity="mask" in name)
         ]
-        source = settings.source or self._stage.source_checkpoint
-        return (
-            [event, self._compare_with_source(weights, self._newest(source), settings.tolerance)] if source else [event]
-        )
+        source = request.references[0] if request.references else self._stage.source_checkpoint
+        if not source:
+            return [event]
+        return [event, self._compare_with_source(weights, self._newest(source), request.tolerance)]
 
     def _compare_with_source(self, weights: dict[str, Tensor], source: Path, tolerance: float) -> Difference:
         difference = Difference(of="checkpoint", against=str(source))

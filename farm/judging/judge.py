@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from farm.checks.base import Check
-from farm.checks.registry import choose_checks
+from farm.checks.registry import choose_checks, needs_of
 from farm.events import Event, Metrics, Notice, Stacks, Tick
 from farm.events.probe import Fingerprint, Link
 from farm.model.context import Context, Ending, Trace
@@ -25,11 +25,13 @@ class Judge:
     def __init__(self, context: Context) -> None:
         self.stage = context.stage
         self.findings: list[Finding] = []
+        self.warnings: list[Finding] = []
+        self._strict = context.strict
         self.notices: list[str] = []
         chosen = choose_checks(context)
         named = dict(self.stage.series)
-        if "loss_drop" in chosen and (metric := getattr(chosen["loss_drop"].settings, "metric", None)):
-            named.setdefault("loss", metric)
+        for each in chosen.values():
+            named = each.check.series_named_in(each.settings) | named
         self.stream = Stream(self._subscribe, self._notify, self.stage.from_step, named, self.stage.resumed_at)
         self._line: int | None = None
         self._pruned = 0
@@ -99,9 +101,12 @@ class Judge:
         for checks in self._subscribers.values():
             checks[:] = filter(_hears, checks)
 
-    def _found(self, finding: Finding) -> None:
+    def _found(self, finding: Finding, is_warning: bool = False) -> None:
         finding.line = self._line
-        self.findings.append(finding)
+        if is_warning:
+            self.warnings.append(finding)
+        if self._strict or not is_warning:
+            self.findings.append(finding)
 
     def _notify(self, message: str) -> None:
         if message not in self.notices and len(self.notices) < MAX_NOTICES:
@@ -134,16 +139,18 @@ class Judge:
         facts = {each.name: fact for each in self.checks if (fact := each.remember()) is not None}
         if self._fingerprints:
             facts["fingerprints"] = self._fingerprints
+        learning = [each for each in self.checks if each.learning and not each.failed]
         return Verdict(
             status=self._status(ending, failed_live),
             last_step=self.stream.clock.step,
             bounded=ending.how == "bounded",
             step_seconds=self.stream.clock.step_seconds,
             findings=self.findings,
+            warnings=self.warnings,
             checks=[_report(each) for each in self.checks],
             series={kind.value: leads[kind.value] for kind in _SHOWN_KINDS if kind.value in leads},
             notices=self.notices,
-            no_baseline=next((c.note for c in self.checks if c.name == "baseline" and c.learning and not c.failed), ""),
+            no_baseline=next((each.note for each in learning if "past-runs" in needs_of(type(each))), ""),
             links=self._links,
             trace=Trace(
                 curves={name: series.curve for name, series in self.stream.series.items() if series.curve.steps},

@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from farm.checks.asserts import AssertSettings
 from farm.checks.registry import find_check, parse_settings
 from farm.suite.document import KeyPath, SuiteError, parse_document
 from farm.suite.validation import to_suite_error
@@ -27,8 +26,8 @@ def read_checks(written: dict[str, Any], key_path: KeyPath, folder: Path, source
             check = find_check(name, sources)
             if checks[name] is not False:
                 settings = parse_settings(check, checks[name])
-                if isinstance(settings, AssertSettings):
-                    checks[name] = settings.expressions
+                if check.list_setting:
+                    checks[name] = getattr(settings, check.list_setting)
         except InputError as error:
             raise SuiteError((*key_path, name), str(error)) from None
         except ValidationError as error:

@@ -1,8 +1,5 @@
 """The suite's JSON Schema, for editors."""
 
-import ast
-import inspect
-from itertools import pairwise
 from typing import Any
 
 from farm.checks.registry import builtin_checks
@@ -17,10 +14,8 @@ def suite_schema() -> dict[str, Any]:
     checks = {}
     for name, check in builtin_checks().items():
         settings = check.settings_model.model_json_schema()
-        for key, description in _descriptions(check.settings_model).items():
-            settings["properties"][key]["description"] = description
         definitions |= settings.pop("$defs", {})
-        short_forms = [{"type": ["array", "string"]}] if name == "assert" else []
+        short_forms = [{"type": ["array", "string"]}] if check.list_setting else []
         checks[name] = {"anyOf": [{"type": ["boolean", "null"]}, _loosened(settings), *short_forms]}
     for definition in [schema, *definitions.values()]:
         _loosened(definition)
@@ -33,16 +28,6 @@ def suite_schema() -> dict[str, Any]:
         "additionalProperties": False,
     }
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
-
-
-def _descriptions(model: type) -> dict[str, str]:
-    """Returns its fields' docstrings. Pydantic could read them, but only at import, which slows every command."""
-    (definition,) = ast.parse(inspect.getsource(model)).body
-    return {
-        ast.unparse(field.target): str(ast.literal_eval(text.value))
-        for field, text in pairwise(getattr(definition, "body", ()))
-        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
-    }
 
 
 def _loosened(section: dict[str, Any]) -> dict[str, Any]:

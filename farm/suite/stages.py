@@ -97,8 +97,12 @@ def _inherit(stage: Stage, parents: list[Shared], sources: dict[str, str]) -> di
                     for name, each in value.items()
                     if each is False or stage.kind in find_check(name, sources).kinds
                 }
-            if key == "checks" and merged.get(key, {}).get("assert") and value.get("assert"):
-                value = value | {"assert": merged[key]["assert"] + value["assert"]}
+            if key == "checks":
+                value = value | {
+                    name: inherited + value[name]
+                    for name, inherited in merged.get(key, {}).items()
+                    if inherited and value.get(name) and find_check(name, sources).list_setting
+                }
             merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
     return settings | merged
 

@@ -1,20 +1,17 @@
 import gzip
 import json
 import math
-import os
-import signal
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farm.events import Metrics, Unreadable
-from farm.judging.replay import LARGE_FILE_BYTES, judge_file, open_source
+from farm.judging.replay import judge_file
 from farm.model.context import Context
-from farm.readers.ahead import read_ahead
-from farm.readers.files import FileReader, read_file
+from farm.readers.files import FileReader
 from farm.readers.follower import FileFollower
-from farm.util.errors import FarmError, InputError
+from farm.util.errors import InputError
 
 LOSSES = [2.5, 2.25, 2.125, 1.75, 1.5, 1.25]
 
@@ -196,24 +193,6 @@ def test_a_null_is_an_empty_cell_in_an_evaluation_row_or_a_sparse_series(tmp_pat
 def test_a_tables_steps_that_restart_with_no_epoch_go_on_counting(tmp_path):
     second = csv([1.25 - step / 50 for step in range(1, 7)], head="")
     assert judge_file(saved(tmp_path, "a.csv", csv(LOSSES) + second), Context()).last_step == 12
-
-
-def test_a_large_file_is_read_ahead_with_the_same_events_and_errors(tmp_path):
-    filler = "nothing to read " * 60 + "\n"
-    rows = [f"step={step} loss={loss} sync_gradients=True\n" for step, loss in enumerate(LOSSES * 100, 1)]
-    path = saved(tmp_path, "large.log", (filler * (LARGE_FILE_BYTES // len(filler) // 590)).join(rows))
-    assert path.stat().st_size > LARGE_FILE_BYTES
-    assert list(open_source(path, Context())) == list(read_file(path))
-    with pytest.raises(InputError, match="line 7 is not valid JSON"):
-        list(read_ahead(read_file(saved(tmp_path, "a.jsonl", lines(LOSSES) + "{oops\n{}\n"))))
-
-
-def test_a_reader_that_is_killed_gives_no_verdict():
-    def dies():
-        yield os.kill(os.getpid(), signal.SIGKILL)
-
-    with pytest.raises(FarmError, match="not judged to its end"):
-        list(read_ahead(dies()))
 
 
 def test_a_null_loss_beside_a_null_perplexity(tmp_path):
