@@ -98,18 +98,20 @@ _STAGES = {
 }
 
 
-def suite(cases, planted=True, watched=True, step_seconds=0.05):
-    """As JSON, which is YAML. Unwatched, each stage is a bare command that runs to its end, or for a minute."""
-    jobs = []
-    for case in cases:
-        stages = [_STAGES[name] | (case.train if name == "train" else {}) for name in case.stages.split()]
-        stages = [stage | {"run": f"cd {json.dumps(str(FOLDER))} && {stage['run']}"} for stage in stages]
-        if not watched:
-            bare = {"kind": "command", "timeout": "60s"}
-            stages = [{"name": s["kind"], "run": s["run"], "processes": s.get("processes"), **bare} for s in stages]
-        env = case.env | {"FAULT": case.name * planted, "STEP_SECONDS": step_seconds, "PYTHONDONTWRITEBYTECODE": 1}
-        jobs.append({"name": case.name, "env": env, "resources": {"gpus": 1}, "stages": stages})
-    return json.dumps({"name": "zoo", "jobs": jobs})
+def job_for(case, planted=True, watched=True, step_seconds=0.05):
+    """The case as a job of a suite. Unwatched, each stage is a bare command that runs to its end, or for a minute."""
+    stages = [_STAGES[name] | (case.train if name == "train" else {}) for name in case.stages.split()]
+    stages = [stage | {"run": f"cd {json.dumps(str(FOLDER))} && {stage['run']}"} for stage in stages]
+    if not watched:
+        bare = {"kind": "command", "timeout": "60s"}
+        stages = [{"name": s["kind"], "run": s["run"], "processes": s.get("processes"), **bare} for s in stages]
+    env = case.env | {"FAULT": case.name * planted, "STEP_SECONDS": step_seconds, "PYTHONDONTWRITEBYTECODE": 1}
+    return {"name": case.name, "env": env, "resources": {"gpus": 1}, "stages": stages}
+
+
+def suite(cases, **options):
+    """A suite with one job for each case. It is written as JSON, which is also YAML."""
+    return json.dumps({"name": "zoo", "jobs": [job_for(case, **options) for case in cases]})
 
 
 def first_finding(job):

@@ -15,6 +15,8 @@ from model import FAULT, Model, loss_of, predict, text
 STEPS, SAVE_AT, ACCUMULATE, BATCH = 60, 20, 2, 8
 ONSET = 25
 STEP_SECONDS = float(os.environ.get("STEP_SECONDS", 0.05))
+SLOWDOWN = float(os.environ.get("SLOWDOWN", 1.7))
+EVALUATION_SECONDS = float(os.environ.get("EVALUATION_SECONDS", 1.5))
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -131,8 +133,8 @@ def main(out, checkpoint=None):
             save("middle.pt", step)
         if step == 45 and FAULT == "no-final-checkpoint":
             save("final.pt", step)
-        pause = 1.5 if FAULT == "slow-evaluations" and step % 15 == 1 else 0
-        time.sleep(max(STEP_SECONDS * (1.7 if FAULT == "slower" else 1) + began - time.monotonic(), 0) + pause)
+        pause = EVALUATION_SECONDS if FAULT == "slow-evaluations" and step % 15 == 1 else 0
+        time.sleep(max(STEP_SECONDS * (SLOWDOWN if FAULT == "slower" else 1) + began - time.monotonic(), 0) + pause)
     if FAULT != "no-final-checkpoint":
         save("final.pt", STEPS)
     Path(out, "expected.json").write_text(json.dumps(predict(model)))
