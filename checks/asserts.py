@@ -1,31 +1,24 @@
 """The user's own bounds, such as `eval/score >= 0.69` or `max(grad_norm[10:]) < 50`."""
 
-from __future__ import annotations
-
-import operator
 import re
 from array import array
 from dataclasses import dataclass
+from functools import partial
 from math import inf, isnan, nan
+from operator import eq, ge, gt, le, lt, ne
 from statistics import median
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
-from farm.checks.base import Check, Settings, as_list
+from farm.checks.base import Check, Settings
 from farm.model.context import Ending
+from farm.model.verdict import Finding
 from farm.series.stream import Listener, Series
 from farm.util.errors import did_you_mean
 from farm.util.text import show_names, show_number
 
-_OPERATORS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-    ">": operator.gt,
-}
+_OPERATORS = {"<": lt, "<=": le, "==": eq, "!=": ne, ">=": ge, ">": gt}
 _FUNCTIONS = ("min", "max", "mean", "median", "first", "last")
 _COMPARISON = re.compile(r"(.*[^<>=!])(<=|>=|==|!=|<|>)([^<>=!]+)", re.DOTALL)
 _RANGE = re.compile(r"(.+?) *(?:\[ *(\d*) *(?::|\.\.) *(\d*) *\]|, *(\d*) *(?::|\.\.) *(\d*))")
@@ -78,17 +71,12 @@ def _split_range(text: str) -> tuple[str, tuple[int, float] | None]:
 
 
 class AssertSettings(Settings):
-    expressions: Annotated[
-        list[Annotated[str, AfterValidator(lambda text: parse_bound(text).text)]], Field(min_length=1)
-    ]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_list(cls, written: Any) -> Any:
-        return written if isinstance(written, dict) else {"expressions": as_list(written)}
+    expressions: list[Annotated[str, AfterValidator(lambda text: parse_bound(text).text)]] = Field(min_length=1)
 
 
-class _Tally:
+class _Aggregate:
+    """The running value of one assertion's function."""
+
     def __init__(self, bound: Bound) -> None:
         self.bound, self.count, self.step, self.decided = bound, 0, 0, False
         self._value = 0.0
@@ -126,8 +114,8 @@ class _Tally:
         return not isnan(self.value) and _OPERATORS[self.bound.comparison](self.value, self.bound.limit)
 
     @property
-    def is_lost(self) -> bool:
-        """No later value could make it hold."""
+    def cannot_pass(self) -> bool:
+        """True if no later value could make the assertion hold."""
         function, comparison = self.bound.function, self.bound.comparison
         if function == "first" or (function, comparison[0]) in (("max", "<"), ("min", ">")):
             return not self.holds
@@ -144,56 +132,60 @@ class Assert(Check[AssertSettings]):
     keeps_going = True
     order = 70
 
+    @classmethod
+    def signature(cls, finding: Finding) -> object:
+        return finding.expected, finding.code == "assertion-failed"
+
     def start(self) -> None:
-        self._tallies = [_Tally(parse_bound(text)) for text in self.settings.expressions]
+        self._aggregates = [_Aggregate(parse_bound(text)) for text in self.settings.expressions]
 
     def follow(self, series: Series) -> Listener | None:
-        mine = []
-        for index, tally in enumerate(self._tallies):
-            if tally.bound.metric == series.name and not tally.decided:
-                self._tallies[index] = _Tally(tally.bound)
-                mine.append(self._tallies[index])
+        aggregates = []
+        for index, aggregate in enumerate(self._aggregates):
+            if aggregate.bound.metric == series.name and not aggregate.decided:
+                self._aggregates[index] = _Aggregate(aggregate.bound)
+                aggregates.append(self._aggregates[index])
 
         def add(step: int, value: float) -> None:
-            for tally in mine:
-                if tally.decided or step < tally.bound.first_step:
+            for aggregate in aggregates:
+                if aggregate.decided or step < aggregate.bound.first_step:
                     continue
-                if step <= tally.bound.last_step:
-                    tally.add(step, value)
-                if step > tally.bound.last_step or tally.is_lost:
-                    self._decide(tally)
+                if step <= aggregate.bound.last_step:
+                    aggregate.add(step, value)
+                if step > aggregate.bound.last_step or aggregate.cannot_pass:
+                    self._decide(aggregate)
 
-        return add if mine else None
+        return add if aggregates else None
 
-    def _decide(self, tally: _Tally, when: str = "") -> None:
-        bound, tally.decided = tally.bound, True
+    def _decide(self, aggregate: _Aggregate, when: str = "") -> None:
+        bound, aggregate.decided = aggregate.bound, True
         self.judged += 1
         names = self.stream.series
+        fail = partial(self.fail, series=bound.metric, expected=bound.text)
         if bound.metric not in names:
             near = [name for name in names if bound.metric.lower() in name.lower()]
             advice = did_you_mean(bound.metric, names) or f"; it gave {show_names(near or names, 12) or 'no metrics'}"
-            self.fail(f"`{bound.text}` failed: the stage never gave {bound.metric!r}{when}{advice}")
-        elif not tally.count:
-            self.fail(f"`{bound.text}` failed: {bound.metric} has no value in those steps{when}", series=bound.metric)
-        elif not tally.holds:
+            fail(f"`{bound.text}` failed: the stage never gave {bound.metric!r}{when}{advice}", code="series-missing")
+        elif not aggregate.count:
+            fail(f"`{bound.text}` failed: {bound.metric} has no value in those steps{when}", code="no-values")
+        elif not aggregate.holds:
             where = "up to" if bound.function in ("mean", "median") else "at"
-            self.fail(
-                f"`{bound.text}` failed: the {bound.function} {bound.metric} is {tally.value:.10g} {where} step "
-                f"{tally.step}{when}; expected {bound.comparison} {bound.limit:.10g}",
-                step=tally.step,
-                series=bound.metric,
+            actual = (
+                f"the {bound.function} {bound.metric} is {aggregate.value:.10g} {where} step {aggregate.step}{when}"
             )
+            message = f"`{bound.text}` failed: {actual}; expected {bound.comparison} {bound.limit:.10g}"
+            fail(message, code="assertion-failed", step=aggregate.step, observed=aggregate.value)
 
     def finish(self, ending: Ending) -> None:
         if ending.how == "cancelled":
             return
-        for tally in self._tallies:
-            if not tally.decided:
-                self._decide(tally, "" if ending.complete else ", as far as the stage got")
-        held = [tally for tally in self._tallies if tally.count and tally.holds]
+        for aggregate in self._aggregates:
+            if not aggregate.decided:
+                self._decide(aggregate, "" if ending.complete else ", as far as the stage got")
+        held = [aggregate for aggregate in self._aggregates if aggregate.count and aggregate.holds]
         self.note = "; ".join(map(self._describe, held))
 
-    def _describe(self, tally: _Tally) -> str:
+    def _describe(self, aggregate: _Aggregate) -> str:
         reached = self.stream.clock.step or 0
-        short = f", but the stage ended at step {reached}" if reached < tally.bound.last_step < inf else ""
-        return f"`{tally.bound.text}` holds, with {show_number(tally.value)}{short}"
+        short = f", but the stage ended at step {reached}" if reached < aggregate.bound.last_step < inf else ""
+        return f"`{aggregate.bound.text}` holds, with {show_number(aggregate.value)}{short}"

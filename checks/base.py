@@ -1,7 +1,5 @@
 """The base class of every check. A check does no I/O, and a constant amount of work for each event."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -15,11 +13,12 @@ from farm.model.context import Context, Ending, StageKind
 from farm.model.verdict import Finding
 from farm.series.stream import Listener, Series, Stream
 
-Signal = Literal[
-    "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads", "fingerprints",
-    "script_metrics",
+Need = Literal[
+    "whole-run", "past-runs", "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads",
+    "fingerprints", "script_metrics",
 ]  # fmt: skip
-Need = Literal["whole-run", "past-runs", Signal]
+Reporter = Callable[[Finding, bool], None]
+"""Takes a finding, and whether it is a warning."""
 _MAX_WARNINGS = 20
 
 
@@ -86,18 +85,8 @@ class Check(Generic[SettingsT]):
     looks_for: str = "anything to judge"
     """Ends the sentence "the stage never gave ...", for a check that the suite names and that judged nothing."""
 
-    def __init__(
-        self,
-        settings: SettingsT,
-        context: Context,
-        stream: Stream,
-        asked: bool,
-        report: Callable[[Finding, bool], None],
-    ) -> None:
-        self.settings = settings
-        self.context = context
-        self.stage = context.stage
-        self.stream = stream
+    def __init__(self, settings: SettingsT, context: Context, stream: Stream, asked: bool, report: Reporter) -> None:
+        self.settings, self.context, self.stage, self.stream = settings, context, context.stage, stream
         self.asked = asked
         """True if the suite names this check."""
         self.judged = 0

@@ -1,6 +1,4 @@
-"""The stage's final checkpoint is whole and sound, and a converted one equals its source."""
-
-from __future__ import annotations
+"""The stage's final checkpoint is complete and finite, and a converted one equals its source."""
 
 from pydantic import Field
 
@@ -12,15 +10,15 @@ from farm.util.text import plural, show_names
 
 class CheckpointSettings(Settings):
     source: str | None = None
-    """What a converted checkpoint must equal. By default that of the nearest earlier stage."""
+    """The checkpoint that a converted one must equal. By default, that of the nearest earlier stage."""
     tolerance: float = Field(0, ge=0)
-    """For converted values, beyond the rounding of their dtype, as a share of the tensor's size."""
+    """How far converted values may differ beyond their dtype's rounding, as a share of the tensor's magnitude."""
     ignore: Patterns = []
     """Tensors that may be empty, non-finite, dropped or added, with `*` for any text."""
 
 
 def describe(difference: Difference, ignore: list[str]) -> str:
-    """What is wrong, or nothing."""
+    """Describes the differences that are not ignored, or returns an empty string."""
     faults = [difference.problem] if difference.problem else []
     for names, what in ((difference.missing, "lacks"), (difference.extra, "adds")):
         if kept := [name for name in names if not matches(name, ignore)]:
@@ -49,7 +47,8 @@ class CheckpointCheck(Check[CheckpointSettings]):
         step = self.stream.clock.step
         if isinstance(event, Difference):
             if event.of == "checkpoint" and (faults := describe(event, self.settings.ignore)):
-                self.fail(f"the checkpoint differs from its source, {event.against}: {faults}; expected the same")
+                message = f"the checkpoint differs from its source, {event.against}: {faults}; expected the same"
+                self.fail(message, code="differs-from-source")
             elif event.of == "checkpoint":
                 self.note = f"{plural(event.compared, 'tensor')} equal their source"
             return
@@ -58,21 +57,24 @@ class CheckpointCheck(Check[CheckpointSettings]):
         self.judged += max(event.tensors, 1)
         when = "" if step is None else f" after step {step}"
         if event.problem:
-            self.fail(f"the checkpoint {event.path} {event.problem}{when}; expected a whole one", step=step)
+            message = f"the checkpoint {event.path} {event.problem}{when}; expected a whole one"
+            self.fail(message, code="checkpoint-missing" if event.absent else "checkpoint-damaged", step=step)
         for names, what in ((event.empty, "empty"), (event.non_finite, "non-finite")):
             if kept := [name for name in names if not matches(name, self.settings.ignore)]:
                 hint = " (saved under ZeRO-3 or FSDP without gathering?)" if what == "empty" else ""
                 said = f"the checkpoint {event.path} has {plural(len(kept), f'{what} tensor')}{when}"
-                self.fail(f"{said}: {show_names(kept)}{hint}; expected none", step=step)
-        # Scripts that count from 0 save one less, and those that log micro-batches save their updates.
+                message = f"{said}: {show_names(kept)}{hint}; expected none"
+                self.fail(message, code="empty-tensors" if what == "empty" else "not-finite", step=step, observed=kept)
+        # A script that counts from 0 saves a step that is one lower. One that logs micro-batches saves its updates.
         updates = self.stream.series.get("probe/backwards")
         last = min(step or 0, updates.last_step if updates else step or 0)
         if event.step is not None and self.stage.trains and 0 < event.step < last - 1:
-            self.fail(f"the checkpoint {event.path} is of step {event.step}; expected the last, {step}", step=step)
+            message = f"the checkpoint {event.path} is of step {event.step}; expected the last, {step}"
+            self.fail(message, code="stale-step", step=step, observed=event.step, expected=step)
 
     def finish(self, ending: Ending) -> None:
         if ending.how == "bounded" and not self.judged:
             self.learning = self.asked
             self.note = "`exit_after` ended the stage before its final checkpoint; see farm.should_stop()"
         elif ending.how == "finished" and not self.judged and self.stage.kind == "convert":
-            self.fail("the convert stage names no `checkpoint`, so nothing shows what it wrote")
+            self.fail("the convert stage names no `checkpoint`, so nothing shows what it wrote", code="not-named")

@@ -1,11 +1,8 @@
 """Loads a user's own check from its source text, which travels with the stage to the monitor."""
 
-from __future__ import annotations
-
-import hashlib
 import sys
-import types
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 from farm.checks.base import Check
@@ -13,8 +10,8 @@ from farm.util.errors import InputError, did_you_mean
 
 
 @cache
-def _load_module(path: str, source: str) -> types.ModuleType:
-    module = types.ModuleType(f"farm_own_check_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+def _load_module(path: str, source: str) -> ModuleType:
+    module = ModuleType(f"farm_own_check_{abs(hash(source))}")
     # Pydantic looks for the source of a Settings class, and takes a module with no file for a built-in one.
     module.__file__ = f"<{path}>"
     sys.modules[module.__name__] = module

@@ -1,6 +1,4 @@
-"""No loss or gradient norm is NaN or infinite, bar the steps that loss scaling skips."""
-
-from __future__ import annotations
+"""No loss or gradient norm is NaN or infinite, except on the steps that loss scaling skips."""
 
 from dataclasses import dataclass
 from math import isfinite, isnan
@@ -10,22 +8,23 @@ from pydantic import Field
 from farm.checks.base import Check, Settings
 from farm.events import Metrics
 from farm.model.context import Ending
+from farm.model.verdict import Finding
 from farm.series.names import Kind
 from farm.util.text import show_number
 
-_Layout = tuple[list[tuple[str, int]], list[str], list[str]]
-"""Of an event's names: the signs of loss scaling, each with its value without any; the losses; the norms."""
-# With no sign of loss scaling, an infinite norm gets the benefit of the doubt this many times in a row.
+# With no sign of loss scaling, the norm may still be infinite this many times in a row.
 _UNEXPLAINED_IN_A_ROW = 3
+# The signs of loss scaling come first, because they decide how a norm is judged.
+_READING_ORDER = (Kind.LOSS_SCALE, Kind.SKIPPED, Kind.LOSS, Kind.EVAL_LOSS, Kind.GRAD_NORM)
 
 
 class FiniteSettings(Settings):
     loss_scaling: bool | None = None
-    """Whether the job uses it. By default the probe or the log says."""
+    """Whether the job uses loss scaling. By default this is learned from the probe or the log."""
     skips_in_a_row: int = Field(20, ge=0)
-    """Enough for a scale of 2^32 to come down."""
+    """How many steps in a row loss scaling may skip. The default lets a scale of 2^32 come down."""
     skipped_share: float = Field(0.1, ge=0, le=1)
-    """Of all steps, beyond `skips_in_a_row`."""
+    """The share of all steps that loss scaling may skip, on top of `skips_in_a_row`."""
 
 
 @dataclass
@@ -47,39 +46,31 @@ class Finite(Check[FiniteSettings]):
     order = 10
     looks_for = "a loss or a gradient norm"
 
+    @classmethod
+    def signature(cls, finding: Finding) -> object:
+        """One fault may show first in the loss or in the norm, so all findings count as the same."""
+        return None
+
     def start(self) -> None:
         self._scaling = self.settings.loss_scaling
-        self._layouts: dict[tuple[str, ...], _Layout] = {}
         self._skips: dict[str, _Skips] = {}
 
     def on_event(self, event: Metrics) -> None:
         values = event.values
-        layout = self._layouts.get(tuple(values))
-        if layout is None:
-            layout = self._layout(tuple(values))
-        signs, losses, norms = layout
-        for name, idle in signs:
-            if self.settings.loss_scaling is None and values[name] not in (0, idle):
-                self._scaling = True
-        for name in losses:
-            self.judged += 1
-            if not isfinite(values[name]):
-                self._fail(name, values[name], event, "expected a finite loss")
-        for name in norms:
-            self.judged += 1
-            self._on_norm(name, values[name], event)
-
-    def _layout(self, names: tuple[str, ...]) -> _Layout:
-        def of(*kinds: Kind) -> list[str]:
-            return [name for kind in kinds for name in names if self.stream.kind_of(name) is kind]
-
-        if len(self._layouts) > 256:
-            self._layouts.clear()
-        if "probe/backwards" in names and "probe/loss_scale" not in names and self._scaling is None:
+        if self._scaling is None and "probe/backwards" in values and "probe/loss_scale" not in values:
             self._scaling = False
-        signs = [(name, 1) for name in of(Kind.LOSS_SCALE)] + [(name, 0) for name in of(Kind.SKIPPED)]
-        self._layouts[names] = signs, of(Kind.LOSS, Kind.EVAL_LOSS), of(Kind.GRAD_NORM)
-        return self._layouts[names]
+        kinds = {name: kind for name in values if (kind := self.stream.kind_of(name)) in _READING_ORDER}
+        for name in sorted(kinds, key=lambda name: _READING_ORDER.index(kinds[name])):
+            kind, value = kinds[name], values[name]
+            if kind in (Kind.LOSS_SCALE, Kind.SKIPPED):
+                if self.settings.loss_scaling is None and value != 0 and (value != 1 or kind is Kind.SKIPPED):
+                    self._scaling = True
+                continue
+            self.judged += 1
+            if kind is Kind.GRAD_NORM:
+                self._on_norm(name, value, event)
+            elif not isfinite(value):
+                self._fail(name, value, event, "expected a finite loss")
 
     def _on_norm(self, name: str, value: float, event: Metrics) -> None:
         skips = self._skips.get(name)
@@ -96,10 +87,10 @@ class Finite(Check[FiniteSettings]):
             skips.last_step = step
             skips.in_a_row += 1
             skips.total += 1
-            if reason := self._not_a_skip(skips, value, event):
+            if reason := self._why_not_a_skip(skips, value, event):
                 self._fail(name, value, event, reason)
 
-    def _not_a_skip(self, skips: _Skips, value: float, event: Metrics) -> str | None:
+    def _why_not_a_skip(self, skips: _Skips, value: float, event: Metrics) -> str | None:
         if event.values.get("loss") == 0:
             return "expected a finite norm (the loss of 0 beside it is how Trainer prints NaN)"
         if self._scaling is False:
@@ -116,7 +107,7 @@ class Finite(Check[FiniteSettings]):
     def _fail(self, name: str, value: float, event: Metrics, expected: str) -> None:
         where = f" on rank {event.rank}" if event.rank else ""
         message = f"{name} is {show_number(value)} at step {event.step}{where}; {expected}"
-        self.fail(message, step=event.step, series=name)
+        self.fail(message, code="not-finite", step=event.step, series=name, observed=value)
 
     def finish(self, ending: Ending) -> None:
         for name, skips in self._skips.items():
@@ -124,4 +115,4 @@ class Finite(Check[FiniteSettings]):
                 self.note = f"{skips.total} steps were taken as skipped by loss scaling"
             if ending.complete and skips.in_a_row and (skips.good_step is None or not self._scaling):
                 message = f"{name} is not finite at step {skips.last_step} and never recovers; expected a finite norm"
-                self.fail(message, step=skips.last_step, series=name)
+                self.fail(message, code="not-finite", step=skips.last_step, series=name)

@@ -1,7 +1,6 @@
 """The gradient norm is neither stuck at zero nor exploding."""
 
-from __future__ import annotations
-
+from functools import partial
 from math import inf, isfinite
 
 from pydantic import Field
@@ -18,9 +17,9 @@ _HIGH_IN_A_ROW = 5
 
 class GradNormSettings(Settings):
     zeros: int | None = Field(None, ge=1)
-    """How many zeros in a row fail: 3 by default, and no number under `profile: rl`."""
+    """This many zeros in a row fail. The default is 3, and under `profile: rl` zeros never fail."""
     growth: float = Field(50, gt=1)
-    """It explodes if it stays this many times above its usual level."""
+    """The norm has exploded if it stays this many times above its usual level."""
     max: float | None = Field(None, gt=0)
     """No single value may exceed this."""
 
@@ -34,23 +33,24 @@ class GradNorm(Check[GradNormSettings]):
     looks_for = "a gradient norm"
 
     def start(self) -> None:
-        self.zeros_allowed = self.settings.zeros or (None if self.stage.profile == "rl" else 3)
+        self.zeros_to_fail = self.settings.zeros or (None if self.stage.profile == "rl" else 3)
 
     def follow(self, series: Series) -> Listener | None:
-        return _Norm(self, series).add if series.leads and series.kind is Kind.GRAD_NORM else None
+        return _NormTracker(self, series).add if series.leads and series.kind is Kind.GRAD_NORM else None
 
     def finish(self, ending: Ending) -> None:
         series = self.stream.lead(Kind.GRAD_NORM)
         never_moved = series is not None and series.curve.values and not any(series.curve.values)
-        if series and never_moved and ending.complete and self.zeros_allowed and not self.settings.zeros:
+        if series and never_moved and ending.complete and self.zeros_to_fail and not self.settings.zeros:
             message = f"{series.name} is 0 at every step up to {series.last_step}; expected a norm above 0"
-            self.fail(message, step=series.last_step, series=series.name)
+            self.fail(message, code="zero-norm", step=series.last_step, series=series.name, observed=0)
 
 
-class _Norm:
+class _NormTracker:
     def __init__(self, check: GradNorm, series: Series) -> None:
         self._check, self._series = check, series
         self._max, self._growth = check.settings.max or inf, check.settings.growth
+        self._fail = partial(check.fail, series=series.name)
         self._step = -1
         self._zeros = self._highs = self._since = self._count = 0
         self._first_level = self._level = 0.0
@@ -67,7 +67,8 @@ class _Norm:
         self._zeros = 0
         self._count += 1
         if value > self._max:
-            self._fail(f"is {show_number(value)} at step {step}; expected at most {self._max:g}", step)
+            message = f"{self._series.name} is {show_number(value)} at step {step}; expected at most {self._max:g}"
+            self._fail(message, code="above-max", step=step, observed=value, expected=[None, self._max])
         elif self._count <= _SETTLING_VALUES and (self._count <= 2 or value < self._growth**2 * self._level):
             self._first_level = self._level = max(self._level, value)
         elif value > self._growth * self._level and value > self._growth * self._first_level / 10:
@@ -75,28 +76,25 @@ class _Norm:
             return
         else:
             self._highs = 0
-            # Slow to rise, so that a steady explosion outruns it.
+            # The usual level rises slowly, so that it cannot keep up with a steady explosion.
             self._level += 0.02 * (self._level if value > 2 * self._level else value - self._level)
         self._last = step, value
 
     def _on_zero(self, step: int) -> None:
         self._since = self._since if self._zeros else step
         self._zeros += 1
-        if self._zeros != self._check.zeros_allowed or self._printed_too_coarsely():
+        # A norm that fell to 0.001 and then to 0.000 may only be too small for the log's digits.
+        rounded = self._last and not self._series.probe and self._last[1] in (1e-3, 1e-4, 1e-5, 1e-6)
+        if self._zeros != self._check.zeros_to_fail or rounded:
             return
         before = f"it was {show_number(self._last[1])} at step {self._last[0]}" if self._last else "expected above 0"
-        self._fail(f"has been 0 since step {self._since}; {before}", step)
-
-    def _printed_too_coarsely(self) -> bool:
-        """A norm that sank to 0.001 and then to 0.000 has only left the log's last digit."""
-        return self._last is not None and not self._series.probe and self._last[1] in (1e-3, 1e-4, 1e-5, 1e-6)
+        message = f"{self._series.name} has been 0 since step {self._since}; {before}"
+        self._fail(message, code="zero-norm", step=step, observed=0)
 
     def _on_high(self, step: int, value: float) -> None:
         self._since = self._since if self._highs else step
         self._highs += 1
         if self._highs >= _HIGH_IN_A_ROW and self._last:
-            usual = f"its usual level was {self._level:.3g}"
-            self._fail(f"has exploded since step {self._since}: it is {value:.3g} at step {step}, and {usual}", step)
-
-    def _fail(self, what: str, step: int) -> None:
-        self._check.fail(f"{self._series.name} {what}", step=step, series=self._series.name)
+            now = f"it is {value:.3g} at step {step}, and its usual level was {self._level:.3g}"
+            message = f"{self._series.name} has exploded since step {self._since}: {now}"
+            self._fail(message, code="exploded", step=step, observed=value, expected=[None, self._growth * self._level])

@@ -1,6 +1,4 @@
-"""The optimizer steps on exactly every Nth micro-batch, bar an epoch's short last window."""
-
-from __future__ import annotations
+"""The optimizer steps on exactly every Nth micro-batch, except in an epoch's shorter last window."""
 
 from typing import Literal
 
@@ -18,9 +16,9 @@ from farm.util.text import plural
 
 class GradSyncSettings(Settings):
     every: int = Field(ge=1)
-    """Micro-batches in an optimizer step."""
+    """How many micro-batches make one optimizer step."""
     short_windows: Literal["epoch", "any", "none"] = "epoch"
-    """`epoch`: at equal intervals. `any`: for epochs of varying length."""
+    """Where a shorter window may come: at equal intervals (`epoch`), anywhere (`any`) or nowhere (`none`)."""
 
 
 class GradSync(Check[GradSyncSettings]):
@@ -37,11 +35,11 @@ class GradSync(Check[GradSyncSettings]):
 
     def follow(self, series: Series) -> Listener | None:
         if series.name == "probe/backwards":
-            rhythm = _Rhythm(self, "the optimizer stepped")
-            # Backward passes may count more than micro-batches, so a logged flag has the last word.
-            return lambda step, value: None if self._ranks else rhythm.add(int(value), step)
+            sizes = _WindowSizes(self, "the optimizer stepped")
+            # A micro-batch may take several backward passes, so a logged flag is trusted over this count.
+            return lambda step, value: None if self._ranks else sizes.add(int(value), step)
         if series.kind is Kind.SYNC and series.leads:
-            flags = OneRank(self.settings.every, _Rhythm(self, f"{series.name} was true").add)
+            flags = OneRank(self.settings.every, _WindowSizes(self, f"{series.name} was true").add)
             self._followed.append(flags)
             return lambda step, value: flags.add(Sync(boundary=bool(value), step=step))
         return None
@@ -52,14 +50,13 @@ class GradSync(Check[GradSyncSettings]):
             if event.backwards > every and not self._ranks:
                 step = (self.stage.from_step or 0) + event.update + 1
                 message = f"no optimizer step after {event.backwards} micro-batches at step {step}"
-                self.fail(f"{message}; expected one every {every}", step=step)
+                message += f"; expected one every {every}"
+                self.fail(message, code="no-optimizer-step", step=step, observed=event.backwards, expected=every)
             return
         if event.rank not in self._ranks:
-            rhythm = _Rhythm(self, "gradients were synchronised" + (f" on rank {event.rank}" if event.rank else ""))
-            if event.rank is None:
-                self._ranks[None] = SharedPipe(every, rhythm.add)
-            else:
-                self._ranks[event.rank] = OneRank(every, rhythm.add)
+            sizes = _WindowSizes(self, "gradients were synchronised" + (f" on rank {event.rank}" if event.rank else ""))
+            reader = SharedPipe if event.rank is None else OneRank
+            self._ranks[event.rank] = reader(every, sizes.add)
         self._ranks[event.rank].add(event)
 
     def finish(self, ending: Ending) -> None:
@@ -68,8 +65,8 @@ class GradSync(Check[GradSyncSettings]):
                 flags.close(self.stream.clock.step)
 
 
-class _Rhythm:
-    """A short window is taken for an epoch's end, until the next epoch fails to end the same way."""
+class _WindowSizes:
+    """Checks each window's size. A short one is taken for an epoch's end, unless the next epoch ends differently."""
 
     def __init__(self, check: GradSync, what: str) -> None:
         self._check, self._what = check, what
@@ -101,4 +98,4 @@ class _Rhythm:
     def _fail(self, size: int, step: int, why: str) -> None:
         batches = plural(size, "micro-batch").replace("batchs", "batches")
         message = f"{self._what} after {batches} at step {step}{why}; expected every {self._check.settings.every}"
-        self._check.fail(message, step=step)
+        self._check.fail(message, code="wrong-window", step=step, observed=size, expected=self._check.settings.every)

@@ -1,7 +1,5 @@
 """Inference leaves outputs that are finite, vary, and match a reference or past runs."""
 
-from __future__ import annotations
-
 from math import sqrt
 from typing import Any
 
@@ -14,19 +12,20 @@ from farm.model.context import MIN_RUNS, Context, Ending
 from farm.util.text import show_names
 
 # Weights trained on another night or machine differ more than two reads of the same weights.
-_DRIFT = 0.02
+_MIN_ALLOWED_DISTANCE = 0.02
 
 
 class InferenceSettings(Settings):
     matches: Patterns = []
     """A reference file for each of the stage's `outputs`. With none, past runs are the reference."""
     tolerance: float = Field(1e-3, ge=0)
-    """As a share of the value, or of the array's typical size."""
+    """How far a value may be from its reference, as a share of the value or of the array's typical magnitude."""
     repeat: bool = False
     """Run the command again, and expect the same outputs."""
     constant: bool = False
     """Allow outputs that are all alike."""
     baseline: bool = True
+    """Compare the outputs with past runs' if `matches` is empty."""
     ignore: Patterns = []
     """Fields that may differ, such as timings, with `*` for any text."""
 
@@ -54,16 +53,20 @@ class Inference(Check[InferenceSettings]):
         if isinstance(event, Difference):
             if event.of != "checkpoint" and (faults := describe(event, self.settings.ignore)):
                 what = "a second run's (is dropout or sampling on?)" if event.of == "repeat" else event.against
-                self.fail(f"the output differs from {what}: {faults}; expected within {self.settings.tolerance:g}")
+                message = f"the output differs from {what}: {faults}; expected within {self.settings.tolerance:g}"
+                self.fail(message, code="not-repeatable" if event.of == "repeat" else "differs-from-reference")
             return
         self.judged += max(event.values, 1)
         self._outputs[event.name] = event
         if event.problem:
-            self.fail(f"the output {event.problem}; expected {event.name} to hold the stage's results")
+            message = f"the output {event.problem}; expected {event.name} to hold the stage's results"
+            self.fail(message, code="no-output")
         if names := [name for name in event.non_finite if not matches(name, self.settings.ignore)]:
-            self.fail(f"{event.name} has NaN or infinite values in {show_names(names)}; expected finite ones")
+            message = f"{event.name} has NaN or infinite values in {show_names(names)}; expected finite ones"
+            self.fail(message, code="not-finite", observed=names)
         if event.constant and not self.settings.constant:
-            self.fail(f"{event.name} is constant: {event.constant}; expected outputs that depend on their inputs")
+            message = f"{event.name} is constant: {event.constant}; expected outputs that depend on their inputs"
+            self.fail(message, code="constant-output")
 
     def finish(self, ending: Ending) -> None:
         if not ending.complete or self.settings.matches or not self.settings.baseline:
@@ -83,29 +86,31 @@ class Inference(Check[InferenceSettings]):
 
     def _compare(self, output: Output, last: dict[str, Any], past: list[dict[str, Any]]) -> None:
         if len({fact["text"] for fact in past}) == 1 and output.text_digest != last["text"]:
-            self.fail(f"the text in {output.name} differs from that of past runs, which all gave the same")
+            message = f"the text in {output.name} differs from that of past runs, which all gave the same"
+            self.fail(message, code="text-changed")
         for key, expected in last["samples"].items():
             shapes = [fact["shapes"].get(key) for fact in past]
             if matches(key, self.settings.ignore) or shapes.count(shapes[0]) < len(shapes):
                 continue
             if output.shapes.get(key) != last["shapes"][key]:
                 now = f"has shape {output.shapes[key]}" if key in output.shapes else "is gone"
-                self.fail(f"{key} in {output.name} {now}; past runs had shape {last['shapes'][key]}")
+                message = f"{key} in {output.name} {now}; past runs had shape {last['shapes'][key]}"
+                self.fail(message, code="shape-changed", observed=output.shapes.get(key), expected=last["shapes"][key])
                 return
             samples = [fact["samples"].get(key, []) for fact in past]
             usual = max(map(_distance, samples, samples[1:]))
-            # A few values say little about their own spread.
-            allowed = max((3 if len(expected) > 8 else 20) * usual, _DRIFT, self.settings.tolerance)
+            # The spread of a few values is a poor estimate, so they get a wider margin.
+            allowed = max((3 if len(expected) > 8 else 20) * usual, _MIN_ALLOWED_DISTANCE, self.settings.tolerance)
             if (distance := _distance(output.samples[key], expected)) > allowed:
                 said = f"{key} in {output.name} is {distance:.1%} away from the last good run's"
-                self.fail(f"{said}; expected at most {allowed:.1%}")
+                message = f"{said}; expected at most {allowed:.1%}"
+                self.fail(message, code="values-changed", observed=distance, expected=[None, allowed])
 
     def remember(self) -> Any:
-        facts = {
+        return {
             name: {"samples": output.samples, "shapes": output.shapes, "text": output.text_digest}
             for name, output in self._outputs.items()
-        }
-        return facts or None
+        } or None
 
 
 def _distance(values: list[float], expected: list[float]) -> float:

@@ -1,9 +1,8 @@
 """The loss falls by more than its own noise, and does not diverge."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from math import isfinite, sqrt
 from statistics import fmean, median
 
@@ -24,7 +23,7 @@ _PATIENCE, _LONGEST_PATIENCE = 10, 200
 
 class LossDropSettings(Settings):
     metric: str | None = None
-    """By default the training loss."""
+    """The series that must fall. By default, the training loss."""
     sigmas: float = Field(2.5, gt=0)
     """How many standard errors the fall must exceed."""
 
@@ -55,21 +54,20 @@ class LossDrop(Check[LossDropSettings]):
         if series is None or not ending.complete:
             return
         values, steps = series.curve.values, series.curve.steps
+        fail = partial(self.fail, series=series.name)
         if 1 < len(values) < MIN_VALUES and values[-1] > 10 * abs(values[0]) > 0:
             said = f"{series.name} rose from {show_number(values[0])} to {show_number(values[-1])} by step {steps[-1]}"
-            self.fail(f"{said}; expected it to fall", step=steps[-1], series=series.name)
+            fail(f"{said}; expected it to fall", code="diverged", step=steps[-1], observed=values[-1])
         if len(values) < MIN_VALUES and (len(values) < 3 or len(set(values)) > 1):
             self.note = f"{plural(len(values), 'value')} of {series.name} cannot show a fall beyond noise"
             return
         self.judged = len(values)
         start, end, needed = measure_fall(values, self.settings.sigmas)
         if start - end <= needed:
-            self.fail(
-                f"{series.name} went from {show_number(start)} to {show_number(end)} (smoothed) between steps "
-                f"{steps[0]} and {steps[-1]}; expected it to fall by more than its noise, {needed:.3g}",
-                step=steps[-1],
-                series=series.name,
-            )
+            went = f"{series.name} went from {show_number(start)} to {show_number(end)} (smoothed)"
+            wanted = f"expected it to fall by more than its noise, {needed:.3g}"
+            message = f"{went} between steps {steps[0]} and {steps[-1]}; {wanted}"
+            fail(message, code="no-drop", step=steps[-1], observed=end, expected=[None, start - needed])
 
     def _series(self) -> Series | None:
         stream = self.stream
@@ -81,35 +79,35 @@ class LossDrop(Check[LossDropSettings]):
 
 
 def measure_fall(values: Sequence[float], sigmas: float) -> tuple[float, float, float]:
-    """The smoothed start and end, and the fall that noise could explain."""
+    """Returns the smoothed first and last values, and the largest fall that noise could explain."""
     size = -(-len(values) // _MAX_BLOCKS)
-    # Long runs are judged by blocks, whose noise also shows what neighbouring steps have in common.
+    # A long run is judged by block medians, whose scatter includes the noise that neighbouring steps share.
     blocks = [median(values[index : index + size]) for index in range(0, len(values) - size + 1, size)]
     noise = max(_noise(blocks), _scatter(blocks[len(blocks) // 4 :]))
-    # A noise that was measured on few values is itself unsure.
+    # Noise that was measured on few values is itself uncertain.
     sigmas *= 1 + 3 / len(blocks)
     quarter = max(len(blocks) // 4, 2)
     tail = _mean_without_spikes(blocks[-quarter:], noise)
-    # A loss may do all its falling in its first few steps, so shorter starts are tried, at a higher bar.
+    # A loss may do all its falling in its first few steps, so shorter starts are tried with a higher threshold.
     trials = []
-    for count, bar in ((quarter, 1.0), (max(quarter // 4, 2), 1.4), (1, 1.8)):
+    for count, factor in ((quarter, 1.0), (max(quarter // 4, 2), 1.4), (1, 1.8)):
         start = _mean_without_spikes(blocks[:count], noise) if count == quarter else min(blocks[:count])
         error = noise * sqrt(1 / count + 1 / quarter)
-        trials.append((start, tail, max(sigmas * bar * error, _LEAST_SHARE * abs(start))))
+        trials.append((start, tail, max(sigmas * factor * error, _LEAST_SHARE * abs(start))))
     if size > 1:
         trials.append((min(values[:2]), tail, max(2 * sigmas * _noise(values), _LEAST_SHARE * abs(values[0]))))
     return next((trial for trial in trials if trial[0] - trial[1] > trial[2]), trials[0])
 
 
 def _noise(values: Sequence[float]) -> float:
-    """From second differences, which a trend does not reach, with the largest capped."""
-    bends = [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
-    cap = 4 * (median(bends) or fmean(bends))
-    return sqrt(fmean(min(bend, cap, 1e150) ** 2 for bend in bends) / 6)
+    """Estimates noise from second differences, which ignore a trend. The largest are clipped."""
+    differences = [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
+    cap = 4 * (median(differences) or fmean(differences))
+    return sqrt(fmean(min(each, cap, 1e150) ** 2 for each in differences) / 6)
 
 
 def _scatter(values: Sequence[float]) -> float:
-    """Around a straight line. Bends alone miss slow wandering, and in a short run may be small by chance."""
+    """Estimates noise around a straight line, because second differences miss slow wandering."""
     half = len(values) // 2
     slope = median(later - earlier for earlier, later in zip(values, values[half:], strict=False)) / half
     residuals = [value - slope * index for index, value in enumerate(values)]
@@ -126,9 +124,10 @@ class _Divergence:
     """A loss has diverged once it stays high and is not on its way back down."""
 
     def __init__(self, check: LossDrop, series: Series) -> None:
-        self._check, self._series = check, series
+        self._series = series
+        self._fail = partial(check.fail, series=series.name)
         self._step, self._count = -1, 0
-        self._start = self._smooth = self._best = self._bar = self._noise = self._previous = 0.0
+        self._start = self._smooth = self._best = self._threshold = self._noise = self._previous = 0.0
         self._high: deque[float] = deque(maxlen=_PATIENCE)
         self._high_count = self._high_since = self._zeros = 0
         self._lowest = float("inf")
@@ -147,8 +146,8 @@ class _Divergence:
         if self._count <= 3:
             self._start = self._smooth = self._best = max(self._start, value) if self._count > 1 else value
             self._noise = max(self._noise, abs(value - self._previous)) if self._count > 1 else 0.0
-            self._set_bar()
-        elif value - 4 * self._noise > self._bar:
+            self._set_threshold()
+        elif value - 4 * self._noise > self._threshold:
             self._on_high(step, value)
             return
         else:
@@ -158,21 +157,18 @@ class _Divergence:
             self._smooth += 0.2 * (value - self._smooth)
             if self._smooth < self._best:
                 self._best = self._smooth
-                self._set_bar()
+                self._set_threshold()
         self._previous = value
 
-    def _set_bar(self) -> None:
-        self._bar = self._best + max(0.5 * (self._start - self._best), 0.1 * abs(self._start))
+    def _set_threshold(self) -> None:
+        self._threshold = self._best + max(0.5 * (self._start - self._best), 0.1 * abs(self._start))
 
     def _on_zero(self, step: int) -> None:
         self._zeros += 1
         if self._zeros == _ZEROS_IN_A_ROW and not self._series.shadowed:
-            self._check.fail(
-                f"{self._series.name} has been exactly 0 for {self._zeros} values at step {step}, straight from "
-                f"{show_number(self._previous)}; expected a real loss (Trainer prints NaN as 0)",
-                step=step,
-                series=self._series.name,
-            )
+            what = f"{self._series.name} has been exactly 0 for {self._zeros} values at step {step}"
+            why = f"straight from {show_number(self._previous)}; expected a real loss (Trainer prints NaN as 0)"
+            self._fail(f"{what}, {why}", code="zero-loss", step=step, observed=0)
 
     def _on_high(self, step: int, value: float) -> None:
         if not self._high_count:
@@ -187,12 +183,9 @@ class _Divergence:
             patience *= 3
         half = len(recent) // 2
         stays = median(recent[half:] or recent) - self._best >= 0.95 * (median(recent[:half] or recent) - self._best)
-        if not self._series.shadowed and (
-            (exploding and value > 2 * recent[-5]) or (self._high_count >= patience and stays)
-        ):
-            self._check.fail(
-                f"{self._series.name} has diverged since step {self._high_since}: it is {show_number(value)} at "
-                f"step {step}; expected it to stay near its best, {show_number(self._best)}, or to come back",
-                step=step,
-                series=self._series.name,
-            )
+        diverged = (exploding and value > 2 * recent[-5]) or (self._high_count >= patience and stays)
+        if diverged and not self._series.shadowed:
+            what = f"{self._series.name} has diverged since step {self._high_since}: it is {show_number(value)}"
+            wanted = f"expected it to stay near its best, {show_number(self._best)}, or to come back"
+            message = f"{what} at step {step}; {wanted}"
+            self._fail(message, code="diverged", step=step, observed=value, expected=[None, self._threshold])

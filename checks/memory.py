@@ -1,8 +1,7 @@
 """Memory does not keep growing after warm-up, and its peak is near that of past runs."""
 
-from __future__ import annotations
-
 from collections import deque
+from functools import partial
 from itertools import pairwise
 from math import inf
 from typing import Any
@@ -44,13 +43,13 @@ class Memory(Check[MemorySettings]):
         return self._watch(series.name, 0).add if series.name in _NAMES else None
 
     def on_event(self, event: Metrics) -> None:
-        """The series is one rank's, and any other may leak."""
+        """The series holds only one rank's readings, and any other rank may leak too."""
         if event.rank and event.source == "probe":
             for name in _NAMES.keys() & event.values.keys():
                 usage = self._usages.get(_key(name, event.rank)) or self._watch(name, event.rank)
                 usage.add(event.step or 0, event.values[name])
 
-    def _watch(self, name: str, rank: int) -> _Usage:
+    def _watch(self, name: str, rank: int) -> "_Usage":
         past, key = self.context.baseline, _key(name, rank)
         peaks = [peak for trace in past.recent if (peak := trace.facts.get(self.name, {}).get(key))]
         known = len(peaks) >= (1 if past.accepted else MIN_RUNS)
@@ -66,59 +65,56 @@ def _key(name: str, rank: int) -> str:
 
 
 class _Usage:
-    """A leak lifts the lowest reading of window after window. Windows of every length are watched."""
+    """A leak raises the lowest reading of one window after another. Windows of 2, 4, 8... readings are watched."""
 
     def __init__(self, check: Memory, name: str, rank: int, usual_peak: float) -> None:
-        self._check, self._name, self._usual_peak = check, name, usual_peak
-        self._where = f" on rank {rank}" if rank else ""
+        self._check, self._usual_peak = check, usual_peak
+        self._fail = partial(check.fail, series=name)
+        self._label = _NAMES[name] + (f" on rank {rank}" if rank else "")
         self.peak = 0.0
         self._seen = 0
         self._warm = 0, 0.0
         self._pending: list[tuple[int, float] | None] = []
-        self._floors: list[deque[tuple[int, float]]] = []
+        self._minima: list[deque[tuple[int, float]]] = []
 
     def add(self, step: int, value: float) -> None:
         self._seen += 1
         self._check.judged += 1
         if value > self.peak:
             self.peak = value
-            if value > self._check.settings.peak * self._usual_peak and value > self._usual_peak + 64 * _MIB:
+            if value > (limit := max(self._check.settings.peak * self._usual_peak, self._usual_peak + 64 * _MIB)):
                 usual = f"the highest in past runs is {show_bytes(self._usual_peak)}"
-                self._fail(f"reaches {show_bytes(value)} at step {step}; {usual}", step)
+                message = f"{self._label} reaches {show_bytes(value)} at step {step}; {usual}"
+                self._fail(message, code="high-peak", step=step, observed=value, expected=[None, limit])
         if self._seen > _WARM_UP:
-            self._add_floor(0, step, value)
+            self._add_minimum(0, step, value)
         else:
             self._warm = step, value
 
-    def _add_floor(self, level: int, step: int, value: float) -> None:
+    def _add_minimum(self, level: int, step: int, value: float) -> None:
         if level == len(self._pending):
             self._pending.append(None)
-            self._floors.append(deque(maxlen=_WINDOWS))
+            self._minima.append(deque(maxlen=_WINDOWS))
         first = self._pending[level]
         self._pending[level] = None if first else (step, value)
         if first is None:
             return
-        floors = self._floors[level]
-        floors.append((step, min(first[1], value)))
-        grown = floors[-1][1] - floors[0][1]
-        if len(floors) == _WINDOWS and grown > self._check.settings.growth and grown > floors[0][1] / 20:
-            self._judge(floors, grown)
-        self._add_floor(level + 1, *floors[-1])
+        minima = self._minima[level]
+        minima.append((step, min(first[1], value)))
+        grown = minima[-1][1] - minima[0][1]
+        if len(minima) == _WINDOWS and grown > self._check.settings.growth and grown > minima[0][1] / 20:
+            self._judge(minima, grown)
+        self._add_minimum(level + 1, *minima[-1])
 
-    def _judge(self, floors: deque[tuple[int, float]], grown: float) -> None:
-        values = [value for _, value in floors][::2]
+    def _judge(self, minima: deque[tuple[int, float]], grown: float) -> None:
+        values = [value for _, value in minima][::2]
         rises = [later - earlier for earlier, later in pairwise(values)]
-        # A cache that fills slows down, and an allocator grows in a jump or two.
+        # Neither a cache, which fills more and more slowly, nor an allocator, which grows in jumps, is a leak.
         steady = min(rises) > grown / 10 and sum(rises[2:]) > 0.7 * sum(rises[:2])
-        (since, start), (step, end) = floors[0], floors[-1]
+        (since, start), (step, end) = minima[0], minima[-1]
         steady &= grown * (step - self._warm[0]) >= 0.7 * (end - self._warm[1]) * (step - since)
-        # What a run has always grown to is not a leak.
+        # Growth that stays under the peak of past runs is not a leak.
         if steady and not (self._usual_peak < inf and self.peak <= self._usual_peak):
-            self._fail(
-                f"grows by {show_bytes(grown / max(step - since, 1))} a step, from {show_bytes(start)} at step {since} "
-                f"to {show_bytes(end)} at step {step}; expected it to level off after warm-up",
-                step,
-            )
-
-    def _fail(self, what: str, step: int) -> None:
-        self._check.fail(f"{_NAMES[self._name]}{self._where} {what}", step=step, series=self._name)
+            rate = f"{self._label} grows by {show_bytes(grown / max(step - since, 1))} a step"
+            span = f"from {show_bytes(start)} at step {since} to {show_bytes(end)} at step {step}"
+            self._fail(f"{rate}, {span}; expected it to level off after warm-up", code="leak", step=step, observed=end)

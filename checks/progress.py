@@ -1,7 +1,5 @@
 """The stage reaches its last step, never stalls, and gives the values that it should."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -25,11 +23,11 @@ class ProgressSettings(Settings):
         dict[str, Annotated[int, Field(ge=1)]],
         BeforeValidator(_by_name, json_schema_input_type=int | dict[str, int]),
     ] = {}
-    """How many values the loss must have; or a count for each metric named."""
+    """How many values the loss must have, or a mapping from metrics to such counts."""
 
 
 class _Count:
-    """Ranks on one pipe repeat each other, so a step's values count once, or once for each that differs."""
+    """Counts steps, and distinct values within each step, because ranks that share a pipe repeat each other."""
 
     def __init__(self) -> None:
         self.steps = self.different = 0
@@ -70,7 +68,7 @@ class Progress(Check[ProgressSettings]):
     def on_event(self, event: Tick | Unreadable) -> None:
         clock, stage = self.stream.clock, self.stage
         if isinstance(event, Unreadable):
-            self.fail(event.message, step=clock.step)
+            self.fail(event.message, code="unreadable", step=clock.step)
             return
         now = event.time or 0
         stall = stage.stall or (DEFAULT_STALL if stage.trains else None)
@@ -82,25 +80,28 @@ class Progress(Check[ProgressSettings]):
                 stall = max(stall, stage.startup or 0) if stage.stall else DEFAULT_STARTUP
                 waited = min(waited, event.quiet or waited)
             if stall and waited > stall:
-                self._stalled(f"no step for {show_duration(waited)} after step {clock.step}", "stall", stall)
+                self._stalled("no step for", waited, "stall", stall, f" after step {clock.step}")
         elif startup and now > startup:
-            self._stalled(f"no first step after {show_duration(now)}", "startup", startup)
+            self._stalled("no first step after", now, "startup", startup)
         elif stall and not stage.trains and not stage.steps and event.quiet > stall:
-            self._stalled(f"no output for {show_duration(event.quiet)}", "stall", stall)
+            self._stalled("no output for", event.quiet, "stall", stall)
 
-    def _stalled(self, what: str, key: str, limit: float) -> None:
-        self.fail(f"stalled: {what}; `{key}` allows {show_duration(limit)}", step=self.stream.clock.step, stall=True)
+    def _stalled(self, what: str, waited: float, key: str, limit: float, when: str = "") -> None:
+        message = f"stalled: {what} {show_duration(waited)}{when}; `{key}` allows {show_duration(limit)}"
+        step = self.stream.clock.step
+        self.fail(message, code="stalled", step=step, observed=waited, expected=[None, limit], stall=True)
 
     def finish(self, ending: Ending) -> None:
         clock, steps = self.stream.clock, self.stage.steps
         self.judged = max(clock.steps_run, clock.step is not None, not self.stage.trains and steps is None)
         if ending.how == "finished" and steps is not None and (clock.step is None or clock.step < steps):
             reached = "without a single step" if clock.step is None else f"at step {clock.step}"
-            self.fail(f"the stage ended {reached}; expected it to reach step {steps}{self._hint()}", step=clock.step)
+            message = f"the stage ended {reached}; expected it to reach step {steps}{self._hint()}"
+            self.fail(message, code="ended-early", step=clock.step, observed=clock.step, expected=steps)
         if ending.how == "finished":
             self._count_values()
         if ending.complete and (loss := self.stream.lead(Kind.LOSS)):
-            self._follow_loss(loss)
+            self._judge_loss_steps(loss)
 
     def _hint(self) -> str:
         clock, loss = self.stream.clock, self.stream.lead(Kind.LOSS)
@@ -117,22 +118,28 @@ class Progress(Check[ProgressSettings]):
             if series is None or expected not in (series.count, count.steps, count.different):
                 advice = "" if series else did_you_mean(name, self.stream.series)
                 said = f"{series.name if series else name or 'the loss'} has {plural(count.different, 'value')}"
-                self.fail(f"{said}; expected {expected}{advice}", step=self.stream.clock.step)
+                message, step = f"{said}; expected {expected}{advice}", self.stream.clock.step
+                self.fail(message, code="wrong-count", step=step, observed=count.different, expected=expected)
 
-    def _follow_loss(self, loss: Series) -> None:
+    def _judge_loss_steps(self, loss: Series) -> None:
         steps, clock = loss.curve.steps, self.stream.clock
         if len(steps) == 1 and loss.count >= 5 and loss.last_step < loss.first_step:
             message = f"the steps run backwards, from {loss.first_step} to {loss.last_step}; expected them to rise"
-            self.fail(message, step=loss.last_step, series=loss.name)
+            self.fail(message, code="steps-backwards", step=loss.last_step, series=loss.name)
         if len(steps) < 3 or loss.counted or loss.probe or clock.basis != "script":
             return
         interval = max(later - earlier for earlier, later in pairwise(steps))
         for other in self.stream.series.values():
-            companion = other.giver == loss.giver and other.first_step == loss.first_step and other.count >= loss.count
-            own_rhythm = other.kind in (Kind.EVAL, Kind.EVAL_LOSS, Kind.LOSS)
-            if companion and not own_rhythm and other.last_step - steps[-1] > 3 * interval:
+            same_start = (other.source_key, other.first_step) == (loss.source_key, loss.first_step)
+            own_interval = other.kind in (Kind.EVAL, Kind.EVAL_LOSS, Kind.LOSS)
+            if (
+                same_start
+                and other.count >= loss.count
+                and not own_interval
+                and other.last_step - steps[-1] > 3 * interval
+            ):
                 message = (
                     f"{loss.name} vanishes after step {steps[-1]}, while {other.name} goes on to step "
                     f"{other.last_step}; expected a loss to the end (some trainers leave out one that is NaN)"
                 )
-                self.fail(message, step=steps[-1] + interval, series=loss.name)
+                self.fail(message, code="loss-vanished", step=steps[-1] + interval, series=loss.name)

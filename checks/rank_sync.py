@@ -1,6 +1,4 @@
-"""Replicas that should be equal are."""
-
-from __future__ import annotations
+"""Data-parallel replicas hold the same weights."""
 
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.events.probe import Replica
@@ -55,5 +53,7 @@ class RankSync(Check[RankSyncSettings]):
             self.fail(
                 f"ranks {low} and {high} hold different weights after step {step}, in {show_names(differing)}; "
                 "expected replicas to be equal (does the forward pass bypass the DDP wrapper?)",
+                code="replicas-differ",
                 step=step,
+                observed=differing,
             )

@@ -1,16 +1,13 @@
 """Finds the checks in this folder, and picks those that a stage runs."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import pkgutil
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import farm.checks
-from farm.checks.base import Check, Need, Settings
+from farm.checks.base import Check, Need, Settings, as_list
 from farm.checks.custom import load_custom_check
 from farm.model.context import Context
 from farm.model.verdict import Finding
@@ -39,7 +36,11 @@ def find_check(name: str, custom_checks: dict[str, str]) -> type[Check[Any]]:
 
 def parse_settings(check: type[Check[Any]], written: Any) -> Settings:
     """Raises pydantic's ValidationError. `true` and nothing at all mean the default settings."""
-    return check.settings_model.model_validate({} if written is None or written is True else written)
+    if written is None or written is True:
+        written = {}
+    elif check.list_setting and not isinstance(written, dict):
+        written = {check.list_setting: as_list(written)}
+    return check.settings_model.model_validate(written)
 
 
 def needs_of(check: type[Check[Any]]) -> tuple[Need, ...]:
@@ -53,8 +54,7 @@ def signature_of(check: type[Check[Any]], finding: Finding) -> object:
     return (check if overrides else Check).signature(finding)
 
 
-@dataclass(frozen=True)
-class ChosenCheck:
+class ChosenCheck(NamedTuple):
     check: type[Check[Any]]
     settings: Settings
     asked: bool

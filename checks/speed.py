@@ -1,7 +1,5 @@
 """Steady step time is no worse than in past runs, once the node's other work is allowed for."""
 
-from __future__ import annotations
-
 from collections import deque
 from math import exp, isfinite, log
 from statistics import median, stdev
@@ -19,19 +17,19 @@ _WARM_UP = 3
 _MIN_STEPS = 5
 _BLOCK_STEPS, _BLOCK_SECONDS = 10, 3.0
 _MAX_KEPT = 512
-# Below these, a difference is the clock's and the pipe's.
-_LEAST_PER_STEP, _LEAST_IN_ALL = 0.002, 0.25
-# Neighbours also slow a job through shared caches and cores, which no wait time shows.
+# Smaller differences, in seconds, come from the clock and the pipe.
+_MIN_PER_STEP, _MIN_TOTAL = 0.002, 0.25
+# Other jobs also slow a stage through shared caches and cores, which its wait time does not show.
 _CROWDING = 0.35
 
 
 class SpeedSettings(Settings):
     slowdown: float = Field(1.4, gt=1)
-    """The least factor that fails. Noisy history raises it."""
+    """A step may take up to this many times as long as usual, or more if past runs vary a lot."""
 
 
-class _Pace:
-    """Medians leave out warm-up, evaluation and saves."""
+class _StepTimes:
+    """Step times from one source. Their median is judged, which leaves out evaluation and saves."""
 
     def __init__(self) -> None:
         self.seen = 0
@@ -55,7 +53,7 @@ class Speed(Check[SpeedSettings]):
     looks_for = f"the times of {_WARM_UP + _MIN_STEPS} steps"
 
     def start(self) -> None:
-        self._paces = {"probe": _Pace(), "clock": _Pace(), "logged": _Pace()}
+        self._timings = {"probe": _StepTimes(), "clock": _StepTimes(), "logged": _StepTimes()}
         self._step: int | None = None
         self._time = self._block_began = 0.0
         self._loads: list[Tick] = []
@@ -65,8 +63,8 @@ class Speed(Check[SpeedSettings]):
     def follow(self, series: Series) -> Listener | None:
         if series.kind is not Kind.STEP_TIME or not series.leads:
             return None
-        pace = self._paces["probe" if series.probe else "logged"]
-        return lambda step, value: pace.add(value) if isfinite(value) and value > 0 else None
+        timing = self._timings["probe" if series.probe else "logged"]
+        return lambda step, value: timing.add(value) if isfinite(value) and value > 0 else None
 
     def on_event(self, event: Metrics | Tick) -> None:
         if event.time is None:
@@ -77,39 +75,39 @@ class Speed(Check[SpeedSettings]):
         elif clock.step != self._step and clock.step is not None:
             self._live = True
             if self._step is not None and clock.step > self._step:
-                self._paces["clock"].add((event.time - self._time) / (clock.step - self._step))
+                self._timings["clock"].add((event.time - self._time) / (clock.step - self._step))
             self._step, self._time = clock.step, event.time
 
     def _source(self) -> str:
-        return "probe" if self._paces["probe"].seen else "clock" if self._live else "logged"
+        return "probe" if self._timings["probe"].seen else "clock" if self._live else "logged"
 
     def _on_tick(self, tick: Tick, now: float) -> None:
-        pace = self._paces[self._source()]
+        timing = self._timings[self._source()]
         self._loads = [*self._loads[-63:], tick]
-        if not pace.block:
+        if not timing.block:
             self._block_began, self._loads = now, [tick]
-        elif len(pace.block) >= _BLOCK_STEPS and now - self._block_began >= _BLOCK_SECONDS:
-            steps, seconds = len(pace.block), self._close_block(pace)
-            pace.slowest = max(pace.slowest, seconds)
+        elif len(timing.block) >= _BLOCK_STEPS and now - self._block_began >= _BLOCK_SECONDS:
+            steps, seconds = len(timing.block), self._close_block(timing)
+            timing.slowest = max(timing.slowest, seconds)
             self._judge(seconds, "slowest", steps, self._crowding[-1])
             self._block_began, self._loads = now, [tick]
 
-    def _close_block(self, pace: _Pace) -> float:
+    def _close_block(self, timing: _StepTimes) -> float:
         busy = [tick for tick in self._loads if tick.cores]
-        # They matter as far as the stage wants a core itself.
+        # Other jobs matter only as much as this stage needs the CPU.
         exposure = [min(2 * tick.others / tick.cores, 1) * min(tick.used + tick.waiting, 1) for tick in busy]
         crowding = sum(exposure) / len(busy) if busy else 0.0
-        # Waiting for a core is the neighbours' doing only as far as they are there.
+        # Time spent waiting for a core is excused only in proportion to the other jobs' load.
         lost = [min(tick.waiting, 4 * tick.others) / max(tick.used + tick.waiting, 1) for tick in busy]
         own = 1 - min(sum(lost) / len(lost), 0.95) if lost else 1.0
-        times = [seconds * own for seconds in pace.block]
-        pace.block = []
-        pace.kept.extend(times[:: len(times) // 32 + 1])
+        times = [seconds * own for seconds in timing.block]
+        timing.block = []
+        timing.kept.extend(times[:: len(times) // 32 + 1])
         self._crowding.append(crowding)
         return median(times)
 
     def _history(self, key: str) -> tuple[list[float], list[float]]:
-        """The runs that set the level, and those that show the noise."""
+        """Returns the past values that set the usual level, and those that show how much it varies."""
         past = self.context.baseline
         recent, earlier = (
             [fact[key] for trace in traces if (fact := trace.facts.get(self.name)) and fact["source"] == self._source()]
@@ -125,29 +123,27 @@ class Speed(Check[SpeedSettings]):
         usual, crowding = median(level), max(crowding - median(self._history("crowding")[0]), 0)
         factor = max(self.settings.slowdown, exp(3 * stdev(map(log, noise)))) * (1 + _CROWDING * crowding)
         excess = seconds - usual
-        noticeable = self._source() == "logged" or (excess > _LEAST_PER_STEP and excess * steps > _LEAST_IN_ALL)
+        noticeable = self._source() == "logged" or (excess > _MIN_PER_STEP and excess * steps > _MIN_TOTAL)
         if seconds > factor * usual and noticeable:
             unit, step = "" if self._source() == "logged" else " s", self.stream.clock.step
-            self.fail(
-                f"a step takes {seconds:.3g}{unit} by step {step}, {seconds / usual:.2f} times the usual "
-                f"{usual:.3g}{unit}; expected at most {factor:.2f} times",
-                step=step,
-            )
+            what = f"a step takes {seconds:.3g}{unit} by step {step}, {seconds / usual:.2f} times the usual"
+            message = f"{what} {usual:.3g}{unit}; expected at most {factor:.2f} times"
+            self.fail(message, code="slow-steps", step=step, observed=seconds, expected=[None, factor * usual])
 
     def finish(self, ending: Ending) -> None:
-        pace = self._paces[self._source()]
-        if pace.block:
-            self._close_block(pace)
-        if pace.seen < _WARM_UP + _MIN_STEPS or not pace.kept:
+        timing = self._timings[self._source()]
+        if timing.block:
+            self._close_block(timing)
+        if timing.seen < _WARM_UP + _MIN_STEPS or not timing.kept:
             return
         if ending.complete:
-            self._judge(median(pace.kept), "steady", pace.seen - _WARM_UP, median(self._crowding or [0]))
+            self._judge(median(timing.kept), "steady", timing.seen - _WARM_UP, median(self._crowding or [0]))
         self.learning = not self.judged and ending.complete
 
     def remember(self) -> Any:
-        pace = self._paces[self._source()]
-        if pace.seen < _WARM_UP + _MIN_STEPS or not pace.kept:
+        timing = self._timings[self._source()]
+        if timing.seen < _WARM_UP + _MIN_STEPS or not timing.kept:
             return None
-        steady = max(median(pace.kept), 1e-9)
-        times = {"steady": steady, "slowest": max(pace.slowest, steady)}
+        steady = max(median(timing.kept), 1e-9)
+        times = {"steady": steady, "slowest": max(timing.slowest, steady)}
         return {"source": self._source(), "crowding": median(self._crowding), **times}

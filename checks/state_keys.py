@@ -1,6 +1,4 @@
-"""Every state-dict load is whole, bar the keys that the stage expects to differ."""
-
-from __future__ import annotations
+"""Every state dict loads completely, except for the keys that the suite expects to differ."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +14,7 @@ class StateKeysSettings(Settings):
     missing: Patterns = []
     """Keys that a load may lack, with `*` for any text. Each pattern must match in at least one load."""
     unexpected: Patterns = []
-    """Keys that a file may have and the model not."""
+    """Keys that may be in the file but not in the model."""
 
 
 class StateKeys(Check[StateKeysSettings]):
@@ -32,35 +30,32 @@ class StateKeys(Check[StateKeysSettings]):
         self._unmatched = list(self.settings.missing)
         self._tied: set[str] = set()
         self._probed: set[str] = set()
-        self._open: dict[tuple[str, int | None], Load] = {}
+        self._pending: dict[tuple[str, int | None], Load] = {}
 
     def on_event(self, event: Load | Metrics | Output) -> None:
-        if type(event) is Metrics:
-            if self._open and event.step:
-                self._settle()
-        elif isinstance(event, Load):
+        if isinstance(event, Load):
             self._on_load(event)
-        else:
-            self._settle()
+        elif isinstance(event, Output) or event.step:
+            self._judge_pending()
 
     def _on_load(self, load: Load) -> None:
         self.judged += 1
         if load.source == "probe":
             self._tied.update(load.tied)
             self._probed.update(load.missing, load.unexpected)
-        earlier = self._open.pop((load.source, load.rank), None)
+        earlier = self._pending.pop((load.source, load.rank), None)
         if earlier and not load.continues:
             self._judge(earlier)
         # A further shard may bring the keys that are missing so far.
         partial = load.source == "probe" and load.missing and not (load.unexpected or load.mismatched or load.whole)
         if partial or load.raised:
-            self._open[load.source, load.rank] = load
+            self._pending[load.source, load.rank] = load
         else:
             self._judge(load)
 
-    def _settle(self) -> None:
-        while self._open:
-            self._judge(self._open.popitem()[1])
+    def _judge_pending(self) -> None:
+        while self._pending:
+            self._judge(self._pending.popitem()[1])
 
     def _judge(self, load: Load) -> None:
         self._unmatched = [each for each in self._unmatched if not any(matches(key, [each]) for key in load.missing)]
@@ -79,21 +74,26 @@ class StateKeys(Check[StateKeysSettings]):
             if hidden and not patterns:
                 faults.append(f"{hidden} more {what} that the log does not name")
             elif hidden and not (listed and self._probed.issuperset(listed)):
-                self.note = f"{hidden} {what} keys are not named in the log, and could not be held to the patterns"
+                self.note = (
+                    f"{hidden} {what} keys are not named in the log, and could not be compared with the patterns"
+                )
         if faults:
             step = self.stream.clock.step
             when = "before the first step" if step is None else f"at step {step}"
             self.fail(
                 f"loading {load.what or 'a state dict'} {when}: {'; '.join(faults)}; expected every key to match "
                 "(allow some with `state_keys: {missing: [...], unexpected: [...]}`)",
+                code="load-failed" if load.failure else "keys-differ",
                 step=step,
+                observed=[*load.mismatched, *missing, *unexpected],
                 detail="\n".join([*load.mismatched, *missing, *unexpected][:500] if len(missing) > 5 else ()),
             )
 
     def finish(self, ending: Ending) -> None:
-        self._settle()
+        self._judge_pending()
         if ending.complete and self.judged and self._unmatched:
-            self.fail(f"no load had a missing key like {show_names(map(repr, self._unmatched))}; expected at least one")
+            message = f"no load had a missing key like {show_names(map(repr, self._unmatched))}; expected at least one"
+            self.fail(message, code="pattern-unmatched", expected=self._unmatched)
 
 
 def _prefix_mismatch(missing: Sequence[str], unexpected: Sequence[str]) -> str | None:

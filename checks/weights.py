@@ -1,7 +1,5 @@
 """Every trainable parameter gets gradients and moves, and the model is the one that past runs trained."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -48,12 +46,12 @@ class Weights(Check[WeightsSettings]):
         return note_update if series.name == "probe/backwards" else None
 
     def _losses(self) -> int:
-        """How many the script has given."""
+        """How many losses the script itself has logged."""
         loss = self.stream.lead(Kind.LOSS)
         return 0 if loss is None or loss.probe else loss.count
 
-    def _trains_on(self, event: Unstepped) -> bool:
-        """Backward passes also serve attacks on the input and analyses, but then the script logs no new step."""
+    def _is_still_training(self, event: Unstepped) -> bool:
+        """Tells training from other backward passes, such as an analysis, during which no loss is logged."""
         logged = self._losses() - self._losses_at_update
         if not event.update:
             return event.cleared >= (3 if logged >= 2 else 20)
@@ -64,7 +62,7 @@ class Weights(Check[WeightsSettings]):
         self.judged += 1
         if isinstance(event, Unstepped):
             self._unstepped = event
-            if self._trains_on(event):
+            if self._is_still_training(event):
                 self._fail_unstepped(event)
             return
         self._latest[event.rank or 0] = event
@@ -76,7 +74,7 @@ class Weights(Check[WeightsSettings]):
     def _fail_unstepped(self, event: Unstepped) -> None:
         since = f"has not stepped since step {self._step(event.update)}" if event.update else "never steps"
         message = f"the optimizer {since}: {event.backwards} backward passes, and no update from them; expected one"
-        self.fail(message, step=self.stream.clock.step)
+        self.fail(message, code="no-optimizer-step", step=self.stream.clock.step)
 
     def _step(self, update: int) -> int:
         return (self.stage.from_step or 0) + update
@@ -86,16 +84,18 @@ class Weights(Check[WeightsSettings]):
         if past is None:
             return
         step = self._step(event.update)
-        if past["trainable"] != event.trainable:
-            counts = f"{event.trainable:,} trainable values at step {step}; its baseline has {past['trainable']:,}"
+        if (before := past["trainable"]) != event.trainable:
+            counts = f"{event.trainable:,} trainable values at step {step}; its baseline has {before:,}"
             then, now = set(past["frozen"]), set(event.frozen)
             changes = [(now - then, "newly frozen"), (then - now, "no longer frozen")]
             which = "".join(f"; {what}: {show_names(sorted(names))}" for names, what in changes if names)
-            self.fail(f"the model has {counts}{which}", step=step)
+            message = f"the model has {counts}{which}"
+            self.fail(message, code="trainable-changed", step=step, observed=event.trainable, expected=before)
         for what, dtypes in event.dtypes.items():
             if (usual := past["dtypes"].get(what)) and dtypes and usual != dtypes:
                 said = f"the dtype of the {what} is {' and '.join(dtypes)} at step {step}"
-                self.fail(f"{said}; in the baseline it is {' and '.join(usual)}", step=step)
+                message = f"{said}; in the baseline it is {' and '.join(usual)}"
+                self.fail(message, code="dtype-changed", step=step, observed=dtypes, expected=usual)
 
     def _judge(self, event: Parameters, at_the_end: bool) -> None:
         ranks = list(self._latest.values()) if event.sharded else [event]
@@ -113,48 +113,53 @@ class Weights(Check[WeightsSettings]):
             idle = _not_conditional(idle, intermittent, branches_taken=at_the_end and updates >= _UPDATES_FOR_BRANCHES)
         settled = min(rank.settled_for for rank in ranks)
         if self.stage.profile == "rl" and settled >= updates:
-            # Rewards have tied at every step so far.
+            # No parameter has had a gradient yet, which in RL means that all rewards were equal.
             idle = []
         if updates >= (_UPDATES_AT_THE_END if at_the_end else self.settings.patience) and settled >= 2:
-            self._fail_for(idle, f"had no gradient in {updates} updates", event)
+            self._fail_for(idle, f"had no gradient in {updates} updates", event, code="no-gradient")
         if updates >= 2:
-            self._fail_for(everywhere(lambda rank: rank.no_optimizer), "never moved: no optimizer holds them", event)
+            orphans = everywhere(lambda rank: rank.no_optimizer)
+            self._fail_for(orphans, "never moved: no optimizer holds them", event, code="not-in-optimizer")
         anywhere = {name for rank in ranks for name in rank.unmoved}
         still = everywhere(lambda rank: [*rank.unmoved, *rank.stuck, *rank.no_gradient])
-        unmoved = [name for name in still if name in anywhere]
-        self._fail_for(unmoved, f"never moved in {updates} updates, with gradients and a learning rate above 0", event)
+        what = f"never moved in {updates} updates, with gradients and a learning rate above 0"
+        self._fail_for([name for name in still if name in anywhere], what, event, code="never-moved")
         if at_the_end and updates >= 10 and (stuck := everywhere(lambda rank: rank.stuck)):
-            self._fail_for(stuck, f"never moved in {updates} updates: {event.stuck[stuck[0]]}", event)
+            self._fail_for(
+                stuck, f"never moved in {updates} updates: {event.stuck[stuck[0]]}", event, code="never-moved"
+            )
 
-    def _fail_for(self, names: list[str], what: str, event: Parameters) -> None:
+    def _fail_for(self, names: list[str], what: str, event: Parameters, code: str) -> None:
         if names:
             step = self._step(event.update)
             self.fail(
                 f"by step {step}, {plural(len(names), 'trainable parameter')} {what}: {show_names(names)}; expected "
                 "each to train (if that is meant, freeze them or list them under `weights: {ignore: [...]}`)",
+                code=code,
                 step=step,
+                observed=names,
                 detail="\n".join(names[:500]) if len(names) > 5 else "",
             )
 
     def finish(self, ending: Ending) -> None:
         if not ending.complete:
             return
-        if self._unstepped and (not self._latest or self._is_last(self._unstepped)):
+        if self._unstepped and (not self._latest or self._never_stepped_again(self._unstepped)):
             self._fail_unstepped(self._unstepped)
         for event in self._latest.values():
             self._judge(event, at_the_end=True)
 
-    def _is_last(self, event: Unstepped) -> bool:
-        """The lines of its steps may have come after it."""
+    def _never_stepped_again(self, event: Unstepped) -> bool:
+        """Judges the event again at the end, because the log lines of its steps may have arrived after it."""
         updates = self.stream.series.get("probe/backwards")
-        return updates is not None and updates.last_step == self._step(event.update) and self._trains_on(event)
+        return updates is not None and updates.last_step == self._step(event.update) and self._is_still_training(event)
 
     def remember(self) -> Any:
         return self._model
 
 
 def _not_conditional(idle: list[str], intermittent: list[str], branches_taken: bool) -> list[str]:
-    """Without those that may only not have had their turn: experts, dropped layers, other tasks' heads."""
+    """Leaves out parameters that may not have been used yet: experts, dropped layers and other tasks' heads."""
     kinds = {re.sub(r"\d+", "", name) for name in intermittent}
     if not branches_taken and any(not re.search(r"\d", name) and not _ROUTED.search(name) for name in intermittent):
         return []

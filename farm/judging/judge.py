@@ -1,20 +1,21 @@
 """Runs one stage's checks over its events. The monitor and `farm check` both use it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from farm.checks.base import Check
 from farm.checks.registry import choose_checks, needs_of
 from farm.events import Event, Metrics, Notice, Stacks, Tick
-from farm.events.probe import Fingerprint, Link
+from farm.events.probe import Fingerprint, HookFailed, Link
+from farm.judging.plain_values import make_plain
 from farm.model.context import Context, Ending, Trace
 from farm.model.verdict import CheckReport, Finding, Status, Verdict
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series, Stream
 from farm.util.errors import did_you_mean
+from farm.util.text import show_names
 
 MAX_NOTICES = 20
 MAX_FINGERPRINTS = 256
@@ -34,35 +35,32 @@ class Judge:
             named = each.check.series_named_in(each.settings) | named
         self.stream = Stream(self._subscribe, self._notify, self.stage.from_step, named, self.stage.resumed_at)
         self._line: int | None = None
-        self._pruned = 0
+        self._failed_hooks: dict[str, HookFailed] = {}
         self._links: dict[str, str] = {}
         self._fingerprints: list[dict[str, Any]] = []
-        self._owners: dict[Listener, Check[Any]] = {}
         self.checks = [
-            each.check(each.settings, context, self.stream, each.asked, self._found) for each in chosen.values()
+            each.check(each.settings, context, self.stream, each.asked, self._record) for each in chosen.values()
         ]
-        self._subscribers: dict[type[Event], list[Check[Any]]] = {}
-        for check in self.checks:
-            for kind in check.events:
-                self._subscribers.setdefault(kind, []).append(check)
 
     @property
     def reached_bound(self) -> bool:
         return self.stage.is_cut_short(self.stream.clock.step, self.stream.clock.steps_run)
 
     def feed(self, events: Iterable[Event]) -> None:
-        stream, subscribers = self.stream, self._subscribers
         for event in events:
             self._line = event.line
-            if type(event) is Metrics:
-                giver = stream.place(event)
-                for check in subscribers.get(Metrics, ()):
-                    check.on_event(event)
-                stream.deliver(event, giver)
+            if isinstance(event, Metrics):
+                source_key = self.stream.assign_step(event)
+                self._dispatch(event)
+                self.stream.deliver(event, source_key)
             else:
                 self._on_other(event)
-            if len(self.findings) > self._pruned:
-                self._unsubscribe_failed()
+                self._dispatch(event)
+
+    def _dispatch(self, event: Event) -> None:
+        for check in self.checks:
+            if type(event) in check.events and _is_active(check):
+                check.on_event(event)
 
     def _on_other(self, event: Event) -> None:
         if isinstance(event, Tick):
@@ -70,15 +68,15 @@ class Judge:
         elif isinstance(event, Notice):
             self._notify(event.message)
         elif isinstance(event, Stacks):
-            self._attach(event)
+            self._attach_stacks(event)
+        elif isinstance(event, HookFailed):
+            self._failed_hooks.setdefault(event.hook, event)
         elif isinstance(event, Link):
             self._links[event.name] = event.url
         elif isinstance(event, Fingerprint) and not event.rank and len(self._fingerprints) < MAX_FINGERPRINTS:
             self._fingerprints.append(asdict(event))
-        for check in self._subscribers.get(type(event), ()):
-            check.on_event(event)
 
-    def _attach(self, stacks: Stacks) -> None:
+    def _attach_stacks(self, stacks: Stacks) -> None:
         who = "the process" if stacks.rank is None else f"rank {stacks.rank}"
         for finding in self.findings:
             if finding.stall:
@@ -87,21 +85,11 @@ class Judge:
                     finding.message += f"; {who} is at {stacks.top}"
 
     def _subscribe(self, series: Series) -> list[Listener]:
-        listeners = []
-        for check in self.checks:
-            if _hears(check) and (listener := check.follow(series)) is not None:
-                self._owners[listener] = check
-                listeners.append(listener)
-        return listeners
+        listeners = ((check, check.follow(series)) for check in self.checks if _is_active(check))
+        return [partial(_call_if_active, check, listener) for check, listener in listeners if listener is not None]
 
-    def _unsubscribe_failed(self) -> None:
-        self._pruned = len(self.findings)
-        for series in self.stream.series.values():
-            series.listeners = [each for each in series.listeners if _hears(self._owners[each])]
-        for checks in self._subscribers.values():
-            checks[:] = filter(_hears, checks)
-
-    def _found(self, finding: Finding, is_warning: bool = False) -> None:
+    def _record(self, finding: Finding, is_warning: bool = False) -> None:
+        make_plain(finding)
         finding.line = self._line
         if is_warning:
             self.warnings.append(finding)
@@ -120,26 +108,24 @@ class Judge:
             ending = Ending("bounded")
         if ending.how in ("crashed", "timeout"):
             check = "exit" if ending.how == "crashed" else "timeout"
-            self._found(
-                Finding(
-                    check=check,
-                    code=ending.code,
-                    step=self.stream.clock.step,
-                    observed=ending.observed,
-                    message=ending.message,
-                )
-            )
+            code, step = ending.code or ending.how, self.stream.clock.step
+            self._record(Finding(check=check, code=code, step=step, observed=ending.observed, message=ending.message))
         for each in self.checks:
-            if _hears(each):
+            if _is_active(each):
                 each.finish(ending)
         if ending.complete:
-            self._fail_on_silence()
-        self._name_rivals()
+            self._fail_on_missing_data()
+        self._notify_of_ties()
+        curves = {name: series.curve for name, series in self.stream.series.items() if series.curve.steps}
         leads = {kind.value: lead.name for kind in Kind if (lead := self.stream.lead(kind))}
         facts = {each.name: fact for each in self.checks if (fact := each.remember()) is not None}
         if self._fingerprints:
             facts["fingerprints"] = self._fingerprints
+        reports = [_report(each) for each in self.checks]
+        for failure in self._failed_hooks.values():
+            self._note_lost_signals(failure, reports)
         learning = [each for each in self.checks if each.learning and not each.failed]
+        shown = [lead for kind in _SHOWN_KINDS if (lead := self.stream.lead(kind))]
         return Verdict(
             status=self._status(ending, failed_live),
             last_step=self.stream.clock.step,
@@ -147,69 +133,74 @@ class Judge:
             step_seconds=self.stream.clock.step_seconds,
             findings=self.findings,
             warnings=self.warnings,
-            checks=[_report(each) for each in self.checks],
-            series={kind.value: leads[kind.value] for kind in _SHOWN_KINDS if kind.value in leads},
+            checks=reports,
+            series={lead.kind.value: lead.name for lead in shown},
+            series_reasons=[self.stream.explain_choice(lead) for lead in shown],
             notices=self.notices,
             no_baseline=next((each.note for each in learning if "past-runs" in needs_of(type(each))), ""),
             links=self._links,
-            trace=Trace(
-                curves={name: series.curve for name, series in self.stream.series.items() if series.curve.steps},
-                leads=leads,
-                facts=facts,
-            ),
+            trace=Trace(curves=curves, leads=leads, facts=facts),
             extremes={name: series.recorder.extremes() for name, series in self.stream.series.items()},
             charts={each.name: chart for each in self.checks if (chart := each.chart())},
         )
 
-    def _status(self, ending: Ending, failed_live: bool) -> Status:
-        if failed_live:
-            return "regressed"
-        if ending.how in ("crashed", "timeout"):
-            return "crashed"
-        if ending.how == "cancelled":
-            return "cancelled"
-        return "regressed" if self.findings else "passed"
+    def _note_lost_signals(self, failure: HookFailed, reports: list[CheckReport]) -> None:
+        affected = []
+        for check, report in zip(self.checks, reports, strict=True):
+            if lost := [signal for signal in failure.signals if signal in needs_of(type(check))]:
+                affected.append(check.name)
+                note = f"it lost the probe's {', '.join(lost)} when the {failure.hook} hook failed"
+                report.note = f"{report.note}; {note}" if report.note else note
+        effect = f"these checks lost a signal: {', '.join(affected)}" if affected else "no running check uses it"
+        self.notices.append(f"the probe's {failure.hook} hook failed and was turned off ({failure.error}); {effect}")
 
-    def _fail_on_silence(self) -> None:
+    def _status(self, ending: Ending, failed_live: bool) -> Status:
+        if failed_live or ending.how not in ("crashed", "timeout", "cancelled"):
+            return "regressed" if self.findings else "passed"
+        return "cancelled" if ending.how == "cancelled" else "crashed"
+
+    def _fail_on_missing_data(self) -> None:
         names = list(self.stream.series)
-        saw = "it gave " + (", ".join(names[:12]) + (", ..." if names[12:] else "") if names else "no metrics")
+        saw = f"it gave {show_names(names, 12) or 'no metrics'}"
         for check in self.checks:
             if check.asked and not (check.judged or check.failed or check.learning):
-                check.fail(f"{check.name} was asked for, but the stage never gave {check.looks_for}; {saw}")
+                message = f"{check.name} was asked for, but the stage never gave {check.looks_for}; {saw}"
+                # A user's check may override `fail` with a method that takes no code.
+                Check.fail(check, message, code="nothing-judged")
         for kind, name in self.stage.series.items():
             if kind != "step" and name not in names and self.stage.trains:
                 message = f"the stage never gave {name!r}, named as its {kind}; {saw}{did_you_mean(name, names)}"
-                self._found(Finding(check="progress", message=message))
+                self._record(Finding(check="progress", code="series-missing", series=name, message=message))
         if self.stage.trains and not self._saw_training() and "loss" not in self.stage.series:
             wanted = "per-step metric" if self.stage.profile == "rl" else "loss"
             advice = "Name it with `series: {loss: NAME}`, or give a `patterns` regex"
-            self._found(Finding(check="progress", message=f"the stage gave no {wanted}; {saw}. {advice}"))
+            message = f"the stage gave no {wanted}; {saw}. {advice}"
+            self._record(Finding(check="progress", code="no-loss", message=message))
 
     def _saw_training(self) -> bool:
         if self.stage.profile == "rl":
             return self.stream.clock.step is not None and bool(self.stream.series)
         return bool(self.stream.lead(Kind.LOSS) or self.stream.lead(Kind.EVAL_LOSS))
 
-    def _name_rivals(self) -> None:
+    def _notify_of_ties(self) -> None:
         for kind in (Kind.LOSS, Kind.GRAD_NORM, Kind.LR):
             lead = self.stream.lead(kind)
-            if lead is not None and (rivals := self.stream.rivals(lead)):
-                self._notify(
-                    f"took {lead.name!r} for the {kind.value}, but it could be {' or '.join(map(repr, rivals[:8]))}; "
-                    f"choose with `series: {{{kind.value}: NAME}}`"
-                )
+            if lead is not None and (ties := self.stream.tied_with(lead)):
+                doubt = f"took {lead.name!r} for the {kind.value}, but it could be {' or '.join(map(repr, ties[:8]))}"
+                self._notify(f"{doubt}; choose with `series: {{{kind.value}: NAME}}`")
 
 
-def _hears(check: Check[Any]) -> bool:
+def _is_active(check: Check[Any]) -> bool:
     return check.keeps_going or not check.failed
 
 
+def _call_if_active(check: Check[Any], listener: Listener, step: int, value: float) -> None:
+    if _is_active(check):
+        listener(step, value)
+
+
 def _report(check: Check[Any]) -> CheckReport:
-    report = CheckReport(name=check.name, status="passed", judged=check.judged, note=check.note)
-    if check.failed:
-        report.status = "failed"
-    elif check.learning:
-        report.status = "learning"
-    elif not check.judged:
-        report.status = "not run"
-    return report
+    report = partial(CheckReport, name=check.name, judged=check.judged, note=check.note)
+    if check.failed or check.learning:
+        return report(status="failed" if check.failed else "learning")
+    return report(status="passed" if check.judged else "not run")

@@ -1,11 +1,8 @@
 """Judges saved files with the checks that judge a live stage."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from farm.events import Event
 from farm.judging.judge import Judge
 from farm.model.context import Context, Ending, Trace
 from farm.model.verdict import Verdict
@@ -13,19 +10,15 @@ from farm.readers.files import read_file
 from farm.util.errors import InputError
 
 
-def open_source(source: Path | str, context: Context, patterns: Sequence[str] = ()) -> Iterator[Event]:
-    """Reads the events of a file, of standard input (`-`) or of a `wandb://` run."""
-    stage = context.stage
-    if str(source).startswith("wandb://"):
+def judge_file(path: Path | str, context: Context, patterns: Sequence[str] = ()) -> Verdict:
+    """Judges a file, standard input (`-`) or a `wandb://` run."""
+    judge, step_name = Judge(context), context.stage.series.get("step")
+    if str(path).startswith("wandb://"):
         from farm.readers.wandb import read_wandb_run
 
-        return read_wandb_run(str(source), stage.series.get("step"))
-    return read_file(source, patterns, step_name=stage.series.get("step"), from_step=stage.from_step)
-
-
-def judge_file(path: Path | str, context: Context, patterns: Sequence[str] = ()) -> Verdict:
-    judge = Judge(context)
-    judge.feed(open_source(path, context, patterns))
+        judge.feed(read_wandb_run(str(path), step_name))
+    else:
+        judge.feed(read_file(path, patterns, step_name=step_name, from_step=context.stage.from_step))
     verdict = judge.finish(Ending())
     verdict.trace.run = str(path)
     return verdict

@@ -1,12 +1,11 @@
 """What a series should be at each step, and how far from that a healthy run may stray. See docs/baseline.md."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtr, stdtrit
 
 from farm.model.context import MIN_RUNS
 from farm.model.curve import Curve
@@ -14,17 +13,16 @@ from farm.series.precision import Precision
 
 WINDOWS = (1, 4, 8, 16, 64, 256)
 DENSE = 50
-"""From this many points on, a series is dense."""
+"""A series with at least this many points is dense."""
 
 Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class ToleranceFloor:
-    """What passes however alike the past runs are."""
+    """The change that always passes, however alike the past runs are. A `share` of 0 turns off all of it."""
 
     share: float
-    """Of the value."""
     share_of_peak: float = 0.0
     last_digit: bool = True
     logarithmic: bool = False
@@ -36,13 +34,15 @@ class Band:
 
     runs: int
     logarithmic: bool
+    exact: bool
+    """True if there is no tolerance floor."""
     steps: list[int]
     centre: list[float]
     limit: list[float]
     """How far one value may be from the centre."""
     floor: list[float]
     bend: list[float]
-    """The error of reading between this point and its neighbours."""
+    """The error of interpolating between this point and its neighbours."""
     shrink: dict[int, list[float]]
     """For each window, the share of `limit` that a mean over so many values may use."""
 
@@ -56,7 +56,10 @@ def learn_band(
     reach: int = -1,
     detrend: bool = False,
 ) -> Band | None:
-    """The mean of `level`, with the spread inside each of `spreads`. Up to step `reach`, one run sets the level."""
+    """Centres a band on the mean of `level`, as wide as the runs vary within each group of `spreads`.
+
+    Up to step `reach` one run is enough to set the centre, because it was accepted as the new normal.
+    """
     if not level or not any(len(group) > 1 for group in spreads):
         return None
     grid = np.array(max(reversed(level), key=lambda curve: curve.steps[-1]).steps, dtype=float)
@@ -64,9 +67,8 @@ def learn_band(
     logarithmic = tolerance_floor.logarithmic and all(min(curve.values) > 0 for curve in everything)
     with np.errstate(all="ignore"):
         centre, count = _mean(_table(level, grid, logarithmic))
-        parts = [
-            _deviations(_table(group, grid, logarithmic), centre, logarithmic, detrend) for group in spreads if group
-        ]
+        tables = [_table(group, grid, logarithmic) for group in spreads if group]
+        parts = [_deviations(table, centre, logarithmic, detrend) for table in tables]
         freedom = sum(part[1] for part in parts)
         usable = (np.asarray(freedom) >= (1 if detrend else MIN_RUNS - 1)) & np.isfinite(centre)
         usable &= (count >= MIN_RUNS) | (grid <= reach)
@@ -78,14 +80,15 @@ def learn_band(
         spread = _spread(deviations, freedom)
         scores = deviations / np.maximum(spread, 1e-300)
         shrink = {window: _shrink(scores, freedom, window) for window in WINDOWS if window <= len(grid)}
-        # Where a run's deviations come and go, neighbouring steps add evidence of the spread.
+        # Where noise is independent from step to step, neighbouring steps add degrees of freedom.
         independent = np.clip(1 / np.mean(shrink[min(max(shrink), 16)] ** 2), 1, 4) if len(grid) >= 4 else 1
-        limit = _student(sigmas, np.maximum(freedom * independent, 2)) * np.sqrt(1 + 1 / count) * spread
+        limit = _student(sigmas, freedom * independent) * np.sqrt(1 + 1 / count) * spread
         bend = np.abs(np.diff(centre, 2)) if len(grid) > 2 else np.abs(np.diff(centre, prepend=0))[-1:]
         bend = _pool(np.resize(np.pad(bend, 1, mode="edge"), len(grid)) ** 2, 1) ** 0.5
     return Band(
         runs=len(level),
         logarithmic=logarithmic,
+        exact=not tolerance_floor.share,
         steps=grid.astype(int).tolist(),
         centre=centre.tolist(),
         limit=np.maximum(limit, 1e-300).tolist(),
@@ -96,14 +99,12 @@ def learn_band(
 
 
 def _table(curves: Sequence[Curve], grid: Floats, logarithmic: bool) -> Floats:
-    """A row a run, NaN outside the steps that it reached."""
+    """Returns one row for each run, with NaN at the steps that it did not reach."""
     rows = []
     for curve in curves:
         values = np.log(curve.values) if logarithmic else np.array(curve.values)
-        if len(grid) == 1 == len(values):
-            rows.append(values)
-        else:
-            rows.append(np.interp(grid, curve.steps, values, left=np.nan, right=np.nan))
+        lone = len(grid) == 1 == len(values)
+        rows.append(values if lone else np.interp(grid, curve.steps, values, left=np.nan, right=np.nan))
     return np.array(rows)
 
 
@@ -122,7 +123,7 @@ def _deviations(table: Floats, centre: Floats, logarithmic: bool, detrend: bool)
         deviations -= order * np.nan_to_num((order * deviations).sum(axis=0) / (order**2).sum(axis=0))
     shared = np.isfinite(mean) & np.isfinite(centre)
     if not logarithmic and np.abs(mean[shared]).sum() > 0:
-        # An accepted level above the old one brings more noise with it.
+        # If the accepted level is above the old one, its noise is taken to be larger in proportion.
         deviations *= max(np.abs(centre[shared]).sum() / np.abs(mean[shared]).sum(), 1)
     return deviations, np.maximum(count - 1 - detrend, 0)
 
@@ -141,24 +142,26 @@ def _spread(deviations: Floats, freedom: Floats) -> Floats:
 
 
 def _shrink(scores: Floats, freedom: Floats, window: int) -> Floats:
-    """How much a mean over `window` values scatters, beside one value: 1 where a run is off as a whole."""
-    if window == 1:
-        return np.ones(scores.shape[1])
+    """How much a mean of `window` values varies, relative to one value. It is 1 if whole runs lie high or low."""
     sums = np.cumsum(scores, axis=1)
     sums[:, window:] -= sums[:, :-window].copy()
     means = sums / np.minimum(np.arange(1, scores.shape[1] + 1), window)
     measured = np.sqrt(_pool((means**2).sum(axis=0) / freedom, max(4 * window, 16)))
-    # Few runs may by chance hide an offset that whole runs have.
+    # A few runs may agree by chance, so the window never narrows the band beyond a minimum.
     return np.clip(measured, np.maximum(window**-0.5, 0.6 / np.sqrt(freedom)), 1)
 
 
 def _student(sigmas: float, freedom: Floats) -> Floats:
-    """Student's t at the tail of a normal `sigmas`, by a closed-form approximation."""
-    return np.asarray(np.sqrt(freedom * np.expm1(sigmas**2 * (freedom - 1.5) / (freedom - 1) ** 2)))
+    """The quantile of Student's t that is as unlikely as `sigmas` standard deviations of a normal distribution."""
+    distinct, inverse = np.unique(np.maximum(freedom, 2), return_inverse=True)
+    return np.asarray(-stdtrit(distinct, ndtr(-sigmas))[inverse])
 
 
 def _floor(centre: Floats, sample: Curve, tolerance_floor: ToleranceFloor, logarithmic: bool) -> Floats:
     values = np.exp(centre) if logarithmic else np.abs(centre)
+    if not tolerance_floor.share:
+        # Only the rounding error of taking a mean is allowed.
+        return np.full(len(values), 1e-12 * (1 if logarithmic else values.max() or 1))
     floor = np.maximum(tolerance_floor.share * values, tolerance_floor.share_of_peak * np.quantile(values, 0.95))
     if tolerance_floor.last_digit:
         precision = Precision(sample.values)

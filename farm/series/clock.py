@@ -1,7 +1,5 @@
 """Which step a stage is at."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from farm.channel import step_origin
@@ -10,7 +8,7 @@ Basis = Literal["script", "probe", "counted"]
 
 
 class Clock:
-    """Follows the script's step numbers; failing those the probe's updates; failing those a count of losses."""
+    """Follows the script's step numbers if it has any, or else the probe's updates, or else a count of losses."""
 
     def __init__(self, from_step: int | None) -> None:
         self.step: int | None = None

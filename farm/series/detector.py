@@ -1,6 +1,4 @@
-"""Follows one series through its band, and says when the evidence against it is enough."""
-
-from __future__ import annotations
+"""Compares one series with its band, value by value, and decides when it has left the band."""
 
 from bisect import bisect_left
 from collections import deque
@@ -9,10 +7,10 @@ from math import exp, inf, log
 
 from farm.series.band import DENSE, Band
 
-# One wild value may add no more than this many limits to a window's mean.
-_CAP = 1.5
-# In a sparse series, each value of a window must be this far towards the bar.
-_EACH = 0.6
+# Outliers are clipped to this many band widths, so one value cannot fail a window.
+_CLIP = 1.5
+# In a sparse series, every value of a window must reach this share of the window's threshold.
+_MIN_SHARE_EACH = 0.6
 _LASTING_SPIKE = 8
 _BLOCK = 4
 
@@ -24,7 +22,7 @@ class Side:
     slack: float = 1.0
     """The band is this many times as wide."""
     share: float = 0.0
-    """And at least this share of the value."""
+    """The band is at least this share of the value."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +31,10 @@ class Departure:
     value: float
     expected: float
     allowed: float
-    """As a distance from `expected`."""
+    """The distance from `expected` that would have passed, on the side where the series left the band."""
+    bounds: tuple[float, float]
     values: int
-    """How many, up to this one, the evidence rests on."""
+    """How many values, ending with this one, were out of the band together."""
     share: float = 0.0
     """Their mean deviation, as a share of what was expected."""
 
@@ -45,21 +44,21 @@ class BandDetector:
         self.band, self.compared = band, 0
         self._sides = {1: above, -1: below}
         self._dense = len(band.steps) >= DENSE
-        # A dense series' windows move on a block at a time, which costs a fraction and delays little.
+        # A dense series' windows advance a block at a time, which is cheaper and adds little delay.
         self._block = _BLOCK if self._dense else 1
         self._windows = [(window, shares) for window, shares in band.shrink.items() if window > 1]
         self._units = list(map(max, band.limit, band.floor))
-        # Running totals of the deviation and of the floor, both in units, and of the deviation's share.
+        # Running totals of the deviation and the floor, in band widths, and of the relative deviation.
         self._score = self._floors = self._shares = 0.0
         self._totals = deque([(0.0, 0.0, 0.0)], maxlen=max(band.shrink) // self._block + 1)
-        self._step, self._index, self._hit = -1, -1, False
+        self._step, self._index, self._on_grid = -1, -1, False
         self._sum, self._count = 0.0, 0
         self._streak, self._shares_before_streak = 0, 0.0
         self._last: Departure | None = None
 
     @property
     def outside(self) -> bool:
-        """The latest value is."""
+        """True if the latest value is outside the band."""
         return self._streak != 0
 
     def add(self, step: int, value: float) -> Departure | None:
@@ -69,10 +68,10 @@ class BandDetector:
         self._step = step
         point = (log(value) if value > 0 else -700.0) if band.logarithmic else value
         if band.steps[index] == step and not self._count:
-            self._index, self._hit = index, True
+            self._index, self._on_grid = index, True
             expected, floor, unit = band.centre[index], band.floor[index], self._units[index]
-        elif placed := self._place(step, index, point):
-            index, expected, floor = placed
+        elif aligned := self._align(step, index, point):
+            index, expected, floor = aligned
             unit = max(band.limit[index], floor)
         else:
             return None
@@ -80,7 +79,7 @@ class BandDetector:
         score = (point - expected) / unit
         if not -1 <= score <= 1 or self._streak:
             self._follow_streak(step, value, expected, score, unit)
-            score = max(-_CAP, min(score, _CAP))
+            score = max(-_CLIP, min(score, _CLIP))
         self._score += score
         self._floors += floor / unit
         self._shares += point - expected if band.logarithmic else (point - expected) / (abs(expected) or inf)
@@ -93,29 +92,29 @@ class BandDetector:
         self._totals.append((self._score, self._floors, self._shares))
         return self._judge_windows(step, value, expected, index, unit, 1 if score > 0 else -1)
 
-    def _place(self, step: int, index: int, point: float) -> tuple[int, float, float] | None:
-        """For a run that logs at other steps than the past did: the index, the value expected and the floor."""
+    def _align(self, step: int, index: int, point: float) -> tuple[int, float, float] | None:
+        """Returns the index, expected value and floor, for a run that logs at other steps than past runs did."""
         band, previous = self.band, self._index
         self._sum, self._count = self._sum + point, self._count + 1
-        if step < band.steps[index] and (self._hit or index == 0):
+        if step < band.steps[index] and (self._on_grid or index == 0):
             return None
         if (index := bisect_left(band.steps, step, index)) >= len(band.steps):
             return None
         own_mean, own_count = self._sum / self._count, self._count
-        self._hit = band.steps[index] == step
-        self._index, self._sum, self._count = index - (not self._hit), 0.0, 0
+        self._on_grid = band.steps[index] == step
+        self._index, self._sum, self._count = index - (not self._on_grid), 0.0, 0
         expected, floor = band.centre[index], band.floor[index]
-        if not self._hit:
+        if not self._on_grid:
             along = (band.steps[index] - step) / (band.steps[index] - band.steps[index - 1])
             expected += along * (band.centre[index - 1] - expected)
             floor += 2 * max(band.bend[index], band.bend[index - 1])
-        # The sparser log may hold the mean since its line before.
+        # The sparser of the two logs may print the mean since its previous line.
+        as_mean = expected
         if own_count > 1:
-            expected = _nearest(point, expected, expected + point - own_mean)
+            as_mean = expected + point - own_mean
         elif index - previous > 1:
-            passed = band.centre[previous + 1 : index + 1]
-            expected = _nearest(point, expected, sum(passed) / len(passed))
-        return index, expected, floor
+            as_mean = sum(band.centre[previous + 1 : index + 1]) / (index - previous)
+        return index, min(expected, as_mean, key=lambda each: abs(point - each)), floor
 
     def _allowed(self, side: Side, distance: float, expected: float) -> float:
         return max(side.slack * distance, side.share * (1.0 if self.band.logarithmic else abs(expected)))
@@ -132,6 +131,8 @@ class BandDetector:
         self._last = self._departure(step, value, expected, sign * allowed, abs(self._streak))
 
     def _streak_needed(self, noisy: bool) -> int:
+        if self.band.exact and not noisy:
+            return 1
         if not self._dense:
             return 2
         # Noisy training has spikes that last a few steps and recover.
@@ -150,29 +151,27 @@ class BandDetector:
             mean = sign * (self._score - score) / window
             if mean <= shrink[index] * limit or (window < 2 * _LASTING_SPIKE and self._dense and limit == 1):
                 continue
-            bar = max(shrink[index] * limit, (self._floors - floors) / window)
-            if mean <= side.slack * bar or sign * (self._shares - shares) / window <= side.share:
+            threshold = max(shrink[index] * limit, (self._floors - floors) / window)
+            if mean <= side.slack * threshold or sign * (self._shares - shares) / window <= side.share:
                 continue
             each = (sign * (totals[-i][0] - totals[-i - 1][0]) for i in range(1, window + 1))
-            if self._dense or min(each) > _EACH * bar:
-                found = self._departure(step, value, expected, sign * self._allowed(side, bar * unit, expected), window)
+            if self._dense or min(each) > _MIN_SHARE_EACH * threshold:
+                found = self._departure(
+                    step, value, expected, sign * self._allowed(side, threshold * unit, expected), window
+                )
                 return self._with_share(found, self._shares - shares)
         return None
 
     def _departure(self, step: int, value: float, expected: float, allowed: float, values: int) -> Departure:
+        low, high = expected - abs(allowed), expected + abs(allowed)
         if self.band.logarithmic:
-            expected = exp(expected)
-            allowed = expected * (exp(min(allowed, 700)) - 1)
-        return Departure(step, value, expected, abs(allowed), values)
+            low, expected, high = (exp(min(each, 700)) for each in (low, expected, high))
+        return Departure(step, value, expected, high - expected if allowed > 0 else expected - low, (low, high), values)
 
     def _with_share(self, found: Departure | None, total: float) -> Departure | None:
         share = total / found.values if found else 0.0
         return found and replace(found, share=exp(min(share, 700)) - 1 if self.band.logarithmic else share)
 
     def close(self) -> Departure | None:
-        """The last value of a sparse series has no later one to confirm it, and stands alone."""
+        """The last value of a sparse series has no later one to confirm it, so it is judged alone."""
         return self._last if not self._dense and self._step >= self.band.steps[-1] else None
-
-
-def _nearest(point: float, one: float, other: float) -> float:
-    return one if abs(point - one) <= abs(point - other) else other

@@ -1,10 +1,11 @@
 """What a metric's name says about it."""
 
-from __future__ import annotations
-
 import re
 from enum import Enum
 from functools import lru_cache
+from typing import Literal
+
+Direction = Literal["higher", "lower", "both"]
 
 
 class Kind(str, Enum):
@@ -46,49 +47,21 @@ _COST = _set(
 )
 _LOSSES = _set("loss losses nll xent")
 _WHOLE_LOSS = (
-    "loss",
-    "train loss",
-    "training loss",
-    "total loss",
-    "train total loss",
-    "loss total",
-    "loss train",
-    "lm loss",
-    "train lm loss",
-    "train loss step",
-    "training loss step",
-    "loss step",
-    "step loss",
-    "batch loss",
-)
+    "loss", "train loss", "training loss", "total loss", "train total loss", "loss total", "loss train", "lm loss",
+    "train lm loss", "train loss step", "training loss step", "loss step", "step loss", "batch loss",
+)  # fmt: skip
 _STEPS = (
-    "global step",
-    "trainer global step",
-    "train global step",
-    "training global step",
-    "step",
-    "train step",
-    "training step",
-    "iteration",
-    "iter",
-    "iter num",
-    "it",
-    "update",
-    "num updates",
-    "global steps",
-    "current steps",
-)
+    "global step", "trainer global step", "train global step", "training global step", "step", "train step",
+    "training step", "iteration", "iter", "iter num", "it", "update", "num updates", "global steps", "current steps",
+)  # fmt: skip
 _PATTERNS = [
-    (kind, re.compile(pattern))
-    for kind, pattern in (
-        (Kind.GRAD_NORM, r"\b(grad(ient)?s? (l )?norm|gradnorm|grdn|gnorm|grad norm total)\b|^(total )?norm$"),
-        (Kind.LR, r"\b(lr|learning rate)\b"),
-        (Kind.STEP_TIME, r"\b(step time|iter(ation)? time|time per (step|iteration)|updt s|timing s step)\b|^dt$"),
-        (Kind.SKIPPED, r"\b(skipped|overflow|found inf)\b"),
-        (Kind.SYNC, r"\b(sync gradients|sync grads?|grad sync|accumulation boundary)$|^(is |did |do )?sync$"),
-        (Kind.EPOCH, r"^(train )?(epoch|epch)$"),
-        (Kind.MEMORY, r"\b(memory|mem)\b"),
-    )
+    (Kind.GRAD_NORM, r"\b(grad(ient)?s? (l )?norm|gradnorm|grdn|gnorm|grad norm total)\b|^(total )?norm$"),
+    (Kind.LR, r"\b(lr|learning rate)\b"),
+    (Kind.STEP_TIME, r"\b(step time|iter(ation)? time|time per (step|iteration)|updt s|timing s step)\b|^dt$"),
+    (Kind.SKIPPED, r"\b(skipped|overflow|found inf)\b"),
+    (Kind.SYNC, r"\b(sync gradients|sync grads?|grad sync|accumulation boundary)$|^(is |did |do )?sync$"),
+    (Kind.EPOCH, r"^(train )?(epoch|epch)$"),
+    (Kind.MEMORY, r"\b(memory|mem)\b"),
 ]
 _HIGHER_IS_BETTER = _set(
     "acc accuracy score reward rewards return success f precision recall auc auroc map iou miou bleu rouge psnr ssim "
@@ -103,22 +76,22 @@ def words_of(name: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def step_place(name: str) -> int | None:
-    """For a name that means the step, its place among such names: the lowest is taken."""
+    """If the name means the step, returns its priority among such names. The lowest is used."""
     text = " ".join(words_of(name))
     return _STEPS.index(text) if text in _STEPS else None
 
 
-def direction(name: str) -> int:
-    """1 where higher is better, -1 where lower is, and 0 where the name does not say."""
+def direction(name: str) -> Direction:
+    """Whether higher or lower values are better, or `both` if the name does not say."""
     words = set(words_of(name))
-    if words & {"reward", "rewards"}:
-        return 1
-    return -1 if words & _LOWER_IS_BETTER else int(bool(words & _HIGHER_IS_BETTER))
+    if words & _LOWER_IS_BETTER and not words & {"reward", "rewards"}:
+        return "lower"
+    return "higher" if words & _HIGHER_IS_BETTER else "both"
 
 
 @lru_cache(maxsize=4096)
 def classify(name: str) -> tuple[Kind, int]:
-    """The name's kind, and its place among names of that kind: the lowest is taken for the whole."""
+    """Returns the name's kind, and its priority among names of that kind. The lowest is taken as the main one."""
     ordered = words_of(name)
     words, text = set(ordered), " ".join(ordered)
     measured = ordered[-1:] == ["loss"] or re.search(r"\b(before|after|pre|post) clip", text)
@@ -129,7 +102,7 @@ def classify(name: str) -> tuple[Kind, int]:
     rewards = bool(words & {"reward", "rewards"}) and ordered[-1] != "loss"
     loss = bool(words & _LOSSES) and not rewards and not words & {"ppl", "perplexity", "time", "acc", "accuracy"}
     for kind, pattern in _PATTERNS:
-        if pattern.search(text) and not words & HELD_OUT and not (loss and ordered[-1] in _LOSSES):
+        if re.search(pattern, text) and not words & HELD_OUT and not (loss and ordered[-1] in _LOSSES):
             is_setting = kind in (Kind.GRAD_NORM, Kind.LR) and words & (_STATISTIC | {"steps", "end", "final"})
             return (Kind.OTHER, 0) if is_setting else (kind, len(ordered))
     if words & _STATISTIC:
@@ -137,7 +110,7 @@ def classify(name: str) -> tuple[Kind, int]:
     if words & HELD_OUT:
         if loss:
             return Kind.EVAL_LOSS, len(ordered) + ("test" in words)
-        return (Kind.OTHER, 0) if words & _COST and not direction(name) else (Kind.EVAL, len(ordered))
+        return (Kind.OTHER, 0) if words & _COST and direction(name) == "both" else (Kind.EVAL, len(ordered))
     if rewards or text.endswith(("score mean", "episode return", "episodic return")):
         return Kind.REWARD, len(ordered)
     if not loss:

@@ -1,9 +1,6 @@
 """A series' finite values by step, in bounded memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from math import inf
 
 from farm.model.curve import Curve
 
@@ -13,25 +10,21 @@ _STRIDES_IN_A_STRETCH = 16
 
 
 class CurveRecorder:
-    """Past MAX_POINTS it keeps the first point of every `stride` steps, so equal runs keep equal steps.
+    """Beyond MAX_POINTS it keeps the first point of every `stride` steps, so equal runs keep the same steps.
 
-    The last point stays, and so do the KEPT_STEPS after the start and after each of `marks`, where
-    a later stage resumes.
+    It also keeps the last point, and KEPT_STEPS steps after the start and after each step where a later stage resumes.
     """
 
-    __slots__ = ("_copies", "_dropped", "_high", "_low", "_marks", "_spare_until", "_stride", "curve")
-
-    def __init__(self, marks: Sequence[int] = ()) -> None:
+    def __init__(self, resume_steps: Sequence[int] = ()) -> None:
         self.curve = Curve()
-        self._marks = marks[: MAX_POINTS // KEPT_STEPS // 4]
+        self._resume_steps = resume_steps[: MAX_POINTS // KEPT_STEPS // 4]
         self._stride = self._copies = 1
-        self._spare_until: float = -inf
-        """Where the last point will not be kept, the next step that will."""
+        self._last_is_temporary = False
+        """True if the last point is there only until a later one arrives."""
         self._dropped: dict[int, list[tuple[int, float]]] = {}
-        self._low = self._high = 0.0
 
     def extremes(self) -> list[tuple[int, float]]:
-        """Of the points that thinning took, each stretch's lowest and highest: a chart must keep its spikes."""
+        """The lowest and highest dropped point of each stretch of steps, so that charts can still show spikes."""
         return [point for pair in self._dropped.values() for point in pair]
 
     def _drop(self, step: int, value: float) -> None:
@@ -40,17 +33,11 @@ class CurveRecorder:
             pair[0] = step, value
         elif value > pair[1][1]:
             pair[1] = step, value
-        self._low, self._high = pair[0][1], pair[1][1]
 
     def add(self, step: int, value: float) -> None:
         curve = self.curve
         steps = curve.steps
-        # In a long run, nearly every value ends here.
-        if step < self._spare_until and step > steps[-1]:
-            steps[-1], curve.values[-1], self._copies = step, value, 1
-            if not self._low <= value <= self._high:
-                self._drop(step, value)
-        elif not steps or step > steps[-1]:
+        if not steps or step > steps[-1]:
             self._append(step, value)
         elif step == steps[-1]:
             self._copies += 1
@@ -59,21 +46,20 @@ class CurveRecorder:
 
     def _append(self, step: int, value: float) -> None:
         steps, values, self._copies = self.curve.steps, self.curve.values, 1
-        if self._spare_until > -inf:
+        if self._last_is_temporary:
             del steps[-1], values[-1]
         steps.append(step)
         values.append(value)
         while len(steps) > MAX_POINTS:
             self._thin()
-        self._spare_until = -inf
-        if self._stride > 1 and not self._keeps(step, steps[-2]):
-            self._spare_until = min([step - step % self._stride + self._stride, *(m for m in self._marks if m > step)])
+        self._last_is_temporary = self._stride > 1 and not self._keeps(step, steps[-2])
+        if self._last_is_temporary:
             self._drop(step, value)
 
     def _keeps(self, step: int, previous: int) -> bool:
         if step // self._stride != previous // self._stride or step <= self.curve.steps[0] + KEPT_STEPS:
             return True
-        return bool(self._marks) and any(mark <= step <= mark + KEPT_STEPS for mark in self._marks)
+        return any(start <= step <= start + KEPT_STEPS for start in self._resume_steps)
 
     def _thin(self) -> None:
         self._stride *= 2

@@ -1,58 +1,58 @@
-"""One stage's series: who gives each, which stands for what, and who listens."""
-
-from __future__ import annotations
+"""Sorts a stage's metrics into series, picks the main one of each kind, and passes values to the checks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from math import isfinite
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from farm.events.core import Metrics, Source
-from farm.model.curve import Curve
 from farm.series.clock import Clock
 from farm.series.names import Kind, classify
 from farm.series.recorder import CurveRecorder
+from farm.util.text import show_names
 
 Listener = Callable[[int, float], None]
 
 MAX_SERIES = 1000
 PROBE_PREFIX = "probe/"
-_PREFERENCE = {source: index for index, source in enumerate(get_args(Source))}
-_COUNTED = len(_PREFERENCE)
-# Within a series' first values, a better source or name replaces it outright.
+_SOURCES = get_args(Source)
+# Within a series' first values, a better source or name may still replace it.
 _EARLY_VALUES = 3
 # How long other ranks' values wait for rank 0, so that every run follows the same rank.
 _HELD_SECONDS, _HELD_VALUES = 2.0, 256
-# What pipeline ranks other than the last print for a loss.
+# In pipeline parallelism, every rank but the last prints this as its loss.
 _PLACEHOLDER_LOSS = -1.0
 _COUNTABLE = (Kind.LOSS, Kind.GRAD_NORM, Kind.REWARD)
+
+
+class SourceKey(NamedTuple):
+    """Where values come from. If a name comes from several places, the one with the lowest key is followed."""
+
+    preference: int
+    """The source's index in `Source`. Values that came without steps are placed after all the others."""
+    rank: int
 
 
 class Series:
     """The values of one name, from one source and one rank."""
 
-    def __init__(self, name: str, kind: Kind, place: int, probe: bool, marks: Sequence[int]) -> None:
+    def __init__(
+        self, name: str, kind: Kind, priority: int, source_key: SourceKey, resume_steps: Sequence[int]
+    ) -> None:
         self.name = name
         self.kind = kind
-        self.probe = probe
-        """The probe's own reading. Its steps are updates, counted on from the stage's `from_step`."""
+        self.probe = source_key.preference == _SOURCES.index("probe")
+        """True if the probe measured it. Its steps are then optimizer updates, counted on from `from_step`."""
         self.leads = False
-        """It was taken for its kind: *the* loss. The script and the probe each have one."""
+        """True if it is the main series of its kind. The script and the probe each have one."""
         self.shadowed = False
-        """It is the probe's, and the script gives this kind too. May turn true at any time."""
-        self.counted = False
-        """It came without steps, and is numbered by counting."""
-        self.count = 0
-        self.first_step = 0
-        self.last_step = 0
-        self.place = place
-        self.giver = 0
-        self.early_until = 0
+        """True if it is the probe's and the script gives this kind too. It may become true at any time."""
+        self.counted = source_key.preference >= len(_SOURCES)
+        """True if its values came without steps, and are numbered by counting."""
+        self.count = self.first_step = self.last_step = self.early_until = 0
+        self.priority, self.source_key = priority, source_key
         self.listeners: list[Listener] = []
-        self.recorder = CurveRecorder(marks)
-
-    @property
-    def curve(self) -> Curve:
-        return self.recorder.curve
+        self.recorder = CurveRecorder(resume_steps)
+        self.curve = self.recorder.curve
 
 
 class Stream:
@@ -60,17 +60,17 @@ class Stream:
         self,
         subscribe: Callable[[Series], list[Listener]],
         notify: Callable[[str], None],
-        from_step: int | None = None,
-        named: Mapping[str, str] | None = None,
-        marks: Sequence[int] = (),
+        from_step: int | None,
+        named: Mapping[str, str],
+        resume_steps: Sequence[int],
     ) -> None:
         self.series: dict[str, Series] = {}
         self.clock = Clock(from_step)
-        self._subscribe, self._notify, self._marks = subscribe, notify, marks
+        self._subscribe, self._notify, self._resume_steps = subscribe, notify, resume_steps
         self._origin = from_step or 0
-        self._named = {name: Kind(kind) for kind, name in (named or {}).items() if kind != "step"}
+        self._named = {name: Kind(kind) for kind, name in named.items() if kind != "step"}
         self._leads: dict[tuple[Kind, bool], Series] = {}
-        self._held: dict[str, list[tuple[int, int, float]]] = {}
+        self._held: dict[str, list[tuple[SourceKey, int, float]]] = {}
         self._held_since: float | None = None
         self._counts: dict[tuple[str, int | None, str], int] = {}
 
@@ -81,18 +81,35 @@ class Stream:
         """The series taken for a kind: the script's, or the probe's where the script gives none."""
         return self._leads.get((kind, False)) or self._leads.get((kind, True))
 
-    def rivals(self, lead: Series) -> list[str]:
-        """The names with as good a claim to a kind as the one that was taken."""
-        return [
-            other.name
-            for other in self.series.values()
-            if other is not lead and (other.kind, other.place, other.probe) == (lead.kind, lead.place, lead.probe)
-            if other.giver == lead.giver and other.count > 1
-        ]
+    def tied_with(self, lead: Series) -> list[str]:
+        """The names that could just as well have been taken as the main series of this kind."""
+        order = lead.priority, lead.source_key
+        equals = [other for other in self._alternatives(lead) if (other.priority, other.source_key) == order]
+        return [other.name for other in equals if other.count > 1]
 
-    def place(self, event: Metrics) -> int:
-        """Gives the event its final step and names, and moves the clock. Returns its giver, for `deliver`."""
-        preference = _PREFERENCE[event.source]
+    def _alternatives(self, lead: Series) -> list[Series]:
+        return [other for other in self.series.values() if other is not lead and other.kind is lead.kind]
+
+    def explain_choice(self, lead: Series) -> str:
+        """Says in one sentence why this series was taken as the main one of its kind."""
+        others = [other for other in self._alternatives(lead) if other.probe == lead.probe]
+        names = show_names(repr(other.name) for other in others)
+        if lead.name in self._named:
+            why = "the suite names it"
+        elif lead.probe:
+            why = "the script gave none"
+        elif not others:
+            why = "the script gave no other name of that kind"
+        elif all(_lead_order(lead) < _lead_order(other) for other in others):
+            why = f"its source or its name ranks above {names}"
+        else:
+            why = f"it ranked best among the first to arrive, and the others are {names}"
+        source = _SOURCES[lead.source_key.preference % len(_SOURCES)]
+        return f"took {lead.name!r} (source: {source}) as the {lead.kind.value}, because {why}"
+
+    def assign_step(self, event: Metrics) -> SourceKey:
+        """Gives the event its final step and names, and advances the clock. Returns the key that `deliver` takes."""
+        preference = _SOURCES.index(event.source)
         if event.source == "probe":
             event.values = {PROBE_PREFIX + name: value for name, value in event.values.items()}
             event.step = self._origin + (event.step or 0)
@@ -100,9 +117,9 @@ class Stream:
         elif event.step is not None:
             self.clock.advance(event.step, "script", preference, event.time)
         else:
-            preference += _COUNTED
+            preference += len(_SOURCES)
             event.step = self._count(event, preference)
-        return preference << 32 | (event.rank or 0)
+        return SourceKey(preference, event.rank or 0)
 
     def _count(self, event: Metrics, preference: int) -> int:
         for name in event.values:
@@ -114,52 +131,50 @@ class Stream:
                     self.clock.advance(step, "counted", preference, event.time)
                     return step
         if self.clock.basis == "probe":
-            # The probe runs ahead of the log by chance, and a step must be the same in every run.
+            # How far the probe is ahead of the log varies, and a value's step must be the same in every run.
             return max(self._counts.values(), default=0)
         return self.clock.step or 0
 
-    def deliver(self, event: Metrics, giver: int) -> None:
+    def deliver(self, event: Metrics, source_key: SourceKey) -> None:
         step = event.step or 0
         for name, value in event.values.items():
             if value == _PLACEHOLDER_LOSS and self.kind_of(name) is Kind.LOSS:
                 continue
             series = self.series.get(name)
-            if series is None or series.giver != giver:
+            if series is None or series.source_key != source_key:
                 if series is None and event.rank:
-                    self._hold(name, giver, step, value, event.time)
+                    self._hold(name, source_key, step, value, event.time)
                     continue
-                if (series := self._claim(name, giver, step)) is None:
+                if (series := self._open_series(name, source_key, step)) is None:
                     continue
             series.count += 1
+            if series.count == 1:
+                series.first_step = step
             if series.count <= _EARLY_VALUES:
                 series.early_until = step
-                if series.count == 1:
-                    series.first_step = step
             series.last_step = step
             if isfinite(value):
                 series.recorder.add(step, value)
             for listener in series.listeners:
                 listener(step, value)
 
-    def _claim(self, name: str, giver: int, step: int) -> Series | None:
-        """The series that a new giver may write to, if any."""
+    def _open_series(self, name: str, source_key: SourceKey, step: int) -> Series | None:
+        """Returns the series that a new source may write to, or None if the source that it has is better."""
         old = self.series.get(name)
         if old is None and len(self.series) >= MAX_SERIES and not self._has_room_for(name):
             return None
         if old is not None:
-            if giver > old.giver:
+            if source_key > old.source_key:
                 return None
             if not _is_early(old, step) and not old.counted:
-                old.giver = giver
+                old.source_key = source_key
                 return old if step > old.last_step else None
         self._held.pop(name, None)
-        kind, place = classify(name.removeprefix(PROBE_PREFIX))
+        kind, priority = classify(name.removeprefix(PROBE_PREFIX))
         if name in self._named:
-            kind, place = self._named[name], -1
-        probe = giver >> 32 == _PREFERENCE["probe"]
-        series = self.series[name] = Series(name, kind, place, probe, self._marks)
-        series.giver, series.counted = giver, giver >> 32 >= _COUNTED
-        self._elect(series, step)
+            kind, priority = self._named[name], -1
+        series = self.series[name] = Series(name, kind, priority, source_key, self._resume_steps)
+        self._choose_lead(series, step)
         series.listeners = self._subscribe(series)
         return series
 
@@ -170,13 +185,13 @@ class Stream:
         self._notify(f"the stage gave more than {MAX_SERIES} metric names; later ones are checked only by `finite`")
         return False
 
-    def _elect(self, series: Series, step: int) -> None:
+    def _choose_lead(self, series: Series, step: int) -> None:
         if series.kind is Kind.OTHER:
             return
         old = self._leads.get((series.kind, series.probe))
         if old is not None and old.name != series.name:
-            better = _claim_of(series) < _claim_of(old)
-            if not better or not (series.place < 0 or _is_early(old, step)):
+            better = _lead_order(series) < _lead_order(old)
+            if not better or not (series.priority < 0 or _is_early(old, step)):
                 return
             old.leads = False
             old.listeners = self._subscribe(old)
@@ -185,33 +200,32 @@ class Stream:
                     listener(past_step, value)
         series.leads = True
         self._leads[series.kind, series.probe] = series
-        probes = self._leads.get((series.kind, True))
-        if probes is not None:
+        if probes := self._leads.get((series.kind, True)):
             probes.shadowed = (series.kind, False) in self._leads
 
-    def _hold(self, name: str, giver: int, step: int, value: float, time: float | None) -> None:
+    def _hold(self, name: str, source_key: SourceKey, step: int, value: float, time: float | None) -> None:
         if not self._held:
             self._held_since = time
         held = self._held.setdefault(name, [])
-        held.append((giver, step, value))
+        held.append((source_key, step, value))
         if len(held) > _HELD_VALUES or len(self._held) > MAX_SERIES:
             self.release()
 
     def release(self, now: float | None = None) -> None:
-        """Stops waiting for rank 0: at once, or if by `now` the wait has been long enough."""
+        """Delivers the values that were held while waiting for rank 0. Given `now`, only if the wait is over."""
         if now is not None and now - (self._held_since or 0) < _HELD_SECONDS:
             return
         held, self._held = self._held, {}
         for name, values in held.items():
             best = min(values)[0]
-            for giver, step, value in values:
-                if giver == best:
-                    self.deliver(Metrics(step=step, values={name: value}), giver)
+            for source_key, step, value in values:
+                if source_key == best:
+                    self.deliver(Metrics(step=step, values={name: value}), source_key)
 
 
 def _is_early(series: Series, step: int) -> bool:
     return series.count <= _EARLY_VALUES or step <= series.early_until
 
 
-def _claim_of(series: Series) -> tuple[bool, int, int]:
-    return series.place >= 0, series.giver >> 32, series.place
+def _lead_order(series: Series) -> tuple[bool, int, int]:
+    return series.priority >= 0, series.source_key.preference, series.priority

@@ -42,14 +42,14 @@ def peers(trace, past):
     }
 
 
-def nanogpt(folder):
+def nanogpt(folder, size):
     failed = {shift: {} for shift in (0, *SHIFTS)}
     caught_at = {shift: [] for shift in (0, *SHIFTS)}
     for group in sorted(path for path in folder.iterdir() if path.is_dir()):
         runs = [[each for each in read_file(log) if isinstance(each, Metrics)] for log in sorted(group.glob("*.log"))]
         traces = [judge(run).trace for run in runs]
         for index, run in enumerate(runs):
-            past = [traces[(index + offset) % len(runs)] for offset in range(1, 10)]
+            past = [traces[(index + offset) % len(runs)] for offset in range(1, size + 1)]
             for shift, rules in failed.items():
                 verdict = judge(shifted(run, shift), baseline=Baseline.of(past))
                 for rule, fails in {"farm": verdict.status != "passed", **peers(verdict.trace, past)}.items():
@@ -58,6 +58,7 @@ def nanogpt(folder):
                     caught_at[shift].append(verdict.findings[0].step / run[-1].step)
                     if not shift:
                         print(f"false alarm, {group.name} run {index}: {verdict.findings[0].message}")
+    print(f"\nAgainst {size} runs:", end="")
     print(f"\n{len(failed[0]['farm'])} nanogpt runs failed{'':9}  healthy" + "".join(f"{s:>9.2%}" for s in SHIFTS))
     for rule in failed[0]:
         print(f"{rule:<32}" + "".join(f"{fmean(rules[rule]):>9.1%}" for rules in failed.values()))
@@ -90,6 +91,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--twins", type=int, default=10, help="for each Megatron run")
+    parser.add_argument("--runs", type=int, nargs="+", choices=range(3, 10), default=[9], help="baseline sizes")
     arguments = parser.parse_args()
-    nanogpt(arguments.folder / "nanogpt")
+    for size in arguments.runs:
+        nanogpt(arguments.folder / "nanogpt", size)
     megatron(arguments.folder / "megatron", arguments.twins)

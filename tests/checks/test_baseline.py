@@ -125,3 +125,31 @@ def test_a_watched_metric_that_turns_nan_fails():
     assert "eval_acc is NaN at step 1" in said(
         judge(steps(loss=QUIET, eval_acc=[float("nan")] * 100), baseline=history), "baseline"
     )
+
+
+@pytest.mark.parametrize(("factor", "code"), [(1.1, "above-band"), (0.9, "below-band")])
+def test_a_finding_has_the_value_and_the_band(factor, code):
+    (finding,) = findings(judge(steps(loss=scaled(QUIET, factor)), baseline=IDENTICAL), "baseline")
+    low, high = finding.expected
+    assert (finding.code, finding.series, finding.observed) == (code, "loss", QUIET[finding.step - 1] * factor)
+    assert low < QUIET[finding.step - 1] < high and not low <= finding.observed <= high
+
+
+@pytest.mark.parametrize("runs", [3, 10])
+@pytest.mark.parametrize("name", ["loss", "grad_norm", "lr"])
+def test_with_no_tolerance_identical_runs_pass_and_one_changed_digit_fails(name, runs):
+    printed = [round(value, 4) for value in QUIET]
+    series, checks = dict.fromkeys(("loss", "grad_norm", "lr"), printed), {"baseline": {"tolerance": 0}}
+    history = past(*[steps(**series)] * runs)
+    assert judge(steps(**series), checks, baseline=history).status == "passed"
+    for change in (1e-4, -1e-4):
+        changed = steps(**series | {name: [*printed[:50], printed[50] + change, *printed[51:]]})
+        assert judge(changed, baseline=history).status == "passed"
+        assert [(each.series, each.step) for each in judge(changed, checks, baseline=history).findings] == [(name, 51)]
+
+
+def test_three_final_scores_get_students_t_at_two_degrees_of_freedom():
+    history = past(*(steps(loss=QUIET) + steps(100, eval_score=[x]) for x in (0.99, 1.0, 1.01)))
+    (finding,) = judge(steps(loss=QUIET) + steps(100, eval_score=[0.1]), baseline=history).findings
+    spread = 0.01 * (1 + 1 / 8) * (1 + 1 / 3) ** 0.5
+    assert (1 - finding.expected[0]) / spread == pytest.approx(46.34, abs=0.01)
