@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
 
 from farm.jobs.checkpoints import read_progress
 from farm.jobs.engine import STATE_FILE
@@ -13,20 +12,15 @@ from farm.jobs.outputs import atomic_write
 from farm.jobs.ranks import limit_threads
 
 
-def consolidated_weights(checkpoint: Path) -> dict[str, Tensor]:
-    weights: dict[str, Tensor]
+def convert(checkpoint: Path, out: Path) -> None:
     if read_progress(checkpoint)["recipe"]["engine"] == "ddp":
-        weights = torch.load(checkpoint / STATE_FILE, map_location="cpu", weights_only=True)["model"]
+        state = torch.load(checkpoint / STATE_FILE, map_location="cpu", weights_only=True)["model"]
     else:
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-        weights = get_fp32_state_dict_from_zero_checkpoint(str(checkpoint))
-    return weights
-
-
-def convert(checkpoint: Path, out: Path) -> None:
+        state = get_fp32_state_dict_from_zero_checkpoint(str(checkpoint))
     # ZeRO's tensors are views of one flat buffer, and safetensors refuses tensors that share memory.
-    weights = {name: tensor.detach().clone() for name, tensor in consolidated_weights(checkpoint).items()}
+    weights = {name: tensor.detach().clone() for name, tensor in state.items()}
     with atomic_write(out) as partial:
         save_file(weights, partial, metadata={"format": "pt"})
     print(f"wrote {len(weights)} tensors to {out}")

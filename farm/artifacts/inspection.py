@@ -35,19 +35,19 @@ class Inspection:
         requests = [each.check.artifact_request(each.settings) for each in choose_checks(context).values()]
         # Every check gets the same events, so the first request for each kind of file is the one that is read.
         self._requests = {request.what: request for request in reversed(requests) if request}
-        written = self._stage.checkpoint if self._stage.kind != "infer" else None
-        paths = [*self._checkpoints(written), *(path for name in self._stage.outputs for path in self._files(name))]
+        paths = [path for name in self._stage.outputs for path in self._files(name)]
+        if self._stage.checkpoint and self._stage.kind != "infer":
+            paths += self._glob(self._stage.checkpoint)
         self._before = {path: _version(path) for path in paths}
 
-    def _checkpoints(self, pattern: str | None) -> list[Path]:
-        return [Path(each) for each in glob.glob(self._as_glob(pattern))] if pattern else []
+    def _glob(self, pattern: str) -> list[Path]:
+        return [path for path in map(Path, glob.glob(self._as_glob(pattern))) if path.exists()]
 
     def _newest(self, pattern: str) -> Path:
-        found = [each for each in self._checkpoints(pattern) if each.exists()]
-        return max(found, key=lambda each: each.stat().st_mtime_ns, default=self._resolve(pattern))
+        return max(self._glob(pattern), key=lambda each: each.stat().st_mtime_ns, default=self._resolve(pattern))
 
     def _files(self, pattern: str) -> list[Path]:
-        found = sorted(map(Path, glob.glob(self._as_glob(pattern))))
+        found = sorted(self._glob(pattern))
         files = [each for path in found for each in (sorted(path.rglob("*")) if path.is_dir() else [path])]
         return [each for each in files if each.is_file()][:_MAX_FILES]
 

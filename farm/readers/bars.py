@@ -25,9 +25,9 @@ class BarValues:
         self._position = position
         if event.step is None:
             event.step = self._offset + position + self._values_lead
-        events = (
-            self.flush() if self._unchanged and self._unchanged.step != event.step and not self._values_lead else []
-        )
+        # A step with unchanged values is held back until the bar moves on, in case its own values are still to come.
+        moved_on = self._unchanged and self._unchanged.step != event.step
+        events = self.flush() if moved_on and not self._values_lead else []
         changed = {name for name, value in event.values.items() if self._shown.get(name) != repr(value)}
         self._shown = {name: repr(value) for name, value in event.values.items()}
         event.values = {name: value for name, value in event.values.items() if name in changed or _is_per_step(name)}

@@ -59,7 +59,7 @@ class FileReader:
         self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding and not is_binary else None
         self._at_start = True
         # A log reader repairs its own step numbers.
-        self._renumber = StepCounter(from_step).renumber if chosen else list[Event]
+        self._renumber = StepCounter(from_step).renumber if chosen else lambda events: events
 
     def feed(self, data: bytes) -> list[Event]:
         if self._decoder:

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from farm.events import Event, Metrics, Notice, Unreadable
@@ -49,12 +50,10 @@ class FileFollower:
             if os.path.isdir(pattern):
                 pattern = os.path.join(glob.escape(pattern), "**", "*tfevents*")
             for path in [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True)):
-                if os.path.isfile(path) and os.access(path, os.R_OK):
-                    try:
-                        status = os.stat(path)
-                    except OSError:
-                        continue
-                    versions[path] = status.st_ino, status.st_size, status.st_mtime_ns
+                with suppress(OSError):
+                    status = os.stat(path)
+                    if os.path.isfile(path) and os.access(path, os.R_OK):
+                        versions[path] = status.st_ino, status.st_size, status.st_mtime_ns
         return dict(sorted(versions.items(), key=lambda item: item[1][2])[-_MAX_FILES:])
 
     def poll(self, last: bool = False) -> list[Event]:

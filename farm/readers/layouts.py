@@ -133,7 +133,7 @@ class LayoutCache:
 
 def without_escapes(line: bytes) -> bytes:
     """Replaces colour codes with spaces, so that positions in the line stay the same."""
-    return _ESCAPE.sub(lambda code: b" " * len(code[0]), line) if b"\x1b" in line else line
+    return _ESCAPE.sub(lambda code: b" " * len(code[0]), line)
 
 
 def is_whole_bar(line: bytes) -> bool:
@@ -162,7 +162,7 @@ def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
         layout.rank = slice(*rank.span(rank.lastindex or 0))
         text = text[: rank.start()] + b" " * len(rank[0]) + text[rank.end() :]
     is_eval = False
-    if b"]" in text and (bar := _BAR.search(text)):
+    if bar := _BAR.search(text):
         description = re.sub(rb"[\d ]+$", b"", text[: bar.start()]).strip()
         is_eval = bool(_EVAL_PREFIX.search(re.sub(rb"\d", b"", description[-200:])))
         nested = line[bar.end() :].startswith(b"\x1b[A")

@@ -21,9 +21,7 @@ def expand(matrix: Any, key_path: KeyPath) -> list[tuple[str, dict[str, str]]]:
         return [("", {})]
     if not isinstance(matrix, dict):
         raise SuiteError(key_path, "expected a list of values for each name")
-    axes = {
-        name: _axis(name, values, key_path) for name, values in matrix.items() if name not in ("include", "exclude")
-    }
+    axes = {name: _axis(name, matrix[name], key_path) for name in matrix if name not in ("include", "exclude")}
     if (width := math.prod(map(len, axes.values()))) > MAX_WIDTH:
         raise SuiteError(key_path, f"it makes {width:,} jobs, and the limit is {MAX_WIDTH:,}")
     rows = [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())] if axes else []
@@ -97,9 +95,8 @@ def fill(data: Any, values: Mapping[str, str], key_path: KeyPath) -> Any:
             raise SuiteError(key_path, f"{name} is known only on the node: use it in commands, `env` and paths")
         if name not in values and name not in NODE_NAMES:
             known = [*values, *NODE_NAMES]
-            raise SuiteError(
-                key_path, f"unknown name {name!r}" + (did_you_mean(name, known) or f"; use {', '.join(known)}")
-            )
+            advice = did_you_mean(name, known) or f"; use {', '.join(known)}"
+            raise SuiteError(key_path, f"unknown name {name!r}{advice}")
         if is_command or name in NODE_NAMES:
             return match[0]
         return literal(values[name]) if filled_on_node else values[name]

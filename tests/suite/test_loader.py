@@ -125,6 +125,21 @@ def test_a_wrong_suite_is_refused_with_its_place(write, text, expected):
         load_plan(write("s.yaml", text))
 
 
+def stages_that_need(**needs):
+    stages = [{"name": name, "kind": "command", "run": "x", "needs": list(each)} for name, each in needs.items()]
+    return json.dumps({"jobs": [{"name": "job", "stages": stages}]})
+
+
+def test_of_the_stages_that_are_ready_the_first_in_the_file_comes_first(write):
+    plan = load_plan(write("s.yaml", stages_that_need(a="c", b="", c="b", d="")))
+    assert [each.name for each in plan.jobs[0].stages] == ["b", "c", "a", "d"]
+
+
+def test_a_cycle_is_named_in_the_direction_of_its_needs(write):
+    with pytest.raises(InputError, match="a cycle: a needs c needs b needs a"):
+        load_plan(write("s.yaml", stages_that_need(a="c", b="a", c="b")))
+
+
 def test_killing_by_name_is_warned_about(write):
     assert "ray stop" in load_plan(write("s.yaml", stage().replace("run: x", "run: x; ray stop"))).warnings[0]
     assert not load_plan(write("s.yaml", stage().replace("run: x", "run: python no_pkill.py"))).warnings
