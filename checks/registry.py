@@ -1,7 +1,6 @@
 """Finds the checks in this folder, and picks those that a stage runs."""
 
 import importlib
-import inspect
 import pkgutil
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ import farm.checks
 from farm.checks.base import Check, Need, Settings, as_list
 from farm.checks.custom import load_custom_check
 from farm.model.context import Context
-from farm.model.verdict import Finding
 from farm.util.errors import InputError, did_you_mean
 
 
@@ -46,12 +44,6 @@ def parse_settings(check: type[Check[Any]], written: Any) -> Settings:
 def needs_of(check: type[Check[Any]]) -> tuple[Need, ...]:
     """A user's check may use the name `needs` for something of its own, and then has the default needs."""
     return check.needs if isinstance(check.needs, tuple) else Check.needs
-
-
-def signature_of(check: type[Check[Any]], finding: Finding) -> object:
-    """A user's check may use the name `signature` for something of its own, and then has the default signature."""
-    overrides = isinstance(inspect.getattr_static(check, "signature"), classmethod | staticmethod)
-    return (check if overrides else Check).signature(finding)
 
 
 class ChosenCheck(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from pydantic import TypeAdapter
 
-from farm.checks.registry import builtin_checks, find_check, signature_of
+from farm.checks.registry import builtin_checks
 from farm.events.probe import HookFailed
 from farm.judging.judge import Judge
 from farm.model.context import Baseline, Context, Ending
@@ -116,12 +116,11 @@ def test_a_check_may_use_the_newer_names_for_itself():
     judging.feed([*steps(loss=falling()), HookFailed(hook="optimizer", signals=["steps"], error="x")])
     (finding,) = judging.finish(Ending()).findings
     assert (finding.check, finding.code) == ("Released", "nothing-judged")
-    assert not signature_of(find_check("m.py:Released", {"m.py": MINE}), finding)
 
 
 def test_an_assertions_signature_is_its_expression_and_whether_it_had_a_value():
     def signature(text, **series):
-        return signature_of(builtin_checks()["assert"], findings(judge(steps(**series), {"assert": text}), "assert")[0])
+        return builtin_checks()["assert"].signature(findings(judge(steps(**series), {"assert": text}), "assert")[0])
 
     assert signature("x < 1", x=[2]) == signature("x < 1", x=[5, 3])
     assert len({signature("x < 1", x=[2]), signature("x < 0", x=[2]), signature("x < 1", y=[2])}) == 3
