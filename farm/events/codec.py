@@ -1,6 +1,4 @@
-"""Events as JSON Lines: the form in which they are stored and sent. NaN and Infinity stand bare."""
-
-from __future__ import annotations
+"""Events are stored and sent as JSON Lines, with NaN and Infinity unquoted."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
@@ -41,7 +39,7 @@ def decode(data: bytes) -> list[Event]:
 
 
 def read_events(path: Path) -> Iterator[Event]:
-    """The events of a stage's file, without a last line that is still being written."""
+    """Reads a stage's event file, leaving out a last line that is still being written."""
     with path.open("rb") as file:
         while lines := file.readlines(1 << 20):
             yield from decode(b"".join(line for line in lines if line.endswith(b"\n")))

@@ -1,12 +1,10 @@
 """The events that any source may give. Fields hold only what JSON can, and are stored by name."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 
-# Where a name comes from several of these, the earliest is followed. `framework` is a trainer's own
-# logging call, seen from inside. The probe's own readings are never merged with the others.
+# If several sources give the same metric, the first in this list is used. `framework` is a trainer's own
+# logging call, as the probe sees it. The probe's own readings are never merged with the others.
 Source = Literal["report", "framework", "file", "log", "wandb", "probe"]
 
 
@@ -31,7 +29,7 @@ class Metrics(Event):
 
 @dataclass(slots=True, kw_only=True)
 class Sync(Event):
-    """One micro-batch's accumulation flag. On an untagged pipe, every rank's copy is here."""
+    """One micro-batch's accumulation flag. If ranks share a pipe, each rank's copy is an event with no rank."""
 
     boundary: bool
     step: int | None = None
@@ -51,11 +49,11 @@ class Load(Event):
     tied: list[str] = field(default_factory=list)
     """Keys absent from the file whose tensor was loaded under another name. They are not in `missing`."""
     continues: bool = False
-    """It replaces the load before, as another try, or as a further shard: `missing` is then what both lack."""
+    """True if this replaces the previous load, as another try or a further shard. `missing` is what both lack."""
     raised: bool = False
-    """The loader refused it, so the script may try again."""
+    """True if the loader raised an error, after which the script may try again."""
     whole: bool = False
-    """No further shard can follow."""
+    """True if no further shard can follow."""
     failure: str = ""
     """Why nothing was loaded at all, where the loader only warned."""
     what: str = ""
@@ -65,16 +63,16 @@ class Load(Event):
 
 @dataclass(slots=True, kw_only=True)
 class Tick(Event):
-    """The clock, about once a second, with the node's load since the previous tick, in cores."""
+    """Sent about once a second, with the node's CPU load since the previous tick, in cores."""
 
     cores: float = 0.0
-    """How many the node has."""
+    """How many cores the node has."""
     used: float = 0.0
-    """Used by this stage."""
+    """Cores used by this stage."""
     others: float = 0.0
-    """Used by everything else on the node, or stolen from it."""
+    """Cores used by everything else on the node, or taken by its hypervisor."""
     waiting: float = 0.0
-    """Wanted by this stage's threads and not given."""
+    """Cores that this stage's threads were waiting for."""
     quiet: float = 0.0
     """Seconds since the stage last printed anything."""
 

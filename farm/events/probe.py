@@ -1,7 +1,5 @@
 """Events that only the probe gives. `update` counts this process's optimizer steps from 1."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from farm.events.core import Event
@@ -14,30 +12,30 @@ class Parameters(Event):
     update: int
     world: int = 1
     sharded: bool = False
-    """This rank sees only a part, so a parameter is idle only if it is so on every rank."""
+    """True if this rank holds only a shard, so that a parameter is idle only if every rank says so."""
     trainable: int = 0
-    """How many numbers."""
+    """The number of trainable values."""
     frozen: list[str] = field(default_factory=list)
     dtypes: dict[str, list[str]] = field(default_factory=dict)
-    """Those of the `parameters` and of the `optimizer state`."""
+    """The dtypes of the `parameters` and of the `optimizer state`."""
     learning_updates: int = 0
     """Updates that were not skipped and had a learning rate above zero."""
     settled_for: int = 0
-    """How many of those have passed since a parameter got its first gradient."""
+    """How many learning updates have passed since any parameter last got its first gradient."""
     intermittent: list[str] = field(default_factory=list)
-    """They get a gradient only now and then, as experts do."""
+    """Parameters that get a gradient only now and then, as experts do."""
     no_gradient: list[str] = field(default_factory=list)
     no_optimizer: list[str] = field(default_factory=list)
-    """They get gradients, and no optimizer holds them."""
+    """Parameters that get gradients but are in no optimizer."""
     unmoved: list[str] = field(default_factory=list)
-    """They had several updates large enough to show."""
+    """Parameters that have not changed after several updates that were large enough to show."""
     stuck: dict[str, str] = field(default_factory=dict)
-    """Unmoved so far for a reason that may yet pass, by name."""
+    """Parameters that have not changed for a reason that may be temporary, each with its reason."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Unstepped(Event):
-    """Backward passes since the last optimizer step, sent at exit and where there are oddly many."""
+    """Counts backward passes since the last optimizer step. Sent at exit, and when there are unusually many."""
 
     update: int
     backwards: int
@@ -47,11 +45,11 @@ class Unstepped(Event):
 
 @dataclass(slots=True, kw_only=True)
 class Replica(Event):
-    """Checksums of this rank's parameters; at update 0, before the first."""
+    """Checksums of this rank's parameters after an update. Update 0 gives the initial weights."""
 
     update: int
     group: str = ""
-    """The ranks that must agree. Empty where no wrapper says."""
+    """The ranks that must agree. Empty if there is no wrapper such as DDP."""
     world: int = 1
     checksums: dict[str, int] = field(default_factory=dict)
 
@@ -73,7 +71,7 @@ class Fingerprint(Event):
 
 @dataclass(slots=True, kw_only=True)
 class Link(Event):
-    """The job logs to a tracker itself."""
+    """A run that the job itself started in an experiment tracker."""
 
     name: str
     url: str
@@ -85,6 +83,6 @@ class HookFailed(Event):
 
     hook: str
     signals: list[str]
-    """What this process no longer sends: any of `steps` (every probe/* series), `loss`, `grad_norm`,
+    """What can no longer be relied on: any of `steps` (every probe/* series), `loss`, `grad_norm`,
     `backwards`, `memory`, `parameters`, `replicas`, `loads`, `fingerprints` and `script_metrics`."""
     error: str

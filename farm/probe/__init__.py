@@ -1,4 +1,4 @@
-"""Runs inside the job's own Python processes. Standard library only, Python 3.9 and later.
+"""The probe, which runs inside the job's own Python processes. Standard library only, Python 3.9 and later.
 
-It is imported as `_farm.probe`, since the job may have another `farm` or none; so its imports are relative.
+The job may have another `farm` package, or none, so this one is loaded as `_farm.probe` and uses relative imports.
 """

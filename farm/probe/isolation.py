@@ -1,4 +1,4 @@
-"""Makes a revision's copy win over the repository that it was made from, an editable install included."""
+"""Makes a job that runs in a copy of a revision import from that copy, even if the repository is installed."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from .. import channel
-from .imports import find_with_others
+from .imports import find_with_later_finders
 
 
-class _Redirect:
+class _CopyFinder:
     def __init__(self, original: str, copy: str) -> None:
         self._original, self._copy = os.path.realpath(original) + os.sep, os.path.realpath(copy) + os.sep
         # The copy, the interpreter and the farm may all lie inside the repository without being its code.
@@ -20,8 +20,8 @@ class _Redirect:
         others = {os.path.realpath(each) + os.sep for each in (copy, sys.prefix, sys.base_prefix, farm)}
         self._exempt = tuple(each for each in others if not self._original.startswith(each))
 
-    def twin(self, path: str) -> str | None:
-        """Where a path of the original lies in the copy."""
+    def in_copy(self, path: str) -> str | None:
+        """Returns the copy's version of a path in the repository, or None for any other path."""
         real = os.path.join(os.path.realpath(path), "")
         siblings = os.path.dirname(self._copy[:-1]) + os.sep
         if os.path.basename(siblings[:-1]).startswith("farm-copies-") and real.startswith(siblings):
@@ -33,28 +33,27 @@ class _Redirect:
         return os.path.normpath(self._copy + real[len(self._original) :])
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = find_with_others(self, name, path)
+        spec = find_with_later_finders(self, name, path)
         if spec is None or name.partition(".")[0] in ("farm", "_farm"):
             return spec
-        if spec.has_location and spec.origin and (twin := self.twin(spec.origin)):
-            if os.path.exists(twin):
-                return importlib.util.spec_from_file_location(name, twin)
+        if spec.has_location and spec.origin and (copied := self.in_copy(spec.origin)):
+            if os.path.exists(copied):
+                return importlib.util.spec_from_file_location(name, copied)
             # At this revision it may be a package where it is a module now, or the other way round.
-            folder = os.path.dirname(os.path.dirname(twin) if spec.submodule_search_locations else twin)
+            folder = os.path.dirname(os.path.dirname(copied) if spec.submodule_search_locations else copied)
             return PathFinder.find_spec(name, [folder]) or spec
-        if not spec.has_location and any(map(self.twin, spec.submodule_search_locations or ())):
-            spec.submodule_search_locations = [
-                self.twin(each) or each for each in spec.submodule_search_locations or ()
-            ]
+        folders = spec.submodule_search_locations or ()
+        if not spec.has_location and any(map(self.in_copy, folders)):
+            spec.submodule_search_locations = [self.in_copy(each) or each for each in folders]
         return spec
 
-    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "exec":
-            file = getattr(arguments[0], "co_filename", "")
-            if file.startswith(os.sep) and self.twin(file):
+            file = getattr(args[0], "co_filename", "")
+            if file.startswith(os.sep) and self.in_copy(file):
                 self.refuse(file)
-        elif event == "import" and arguments[1] and self.twin(arguments[1]):
-            self.refuse(arguments[1])
+        elif event == "import" and args[1] and self.in_copy(args[1]):
+            self.refuse(args[1])
 
     def refuse(self, file: str) -> None:
         if folder := os.environ.get(channel.FOLDER_VARIABLE):
@@ -63,7 +62,7 @@ class _Redirect:
 
 
 def prefer_copy(original: str, copy: str) -> None:
-    redirect = _Redirect(original, copy)
-    sys.path[:] = [entry and (redirect.twin(entry) or entry) for entry in sys.path]
-    sys.meta_path.insert(0, redirect)
-    sys.addaudithook(redirect.audit)
+    finder = _CopyFinder(original, copy)
+    sys.path[:] = [entry and (finder.in_copy(entry) or entry) for entry in sys.path]
+    sys.meta_path.insert(0, finder)
+    sys.addaudithook(finder.audit)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import traceback
 import weakref
@@ -10,11 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .guard import safely, send, wrap
+from .hooks import Hook, failure_listeners, send
 
+# Adapters attach their `unreported` wrappers through this hook too, because without one its reports would be wrong.
+HOOK = Hook("state dict loading", "loads")
 _MAX_KEYS = 10_000
 _quiet = 0
-# The module of the latest load that left keys missing, and all that its shards so far have given.
+# The module of the latest load that left keys missing, and the keys that its shards have given so far.
 _partial: tuple[Any, set[str]] | None = None
 # The module of the latest load that raised an error.
 _refused: Any = None
@@ -22,6 +23,7 @@ _refused: Any = None
 
 @contextmanager
 def unreported(quiet: bool = True) -> Iterator[None]:
+    """Hides the partial loads that a framework makes inside a loader of its own."""
     global _quiet
     _quiet += quiet
     try:
@@ -30,59 +32,67 @@ def unreported(quiet: bool = True) -> Iterator[None]:
         _quiet -= quiet
 
 
-def _tell(what: str, **fields: Any) -> None:
-    lists = {name: list(map(str, value))[:_MAX_KEYS] for name, value in fields.items() if not isinstance(value, bool)}
-    send("Load", source="probe", what=what, **{**fields, **lists})
+def send_load(module: Any, keys: dict[str, Any], **flags: bool) -> None:
+    lists = {name: list(map(str, listed))[:_MAX_KEYS] for name, listed in keys.items()}
+    send("Load", source="probe", what=type(module).__name__, **lists, **flags)
 
 
-def _load(original: Any, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def load_state_dict(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        result = original(module, *arguments, **keywords)
+        result = original(module, *args, **kwargs)
     except RuntimeError as error:
-        safely(_note_refusal, module, str(error))
+        HOOK.run(_note_refusal, module, error)
         raise
-    safely(_note_load, result, module, arguments[0] if arguments else keywords.get("state_dict", ()))
+    HOOK.run(_note_load, result, module, args[0] if args else kwargs.get("state_dict", ()))
     return result
 
 
-def _note_refusal(module: Any, message: str) -> None:
-    """The script may catch the error, and train on."""
+def _withdraw_unfinished_load() -> None:
+    """Once the hook is off, we would not see the next shard or the next try that completes the latest load."""
+    global _partial, _refused
+    if not HOOK.on and (_partial or _refused):
+        _partial = _refused = None
+        send("Load", source="probe", continues=True)
+
+
+failure_listeners.append(_withdraw_unfinished_load)
+
+
+def _note_refusal(module: Any, error: RuntimeError) -> None:
+    """Reports a load that raised an error, because the script may catch it and go on training."""
     global _refused
+    message = str(error)
     if _quiet or not message.startswith("Error(s) in loading state_dict"):
         return
     missing, unexpected = (
         re.findall('"(.*?)"', "".join(re.findall(rf"{word} key\(s\) in state_dict: (.*)", message)))
         for word in ("Missing", "Unexpected")
     )
-    keys = {
-        "missing": missing,
-        "unexpected": unexpected,
-        "mismatched": re.findall(r"size mismatch for (\S+):", message),
-    }
-    _tell(type(module).__name__, raised=True, continues=_is_another_try(module), **keys)
+    mismatched = re.findall(r"size mismatch for (\S+):", message)
+    keys = {"missing": missing, "unexpected": unexpected, "mismatched": mismatched}
+    send_load(module, keys, raised=True, continues=_is_another_try(module))
     _refused = weakref.ref(module)
 
 
 def _is_another_try(module: Any) -> bool:
-    global _refused
-    earlier, _refused = _refused and _refused(), None
+    earlier = _refused and _refused()
     if earlier is None:
         return False
     return type(earlier) is type(module) or module in earlier.modules() or earlier in module.modules()
 
 
-def _is_an_adapter() -> bool:
+def _called_by_peft() -> bool:
     return any(frame.f_globals.get("__name__", "").startswith("peft.") for frame, _ in traceback.walk_stack(None))
 
 
-def _of_the_adapter(missing: list[str], given: set[str]) -> list[str]:
-    """PEFT loads an adapter into a model whose base, and other adapters, it has loaded already."""
+def _missing_from_lora(missing: list[str], given: set[str]) -> list[str]:
+    """PEFT loads one LoRA adapter at a time, so the keys of the base model and of other adapters are not missing."""
     endings = {key[key.index("lora_") :] for key in given if "lora_" in key}
     return [key for key in missing if "lora_" in key and (not endings or key[key.index("lora_") :] in endings)]
 
 
 def _note_load(result: Any, module: Any, state_dict: Any) -> None:
-    global _partial
+    global _partial, _refused
     if _quiet or not hasattr(result, "missing_keys"):
         return
     given = set(state_dict)
@@ -90,8 +100,8 @@ def _note_load(result: Any, module: Any, state_dict: Any) -> None:
     given |= _partial[1] if _partial and continues else set()
     continues |= _is_another_try(module)
     missing = [key for key in result.missing_keys if key not in given]
-    if missing and _is_an_adapter():
-        missing = _of_the_adapter(missing, given)
+    if missing and _called_by_peft():
+        missing = _missing_from_lora(missing, given)
     tied = []
     if missing:
         owned = dict(module.named_parameters(remove_duplicate=False))
@@ -99,36 +109,10 @@ def _note_load(result: Any, module: Any, state_dict: Any) -> None:
         loaded = {_storage_of(owned[key]) for key in given if key in owned}
         tied = [key for key in missing if key in owned and _storage_of(owned[key]) in loaded]
         missing = [key for key in missing if key not in tied]
-    _partial = (weakref.ref(module), given) if missing else None
-    _tell(type(module).__name__, missing=missing, unexpected=result.unexpected_keys, tied=tied, continues=continues)
+    send_load(module, {"missing": missing, "unexpected": result.unexpected_keys, "tied": tied}, continues=continues)
+    _partial, _refused = (weakref.ref(module), given) if missing else None, None
 
 
 def _storage_of(tensor: Any) -> object:
     plain = type(tensor).__name__ in ("Tensor", "Parameter") and not tensor.is_sparse
     return (tensor.data_ptr(), tensor.shape) if plain and tensor.data_ptr() else id(tensor)
-
-
-def attach_torch(torch: Any) -> None:
-    wrap(torch.nn.Module, "load_state_dict", _load)
-
-
-def _note_pretrained(model: Any, info: Any) -> None:
-    mismatched = [each if isinstance(each, str) else each[0] for each in info["mismatched_keys"]]
-    keys = {"missing": info["missing_keys"], "unexpected": info["unexpected_keys"], "mismatched": mismatched}
-    _tell(type(model).__name__, whole=True, **{name: sorted(listed) for name, listed in keys.items()})
-
-
-def attach_transformers(module: Any) -> None:
-    original = module.PreTrainedModel.from_pretrained.__func__
-
-    @functools.wraps(original)
-    def from_pretrained(cls: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        wanted = keywords.get("output_loading_info", False)
-        with unreported():
-            result = original(cls, *arguments, **{**keywords, "output_loading_info": True})
-        if not isinstance(result, tuple):
-            return result
-        safely(_note_pretrained, *result)
-        return result if wanted else result[0]
-
-    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)

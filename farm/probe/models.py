@@ -1,16 +1,44 @@
 """Finds the models that optimizers train, and their parameters' names."""
 
-from __future__ import annotations
-
 import gc
 import re
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from . import tensors
+
 _WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
 _built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class Model:
+    named: dict[str, Any]
+    sharded: bool
+    replica_group: str
+    """A name for the ranks that a wrapper such as DDP keeps equal. Empty if there is no wrapper."""
+    replicated: set[int]
+    """The ids of the parameters that the wrapper keeps equal."""
+    managed: bool = False
+    """True if an engine keeps master weights, and takes `.grad` away before the step."""
+
+    def __post_init__(self) -> None:
+        self.trainable = {name: each for name, each in self.named.items() if each.requires_grad}
+        for parameter in self.trainable.values():
+            tensors.require_supported(parameter)
+
+
+def world_size() -> int:
+    distributed = torch.distributed
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def track_modules() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(note_module)
+    torch.nn.modules.module.register_module_parameter_registration_hook(note_module)
 
 
 def note_module(module: Any, *_: Any) -> None:
@@ -30,13 +58,21 @@ def named_parameters(roots: list[Any]) -> dict[str, Any]:
     return named
 
 
-def find_roots(held: set[int]) -> list[Any]:
-    """The outermost modules that own any of these parameters, by id."""
+def find_model(optimizer: Any, held: set[int]) -> Model:
+    """Gathers the outermost modules that own any parameter whose id is in `held`."""
     roots = _roots_among(list(_built.values()), held)
     if not roots:
         # A model that was copied or unpickled was never built. This search takes a while, so it comes last.
         roots = _roots_among([each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)], held)
-    return roots
+    named = named_parameters(roots)
+    known = set(map(id, named.values()))
+    for number, group in enumerate(optimizer.param_groups):
+        named.update({f"group{number}.parameter{i}": p for i, p in enumerate(group["params"]) if id(p) not in known})
+    named = {name: each for name, each in named.items() if not torch.nn.parameter.is_lazy(each)}
+    modules = [module for root in roots for module in root.modules()]
+    flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
+    sharded = flat or any(hasattr(each, "_local_tensor") or hasattr(each, "ds_tensor") for each in named.values())
+    return Model(named, sharded, *_replica_group(modules))
 
 
 def _roots_among(modules: list[Any], held: set[int]) -> list[Any]:
@@ -46,10 +82,8 @@ def _roots_among(modules: list[Any], held: set[int]) -> list[Any]:
     return [root for root in outermost if any(id(each) in held for each in torch.nn.Module.parameters(root))]
 
 
-def replica_group(roots: list[Any]) -> tuple[str, set[int]]:
-    """The ranks that DDP keeps equal, and the parameters that it does so for."""
-    kind = torch.nn.parallel.DistributedDataParallel
-    wrappers = [module for root in roots for module in root.modules() if isinstance(module, kind)]
+def _replica_group(modules: list[Any]) -> tuple[str, set[int]]:
+    wrappers = [module for module in modules if isinstance(module, torch.nn.parallel.DistributedDataParallel)]
     if not wrappers:
         return "", set()
     kept = {
@@ -60,8 +94,3 @@ def replica_group(roots: list[Any]) -> tuple[str, set[int]]:
     }
     ranks = torch.distributed.get_process_group_ranks(wrappers[0].process_group)
     return f"{min(ranks)}-{max(ranks)}", kept
-
-
-def is_sharded(roots: list[Any], parameters: list[Any]) -> bool:
-    flat = any(type(module).__name__ == "FullyShardedDataParallel" for root in roots for module in root.modules())
-    return flat or any(hasattr(each, "_local_tensor") or hasattr(each, "ds_tensor") for each in parameters)

@@ -1,7 +1,6 @@
-"""Watches each trainable parameter until it has had a gradient and has moved. In a healthy run that is soon."""
+"""Watches each trainable parameter until it has had a gradient and has moved, which takes a healthy run few steps."""
 
-from __future__ import annotations
-
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,60 +8,67 @@ from typing import Any
 import torch
 
 from . import tensors
+from .hooks import Hook, send
+from .models import Model, world_size
 
+HOOK = Hook("parameter watch", "parameters")
 # Below this, a gradient is rounding noise around a true zero, as for an attention key's bias.
 _NOISE = 1e-7
-_CLEAR_UPDATES = 3
+# A parameter is called unmoved after this many updates that were large enough to show in its dtype.
+_VISIBLE_UPDATES = 3
 _MAX_NAMES = 2000
 
 
 @dataclass
 class Group:
-    """One of an optimizer's groups, at one step."""
+    """One of an optimizer's parameter groups, at one step."""
 
     parameters: list[Any]
     lr: float
     adaptive: bool
 
 
+def groups_of(optimizer: Any) -> list[Group]:
+    adaptive = "SGD" not in type(optimizer).__name__
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    # A rate that is absent, or on the GPU where reading it would wait, counts as barely above 0.
+    known = [1e-12 if rate is None or getattr(rate, "is_cuda", False) else float(rate) for rate in rates]
+    return [Group(group["params"], lr, adaptive) for group, lr in zip(optimizer.param_groups, known)]
+
+
 @dataclass
 class _Watched:
     name: str
     parameter: Any
-    start: Any
-    peak: Any = None
+    first_checksum: Any
+    max_gradient: Any = None
     has_gradient: bool = False
     was_absent: bool = False
     stepped: bool = False
     had_lr: bool = False
-    clear_updates: int = 0
+    visible_updates: int = 0
     rounded_away: bool = False
     hook: Any = None
 
     def see(self, gradient: Any) -> None:
-        seen = tensors.peak(gradient)
-        self.peak = seen if self.peak is None else torch.fmax(self.peak, seen)
+        seen = tensors.max_abs(gradient)
+        self.max_gradient = seen if self.max_gradient is None else torch.fmax(self.max_gradient, seen)
 
 
 class ParameterWatch:
-    def __init__(self, named: dict[str, Any], by_hooks: bool, master_weights: bool) -> None:
-        """`by_hooks` is for engines that take `.grad` away before the step."""
-        self.named = {name: each for name, each in named.items() if each.requires_grad}
-        self._frozen = [name for name in named if name not in self.named]
-        self._names = {id(each): name for name, each in self.named.items()}
-        self._watched = {id(each): _Watched(name, each, tensors.checksum(each)) for name, each in self.named.items()}
-        self._by_hooks, self._master_weights = by_hooks, master_weights
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._names = {id(each): name for name, each in model.trainable.items()}
+        self._watched = {id(p): _Watched(name, p, tensors.checksum(p)) for name, p in model.trainable.items()}
         self._intermittent: set[str] = set()
         self.learning_updates = self._last_first_gradient = 0
-        for watched in self._watched.values() if by_hooks else ():
-            watched.hook = watched.parameter.register_hook(watched.see)
-
-    @property
-    def done(self) -> bool:
-        return not self._watched
+        # The update of the latest report. It is infinite once every parameter has trained and no more are needed.
+        self.reported_at = 0.0
+        for watched in self._watched.values() if model.managed else ():
+            watched.hook = watched.parameter.register_hook(functools.partial(HOOK.run, watched.see))
 
     def see_gradients(self, groups: list[Group], sampled: bool) -> None:
-        if self._by_hooks or not self._watched:
+        if self._model.managed or not self._watched:
             return
         for watched in self._watched.values():
             if watched.parameter.grad is not None and (sampled or not watched.has_gradient):
@@ -74,18 +80,18 @@ class ParameterWatch:
             elif id(parameter) in self._names and parameter.requires_grad:
                 self._intermittent.add(self._names[id(parameter)])
 
-    def after_step(self, groups: list[Group]) -> None:
-        """For sampled steps that were not skipped."""
+    def see_movement(self, groups: list[Group]) -> None:
+        """Waits for the device, so call it only after a sampled update."""
         own = {id(each): group for group in groups for each in group.parameters}
         for key, watched in list(self._watched.items()):
             group, parameter = own.get(key), watched.parameter
-            gradient = 0.0 if watched.peak is None else float(watched.peak)
-            watched.peak = None
+            gradient = 0.0 if watched.max_gradient is None else float(watched.max_gradient)
+            watched.max_gradient = None
             if gradient and not watched.has_gradient:
                 watched.has_gradient, self._last_first_gradient = True, self.learning_updates
                 if watched.was_absent:
                     self._intermittent.add(watched.name)
-            moved = watched.has_gradient and int(tensors.checksum(parameter)) != int(watched.start)
+            moved = watched.has_gradient and int(tensors.checksum(parameter)) != int(watched.first_checksum)
             if moved or not parameter.requires_grad:
                 del self._watched[key]
                 if watched.hook is not None:
@@ -94,21 +100,22 @@ class ParameterWatch:
                 watched.stepped = True
                 watched.had_lr |= group.lr > 0
                 if gradient > _NOISE and group.lr > 0:
-                    self._weigh(watched, group.lr * (1 if group.adaptive else gradient))
+                    self._note_update_size(watched, group.lr * (1 if group.adaptive else gradient))
 
-    def _weigh(self, watched: _Watched, update: float) -> None:
-        """Whether an update of this size had to show in the parameter's dtype."""
+    def _note_update_size(self, watched: _Watched, update: float) -> None:
+        """Notes whether an update of this size must show in the parameter's dtype, or may be rounded away."""
         values = tensors.local(watched.parameter)
         if not values.numel():
             return
         size = float(tensors.norm([values])) / math.sqrt(values.numel())
         if update > 8 * torch.finfo(values.dtype).eps * size:
-            watched.clear_updates += 1
-        elif values.element_size() < 4 and not self._master_weights:
+            watched.visible_updates += 1
+        elif values.element_size() < 4 and not self._model.managed:
             watched.rounded_away = True
 
-    def report(self, held: set[int]) -> dict[str, Any]:
-        """Fields of `Parameters`. `held` has the ids of what any optimizer holds."""
+    def send_report(self, update: int, optimizers: list[Any], held: set[int]) -> None:
+        if self.reported_at > update:
+            return
         waiting = [each for each in self._watched.values() if each.has_gradient]
         stuck = {}
         for each in waiting:
@@ -121,14 +128,32 @@ class ParameterWatch:
         names = {
             "no_gradient": [each.name for each in self._watched.values() if each.stepped and not each.has_gradient],
             "no_optimizer": [each.name for each in waiting if id(each.parameter) not in held],
-            "unmoved": [each.name for each in waiting if each.clear_updates >= _CLEAR_UPDATES],
+            "unmoved": [each.name for each in waiting if each.visible_updates >= _VISIBLE_UPDATES],
             "intermittent": sorted(self._intermittent),
-            "frozen": self._frozen,
+            "frozen": [name for name in self._model.named if name not in self._model.trainable],
         }
-        return {
+        trainable = self._model.trainable.values()
+        moments = [value for name, value in state_of(optimizers) if name != "step" and torch.is_tensor(value)]
+        send(
+            "Parameters",
+            update=update,
+            world=world_size(),
+            sharded=self._model.sharded,
+            dtypes={"parameters": _dtypes(trainable), "optimizer state": _dtypes(moments)},
             **{key: listed[:_MAX_NAMES] for key, listed in names.items()},
-            "stuck": dict(list(stuck.items())[:_MAX_NAMES]),
-            "trainable": sum(getattr(each, "ds_numel", None) or each.numel() for each in self.named.values()),
-            "learning_updates": self.learning_updates,
-            "settled_for": self.learning_updates - self._last_first_gradient,
-        }
+            stuck=dict(list(stuck.items())[:_MAX_NAMES]),
+            trainable=sum(getattr(each, "ds_numel", None) or each.numel() for each in trainable),
+            learning_updates=self.learning_updates,
+            settled_for=self.learning_updates - self._last_first_gradient,
+        )
+        self.reported_at = math.inf if self.learning_updates and not self._watched else update
+
+
+def state_of(optimizers: list[Any]) -> list[tuple[Any, Any]]:
+    """Returns every name and value in these optimizers' state, such as `exp_avg` and its tensor."""
+    entries = (entry for optimizer in optimizers for entry in optimizer.state.values() if isinstance(entry, dict))
+    return [item for entry in entries for item in entry.items()]
+
+
+def _dtypes(values: Any) -> list[str]:
+    return sorted({str(each.dtype).removeprefix("torch.") for each in values})

@@ -1,19 +1,38 @@
-"""What the runner says of the stage, and the GPUs that it may not leave."""
+"""The stage's settings, as the runner passes them, and what each of its processes must do to follow them."""
 
-from __future__ import annotations
-
+import faulthandler
 import json
 import os
+from contextlib import suppress
 from typing import Any
+
+from .. import channel
 
 STAGE: dict[str, Any] = json.loads(os.environ["FARM_STAGE"])
 
 
 def confine_gpus() -> None:
-    """A launcher such as `deepspeed --num_gpus 2` writes 0,1, and means the first two that it was given."""
+    """Keeps the process on the stage's GPUs. `deepspeed --num_gpus 2` asks for 0,1, and means the stage's first two."""
     own: list[str] = STAGE["devices"]
     asked = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in (asked or "").split(",") if name.strip() not in ("", "-1")]
     if asked is None or not set(names) <= set(own):
         meant = [own[int(name)] for name in names if name.isdecimal() and int(name) < len(own)]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(meant or own)
+
+
+def restore_home() -> None:
+    """A job's private Ray starts with a stand-in HOME. Its workers run the user's code, so they get the real one."""
+    if "FARM_REAL_HOME" in os.environ:
+        with open("/proc/self/cmdline", "rb") as file:
+            if b"default_worker.py" in file.read():
+                os.environ["HOME"] = os.environ.pop("FARM_REAL_HOME")
+
+
+def enable_stack_dumps() -> None:
+    """Lets the runner ask for this process's stacks. Call it again after a fork, or once the rank is known."""
+    with suppress(KeyError, OSError, RuntimeError):
+        path = os.path.join(os.environ[channel.FOLDER_VARIABLE], channel.STACKS, str(os.getpid()))
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.write(file, f"rank={channel.rank()}\n".encode())
+        faulthandler.register(channel.STACKS_SIGNAL, file, all_threads=True)

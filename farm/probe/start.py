@@ -1,63 +1,37 @@
-"""What happens when one of the job's Python processes starts. Nothing heavy is imported until the job does it."""
+"""Runs as each of the job's Python processes starts. No adapter is read until the job imports its framework."""
 
-from __future__ import annotations
-
-import faulthandler
+import functools
 import importlib
 import os
 import sys
-from typing import Any
 
 from .. import channel
-from .imports import AfterImport, FarmAsLastResort
-from .stage import STAGE, confine_gpus
-
-_LIGHTNING = ".trainer.connectors.logger_connector.logger_connector"
-_ATTACHMENTS = {
-    "torch": "torch_hooks.attach",
-    "torch.distributed.fsdp.fully_sharded_data_parallel": "torch_hooks.attach_fsdp",
-    "deepspeed.runtime.engine": "deepspeed_hooks.attach",
-    "transformers.modeling_utils": "loads.attach_transformers",
-    "transformers.trainer_callback": "trackers.attach_trainer",
-    "lightning.pytorch" + _LIGHTNING: "trackers.attach_lightning",
-    "pytorch_lightning" + _LIGHTNING: "trackers.attach_lightning",
-    "wandb": "trackers.attach_wandb",
-}
+from . import stage
+from .hooks import STEP_SIGNALS, Hook
+from .imports import CallbackFinder, FarmFinder, when_imported
 
 
 def start() -> None:
-    confine_gpus()
-    if "FARM_REAL_HOME" in os.environ:
-        _own("private_ray.restore_home")()
-    if STAGE["copy"]:
-        _own("isolation.prefer_copy")(*STAGE["copy"])
-    probing = STAGE["probe"] and channel.FOLDER_VARIABLE in os.environ
+    stage.confine_gpus()
+    stage.restore_home()
+    if stage.STAGE["copy"]:
+        from .isolation import prefer_copy
 
-    def imported(name: str, module: Any) -> None:
-        if name == "ray":
-            _own("private_ray.attach")(module)
-        elif name == "torch":
-            confine_gpus()
-        if probing and name in _ATTACHMENTS:
-            _own("guard.safely")(lambda: _own(_ATTACHMENTS[name])(module))
-
-    sys.meta_path.insert(0, AfterImport({"ray", "torch", *(_ATTACHMENTS if probing else ())}, imported))
-    sys.meta_path.append(FarmAsLastResort())
-    if probing:
-        offer_stacks()
-
-
-def _own(name: str) -> Any:
-    module, _, member = name.partition(".")
-    return getattr(importlib.import_module(f".{module}", __package__), member)
+        prefer_copy(*stage.STAGE["copy"])
+    sys.meta_path[:] = [CallbackFinder(), *sys.meta_path, FarmFinder()]
+    # The script may have set CUDA_VISIBLE_DEVICES itself by then.
+    when_imported("torch", lambda _: stage.confine_gpus())
+    # Ray's adapter measures nothing, and a job needs it even with the probe off.
+    packages = ["ray"]
+    if stage.STAGE["probe"] and channel.FOLDER_VARIABLE in os.environ:
+        files = os.listdir(os.path.join(os.path.dirname(__file__), "adapters"))
+        packages = [file.removesuffix(".py") for file in files if not file.startswith("_")]
+        stage.enable_stack_dumps()
+    for name in packages:
+        # An adapter that cannot even be loaded has not said which signals it gives, so all are in doubt.
+        hook = Hook(name, *STEP_SIGNALS, "loads", "script_metrics")
+        when_imported(name, functools.partial(hook.run, _attach, name))
 
 
-def offer_stacks() -> None:
-    """Lets the runner ask for this process's stacks. Called again once the rank is known, and after a fork."""
-    try:
-        path = os.path.join(os.environ[channel.FOLDER_VARIABLE], channel.STACKS, str(os.getpid()))
-        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        os.write(file, f"rank={channel.rank()}\n".encode())
-        faulthandler.register(channel.STACKS_SIGNAL, file, all_threads=True)
-    except (OSError, RuntimeError):
-        return
+def _attach(name: str, package: object) -> None:
+    importlib.import_module(f".adapters.{name}", __package__).attach(package)

@@ -1,46 +1,46 @@
-"""Measures tensors on this rank alone: no collective, and no waiting for a GPU."""
-
-from __future__ import annotations
+"""Measures tensors on this rank alone, with no collective operation and without waiting for a GPU."""
 
 import functools
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-_pending: deque[tuple[Any, Any, Callable[[list[float]], None]]] = deque()
-_FEW = 1 << 14
+from .hooks import Hook
+
+# Readings on their way from the GPU, oldest first: the CUDA event to wait for, and what to do then.
+_pending: deque[tuple[Any, Callable[[], None]]] = deque()
+_SMALL = 1 << 14
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16: torch.int32}
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part, as a plain tensor outside the graph."""
+    """Returns this rank's part, as a plain tensor outside the graph."""
     tensor = getattr(tensor, "ds_tensor", tensor)
     tensor = getattr(tensor, "_local_tensor", tensor).detach()
     return tensor._values() if tensor.is_sparse else tensor
 
 
 def checksum(tensor: Any) -> Any:
-    """Of the bits, so that any change shows and the order of the sum does not."""
+    """Sums the bits as integers, so that the smallest change shows and the order of the sum does not matter."""
     flat = local(tensor).contiguous().view(-1)
     bits = flat.view(_AS_INTEGERS[flat.element_size()])
     if bits.dtype is not torch.int32 and bits.numel() % 4 == 0 and bits.storage_offset() % 4 == 0:
         bits = bits.view(torch.int32)
-    if bits.numel() <= _FEW:
+    if bits.numel() <= _SMALL:
         # Changes to a few values often cancel in a plain sum: the biases of two classes move by opposite amounts.
-        bits = bits * _scrambled(bits.device)[: bits.numel()]
+        bits = bits * _multipliers(bits.device)[: bits.numel()]
     return bits.sum(dtype=torch.int32)
 
 
 @functools.cache
-def _scrambled(device: Any) -> Any:
-    spread = torch.arange(1, _FEW + 1, dtype=torch.int32, device=device) * 0x2C1B3C6D
+def _multipliers(device: Any) -> Any:
+    spread = torch.arange(1, _SMALL + 1, dtype=torch.int32, device=device) * 0x2C1B3C6D
     return (spread ^ (spread >> 15)) | 1
 
 
-def peak(tensor: Any) -> Any:
+def max_abs(tensor: Any) -> Any:
     tensor = local(tensor)
     if not tensor.numel():
         return tensor.new_zeros((), dtype=torch.float32)
@@ -60,38 +60,43 @@ def norm(tensors: Sequence[Any]) -> Any:
     return torch.linalg.vector_norm(torch.stack([each.to(norms[0].device) for each in norms]))
 
 
-def now(values: Sequence[Any]) -> list[float]:
-    """Waits for the device. Only for sampled steps."""
-    return [float(value) for value in values]
+def scalar(value: Any, copy: bool = False) -> Any:
+    """Prepares one number for `read_later`. A value that cannot be read fails here, in the hook that took it."""
+    if not torch.is_tensor(value):
+        return float(value)
+    value = local(value)
+    if value.is_cuda:
+        return value.clone() if copy else value
+    require_supported(value)
+    return float(value)
 
 
-def later(values: Sequence[Any], use: Callable[[list[float]], None]) -> None:
-    """Calls `use` with the numbers: at once on a CPU, and otherwise when the GPU has got that far."""
-    device = next((each.device for each in values if torch.is_tensor(each) and each.device.type != "cpu"), None)
-    if device is None and not _pending:
-        use(now(values))
+def require_supported(tensor: Any) -> None:
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise NotImplementedError(f"reading from {tensor.device.type} would make the job wait")
+
+
+def read_later(hook: Hook, values: Sequence[Any], use: Callable[[list[float]], None]) -> None:
+    """Calls `use` with the values as floats: at once on a CPU, and otherwise when the GPU has computed them."""
+    on_gpu = [index for index, each in enumerate(values) if getattr(each, "is_cuda", False)]
+    if not on_gpu and not _pending:
+        use([float(value) for value in values])
         return
-    done = None
-    if device is not None:
-        if device.type != "cuda":
-            raise NotImplementedError(f"reading from {device.type} would make the job wait")
-        on_gpu = [index for index, each in enumerate(values) if torch.is_tensor(each) and each.is_cuda]
+    ready = None
+    if on_gpu:
+        device = values[on_gpu[0]].device
         stacked = torch.stack([values[index].to(device, torch.float64).reshape(()) for index in on_gpu])
         copies = dict(zip(on_gpu, stacked.to("cpu", non_blocking=True)))
         values = [copies.get(index, each) for index, each in enumerate(values)]
-        done = torch.cuda.Event()
-        done.record(torch.cuda.current_stream(device))
-    _pending.append((values, done, use))
+        ready = torch.cuda.Event()
+        ready.record(torch.cuda.current_stream(device))
+    _pending.append((ready, lambda: hook.run(lambda: use([float(value) for value in values]))))
     flush()
 
 
 def flush(wait: bool = False) -> None:
-    while _pending and (wait or _pending[0][1] is None or _pending[0][1].query()):
-        values, done, use = _pending.popleft()
-        if done is not None:
-            done.synchronize()
-        use(now(values))
-
-
-def root_sum_of_squares(values: Sequence[float]) -> float:
-    return math.sqrt(sum(value * value for value in values))
+    while _pending and (wait or _pending[0][0] is None or _pending[0][0].query()):
+        ready, deliver = _pending.popleft()
+        if ready is not None:
+            ready.synchronize()
+        deliver()

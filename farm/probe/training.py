@@ -1,197 +1,196 @@
-"""One process's training, as torch's and DeepSpeed's hooks tell of it."""
+"""Turns the backward passes and optimizer steps that adapters see into events."""
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .. import channel
-from . import tensors
-from .fingerprints import Fingerprints
-from .guard import send
+from . import fingerprints, parameters, tensors
+from .hooks import Hook, failure_listeners, lost, send
+from .models import Model, world_size
 from .parameters import Group, ParameterWatch
-from .start import offer_stacks
+from .stage import enable_stack_dumps
+
+LOSS = Hook("loss", "loss")
+NORM = Hook("gradient norm", "grad_norm")
+MODEL = Hook("model discovery", "parameters", "replicas", "fingerprints")
+_METRICS = Hook("step metrics", "steps", "loss", "grad_norm", "backwards", "memory")
+_MEMORY = Hook("memory", "memory")
+_REPLICAS = Hook("replica checksums", "replicas")
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _EARLY_UPDATES = 12
-_REPLICA_INTERVAL, _REPLICA_ENTRIES = 10, 256
-_MAX_BACKWARDS = 4096
-
-
-@dataclass
-class Model:
-    named: dict[str, Any]
-    sharded: bool = False
-    replicas: str = ""
-    """Names the ranks that a wrapper keeps equal."""
-    replicated: set[int] = field(default_factory=set)
-    """The ids of the parameters that it does so for."""
-    by_hooks: bool = False
-    master_weights: bool = False
+_REPLICA_INTERVAL, _MAX_CHECKSUMS = 10, 256
+_MAX_LOSSES = 4096
 
 
 @dataclass
 class Update:
+    """One step of one optimizer."""
+
     groups: list[Group]
     optimizers: list[Any]
     held: set[int]
-    norms: list[Any] = field(default_factory=list)
+    """The ids of the parameters that any of the process's `optimizers` holds."""
+    leads: bool
+    """True for the optimizer whose steps are counted as updates."""
+    norms: list[Any] | None = None
     loss_scale: Any = None
     skipped: Any = False
 
+    @property
+    def lr(self) -> float:
+        return max((group.lr for group in self.groups), default=0.0)
 
-def world_size() -> int:
-    return (
-        torch.distributed.get_world_size()
-        if torch.distributed.is_available() and torch.distributed.is_initialized()
-        else 1
-    )
+    def gradient_norm(self) -> Any:
+        return tensors.norm([p.grad for group in self.groups for p in group.parameters if p.grad is not None])
 
 
-class Training:
+class TrainingTracker:
     def __init__(self) -> None:
-        self.fingerprints = Fingerprints()
+        self.fingerprints = fingerprints.Fingerprints()
+        # Above 0 during a call to an engine such as DeepSpeed's. Its adapter reports then, and torch's does not.
         self.inside_engine = 0
-        """While above 0, an engine's own hooks speak and torch's keep quiet."""
         self.model: Model | None = None
-        self.updates = self.backwards = self.cleared = 0
-        self._watch: ParameterWatch | None = None
+        self.has_optimizer = False
+        self.updates = self.backwards = self._discarded = 0
+        self.step_seconds = 0.0
+        self._watch: ParameterWatch
         self._losses: list[Any] = []
         self._finished_at: float | None = None
-        self.step_seconds = 0.0
         self._statm: int | None = None
-        self._replicated: list[tuple[str, list[Any]]] = []
         self._latest: Update | None = None
-        self._reported = 0
+        self._reported_on_training = False
+        failure_listeners.append(self._withdraw_parameters)
 
     @property
     def sampled(self) -> bool:
-        """Whether the coming update is one at which the probe may wait for the device."""
+        """True if the probe may wait for the device at the coming update."""
         coming = self.updates + 1
         return coming <= _EARLY_UPDATES or coming % (8 if coming <= 64 else 64) == 0
 
     def note_backward(self, loss: Any) -> None:
         if not self.backwards and not self.updates:
-            offer_stacks()
+            enable_stack_dumps()
         self.backwards += 1
-        if loss is not None and len(self._losses) < _MAX_BACKWARDS:
+        if loss is not None and len(self._losses) < _MAX_LOSSES:
             self._losses.append(loss)
-        if self.backwards >= 64 and self.backwards.bit_length() > (self.backwards - 1).bit_length():
-            self.tell_unstepped()
+        if self.backwards >= 64 and math.log2(self.backwards).is_integer():
+            self._send_unstepped()
 
-    def tell_unstepped(self) -> None:
-        send("Unstepped", update=self.updates, backwards=self.backwards, cleared=self.cleared)
+    def note_discarded_gradients(self) -> None:
+        self._discarded += 1
+        if self._discarded in (3, 20):
+            self._send_unstepped()
 
-    def meet(self, model: Model) -> None:
-        self.model = model
-        self._watch = ParameterWatch(model.named, model.by_hooks, model.master_weights)
-        if world_size() > 1 and not model.sharded:
-            kept = [(n, p) for n, p in self._watch.named.items() if not model.replicas or id(p) in model.replicated]
-            size = len(kept) // _REPLICA_ENTRIES + 1
-            self._replicated = [(kept[i][0], [p for _, p in kept[i : i + size]]) for i in range(0, len(kept), size)]
-            self._tell_replica()
+    def _send_unstepped(self) -> None:
+        if "backwards" not in lost:
+            send("Unstepped", update=self.updates, backwards=self.backwards, cleared=self._discarded)
+            self._reported_on_training = True
+            self._withdraw_parameters()
 
-    def before_step(self, update: Update, leads: bool) -> None:
-        assert self._watch is not None
-        self._watch.see_gradients(update.groups, self.sampled)
-        if leads:
-            lr = max((group.lr for group in update.groups), default=0.0)
-            self.fingerprints.before_update(
-                self.updates, self._watch.named.values(), update.optimizers, lr, world_size()
+    def _withdraw_parameters(self) -> None:
+        """A stage is judged on its last `Parameters`, and `Unstepped` with none means that it never stepped."""
+        if "parameters" in lost and self._reported_on_training:
+            self._reported_on_training = False
+            send("Parameters", update=self.updates)
+
+    def watch_model(self, find_model: Callable[..., Model], *args: Any) -> None:
+        model = self.model = MODEL.run(find_model, *args)
+        self._watch = parameters.HOOK.run(ParameterWatch, model)
+        _REPLICAS.run(self._send_replica, model)
+
+    def before_step(self, update: Update) -> None:
+        parameters.HOOK.run(lambda: self._watch.see_gradients(update.groups, self.sampled))
+        if update.leads:
+            fingerprints.HOOK.run(
+                self.fingerprints.before_update, self.updates, self.model, update.optimizers, update.lr
             )
 
-    def after_step(self, update: Update, leads: bool) -> None:
-        """Only the steps of the optimizer that `leads` count as updates."""
-        watch, sampled = self._watch, self.sampled
-        assert watch is not None
-        lr = max((group.lr for group in update.groups), default=0.0)
-        # A fused optimizer says on the device whether it skipped, and that is read only at sampled steps.
-        learned = not (float(update.skipped) if sampled else update.skipped is True)
-        if leads:
-            watch.learning_updates += learned and lr > 0
-        if sampled and learned and not watch.done:
-            watch.after_step(update.groups)
-        if leads:
-            self.updates += 1
+    def after_step(self, update: Update) -> None:
+        sampled = self.sampled
+        self.updates += update.leads
+        if update.leads:
             self._latest = update
-            self._tell_metrics(update, lr)
-            if sampled and self._reported >= 0:
-                self._tell_parameters(update)
-            if self._replicated and (self.updates <= 4 or self.updates % _REPLICA_INTERVAL == 0):
-                self._tell_replica()
-            self.fingerprints.after_update(self.updates)
-        self._losses, self.backwards, self.cleared = [], 0, 0
+            _METRICS.run(self._send_metrics, update)
+        parameters.HOOK.run(self._watch_parameters, update, sampled)
+        if update.leads:
+            if self.updates <= 4 or self.updates % _REPLICA_INTERVAL == 0:
+                _REPLICAS.run(self._send_replica, self.model)
+            fingerprints.HOOK.run(self.fingerprints.after_update, self.updates)
+        self._losses, self.backwards, self._discarded = [], 0, 0
 
-    def _tell_metrics(self, update: Update, lr: float) -> None:
-        now = time.monotonic()
-        values = {"lr": lr, "backwards": float(self.backwards), "host_memory": self._host_memory()}
+    def _send_metrics(self, update: Update) -> None:
+        now, step = time.monotonic(), self.updates
+        values = {"lr": update.lr} if "backwards" in lost else {"lr": update.lr, "backwards": float(self.backwards)}
+        values.update(_MEMORY.run(self._memory) or {})
         if self._finished_at is not None:
             values["step_time"] = self.step_seconds = now - self._finished_at
         self._finished_at = now
-        if torch.cuda.is_initialized():
-            values["gpu_memory"] = float(torch.cuda.memory_allocated())
-        event = {"type": "Metrics", "source": "probe", "step": self.updates, "rank": channel.rank(), "time": now}
-        losses, norms, scaled = len(self._losses), len(update.norms), update.loss_scale is not None
+        losses = [] if "loss" in lost else self._losses
+        norms = [] if "grad_norm" in lost else update.norms or []
+        scaling = [] if update.loss_scale is None else [update.loss_scale, update.skipped]
 
-        def tell(numbers: list[float]) -> None:
+        def send_all(numbers: list[float]) -> None:
             if losses:
-                values["loss"] = sum(numbers[:losses])
+                values["loss"] = sum(numbers[: len(losses)])
             if norms:
-                values["grad_norm"] = tensors.root_sum_of_squares(numbers[losses : losses + norms])
-            if scaled:
+                values["grad_norm"] = math.sqrt(sum(x * x for x in numbers[len(losses) : len(losses) + len(norms)]))
+            if scaling:
                 values["loss_scale"], values["skipped"] = numbers[-2], float(numbers[-1] > 0)
-            channel.send({**event, "values": values})
+            send("Metrics", source="probe", step=step, time=now, values=values)
 
-        tensors.later([*self._losses, *update.norms, *((update.loss_scale, update.skipped) if scaled else ())], tell)
+        tensors.read_later(_METRICS, [*losses, *norms, *scaling], send_all)
 
-    def _host_memory(self) -> float:
-        """Without mapped files, which grow as a dataset is read."""
+    def _memory(self) -> dict[str, float]:
         if self._statm is None:
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         _, resident, shared, _ = os.pread(self._statm, 128, 0).split(None, 3)
-        return float((int(resident) - int(shared)) * _PAGE)
+        # Mapped files are left out, because they grow as a dataset is read.
+        memory = {"host_memory": float((int(resident) - int(shared)) * _PAGE)}
+        if torch.cuda.is_initialized():
+            memory["gpu_memory"] = float(torch.cuda.memory_allocated())
+        return memory
 
-    def _tell_parameters(self, update: Update) -> None:
-        assert self._watch is not None and self.model is not None
-        states = (
-            entry for optimizer in update.optimizers for entry in optimizer.state.values() if isinstance(entry, dict)
-        )
-        moments = (
-            value for entry in states for name, value in entry.items() if name != "step" and torch.is_tensor(value)
-        )
-        dtypes = {
-            what: sorted({str(each.dtype).replace("torch.", "") for each in listed})
-            for what, listed in (("parameters", self._watch.named.values()), ("optimizer state", moments))
-        }
-        report = self._watch.report(update.held)
-        send("Parameters", update=self.updates, world=world_size(), sharded=self.model.sharded, dtypes=dtypes, **report)
-        self._reported = -1 if self._watch.done and self._watch.learning_updates else self.updates
+    def _watch_parameters(self, update: Update, sampled: bool) -> None:
+        # A fused optimizer records on the device whether it skipped, so that is read only at sampled updates.
+        learned = not (float(update.skipped) if sampled else update.skipped is True)
+        self._watch.learning_updates += update.leads and learned and update.lr > 0
+        if sampled and learned:
+            self._watch.see_movement(update.groups)
+        if sampled and update.leads:
+            self._watch.send_report(self.updates, update.optimizers, update.held)
+            self._reported_on_training = True
 
-    def _tell_replica(self) -> None:
-        assert self.model is not None
-        entries, fields = (
-            self._replicated,
-            {"update": self.updates, "group": self.model.replicas, "world": world_size()},
-        )
-        sums = [sum(tensors.checksum(each) for each in parameters) for _, parameters in entries]
-        tensors.later(
-            sums, lambda found: send("Replica", checksums={e[0]: int(n) for e, n in zip(entries, found)}, **fields)
-        )
+    def _send_replica(self, model: Model) -> None:
+        if world_size() == 1 or model.sharded:
+            return
+        kept = {name: p for name, p in model.trainable.items() if not model.replica_group or id(p) in model.replicated}
+        # In a large model, neighbouring parameters share a checksum, under the first one's name.
+        size, values = len(kept) // _MAX_CHECKSUMS + 1, list(kept.values())
+        sums = [sum(map(tensors.checksum, values[i : i + size])) for i in range(0, len(kept), size)]
+        fields = {"update": self.updates, "group": model.replica_group, "world": world_size()}
 
-    def at_exit(self, has_optimizer: bool) -> None:
+        def send_all(numbers: list[float]) -> None:
+            send("Replica", checksums=dict(zip(list(kept)[::size], map(int, numbers))), **fields)
+
+        tensors.read_later(_REPLICAS, sums, send_all)
+
+    def at_exit(self) -> None:
         tensors.flush(wait=True)
-        if self.backwards and has_optimizer:
-            self.tell_unstepped()
-        if self._latest and self._watch:
-            parameters = self._watch.named.values()
-            self.fingerprints.before_update(self.updates, parameters, self._latest.optimizers, None, world_size())
-        if self._latest and self._watch and 0 <= self._reported < self.updates:
-            self._watch.after_step(self._latest.groups)
-            self._tell_parameters(self._latest)
+        if self.backwards and self.has_optimizer:
+            self._send_unstepped()
+        if latest := self._latest:
+            fingerprints.HOOK.run(self.fingerprints.before_update, self.updates, self.model, latest.optimizers, None)
+            if parameters.HOOK.on and self._watch.reported_at < self.updates:
+                parameters.HOOK.run(self._watch.see_movement, latest.groups)
+                parameters.HOOK.run(self._watch.send_report, self.updates, latest.optimizers, latest.held)
 
 
-TRAINING = Training()
+tracker = TrainingTracker()

@@ -24,31 +24,6 @@ def test_an_existing_sitecustomize_still_runs_and_nothing_heavy_is_imported(run_
     assert ran["j"].status == "passed" and ran.log("j").startswith("own ran\nset()\n")
 
 
-def test_an_error_of_the_probes_own_turns_it_off_with_one_warning(run_suite, write):
-    write(
-        "odd.py",
-        """
-        import torch
-
-        class Odd(torch.optim.SGD):
-            state = property(lambda self: 1 / 0)
-
-        weight = torch.nn.Parameter(torch.ones(1))
-        optimizer = torch.optim.SGD([weight], lr=0.1)
-        optimizer.__class__ = Odd
-        for step in range(1, 11):
-            (loss := weight.square().sum()).backward()
-            optimizer.step()
-            weight.grad = None
-            print(f"step={step} loss={loss.item()}")
-        """,
-    )
-    ran = run_suite("jobs: [{name: j, stages: [{kind: train, run: python odd.py, steps: 10}]}]")
-    assert (
-        ran["j"].status == "passed" and ran.log("j").count("farm: the probe met an error") == len(ran["j"].notices) == 1
-    )
-
-
 def test_an_optimizer_that_never_steps_and_a_wrong_printed_loss(run_suite, write):
     write(
         "loop.py",

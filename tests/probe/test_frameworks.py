@@ -4,6 +4,7 @@ import pytest
 
 from farm.events import Notice
 from farm.events.codec import read_events
+from farm.events.probe import HookFailed
 from tests.helpers.judging import judge, report, said
 
 RANKS = dict.fromkeys(["ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero2-bf16", "zero3"], 2)
@@ -25,7 +26,7 @@ def assert_seen(ran, name):
     """The run itself ignores the dead layer, so that it reaches its end; its events are then judged with it."""
     assert ran[name].status == "passed", ran.says(name) + ran.log(name)
     events = list(read_events(ran.folder / ran[name].folder / "events.jsonl"))
-    assert not [event for event in events if isinstance(event, Notice)]
+    assert not [event for event in events if isinstance(event, Notice | HookFailed)]
     verdict = judge(events, CHECKS | {"weights": {"ignore": "*dead.weight"}, "state_keys": False}, steps=12)
     assert verdict.status == "passed", verdict.findings
     truth = json.loads((ran.folder.parent / f"{name}.json").read_text())

@@ -1,4 +1,4 @@
-"""Python runs this at start-up, since the runner puts its folder on PYTHONPATH. Any Python must be able to parse it."""
+"""Starts the probe. The runner puts this folder on PYTHONPATH, so every version of Python must be able to parse it."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ elif "FARM_CHANNEL" in os.environ and '"probe": true' in os.environ.get("FARM_ST
     with open(os.path.join(os.environ["FARM_CHANNEL"], "events"), "a") as _events:
         _events.write('{"type":"Notice","message":"the probe is off: it needs Python 3.9 or later"}\n')
 
-# The environment's own sitecustomize, which this one hides, runs too.
+# This file hides any sitecustomize that the environment already has, so run that one too.
 _own = sys.modules.pop("sitecustomize")
 try:
     __import__("sitecustomize")

@@ -1,0 +1,3 @@
+"""Lightning under its older package name."""
+
+from .lightning import attach as attach
