@@ -134,3 +134,10 @@ def test_a_torch_whose_backward_cannot_be_hooked_reports_no_backward_passes(writ
     assert failures(events) == [("backward", {"loss", "backwards", "grad_norm"})]
     metrics = [event.values for event in events if isinstance(event, Metrics)]
     assert len(metrics) == 10 and not any({"loss", "backwards", "grad_norm"} & each.keys() for each in metrics)
+
+
+def test_the_stage_names_the_check_that_lost_its_signal_and_another_catches_a_fault(run_suite):
+    ran = run_suite("jobs: [{name: j, stages: [{kind: train, run: python $PROGRAMS/odd.py early nan}]}]")
+    assert ran["j"].status == "regressed" and "probe/loss is NaN at step 20" in ran.says("j")
+    (notice,) = ran["j"].notices
+    assert "parameter watch hook failed" in notice and notice.endswith("these checks lost a signal: weights")

@@ -45,7 +45,7 @@ def train(case):
 
     class Optimizer(torch.optim.SGD):
         def __getattribute__(self, name):
-            if (case, name) == ("steps", "found_inf") and step == 4:
+            if (case, name) == ("steps", "found_inf") and step == 4 and in_probe("_begin_update"):
                 raise RuntimeError("no such flag")
             if name == "state" and (case, step) in (("parameters", 4), ("early", 1)) and in_probe("send_report"):
                 raise RuntimeError("no state")
