@@ -25,3 +25,4 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy farm
+	$(BIN)/lint-imports --no-cache

@@ -15,7 +15,7 @@ from farm.series.stream import Listener, Series, Stream
 
 Need = Literal[
     "whole-run", "past-runs", "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads",
-    "fingerprints", "script_metrics",
+    "fingerprints", "script_metrics", "quiet-machine",
 ]  # fmt: skip
 Reporter = Callable[[Finding, bool], None]
 """Takes a finding, and whether it is a warning."""
@@ -80,8 +80,8 @@ class Check(Generic[SettingsT]):
     order: ClassVar[int] = 50
     """Checks with a lower order run first, so that a cause is reported before its symptoms."""
     needs: ClassVar[tuple[Need, ...]] = ("steps", "script_metrics")
-    """The probe's signals that it reads; `whole-run` if it cannot judge a run that is cut short; and `past-runs`
-    if the stage has no baseline while this check is learning."""
+    """The probe's signals that it reads; `whole-run` if it cannot judge a run that is cut short; `past-runs` if
+    the stage has no baseline while this check is learning; and `quiet-machine` if other work can change its verdict."""
     looks_for: str = "anything to judge"
     """Ends the sentence "the stage never gave ...", for a check that the suite names and that judged nothing."""
 

@@ -47,7 +47,7 @@ class Speed(Check[SpeedSettings]):
     name = "speed"
     settings_model = SpeedSettings
     default_kinds = ("train", "resume")
-    needs = ("whole-run", "steps")
+    needs = ("whole-run", "steps", "quiet-machine")
     events = (Metrics, Tick)
     order = 65
     looks_for = f"the times of {_WARM_UP + _MIN_STEPS} steps"

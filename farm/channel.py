@@ -17,12 +17,12 @@ FOLDER_VARIABLE = "FARM_CHANNEL"
 EXIT_AFTER_VARIABLE = "FARM_EXIT_AFTER"
 FROM_STEP_VARIABLE = "FARM_FROM_STEP"
 # The files in the channel's folder.
-EVENTS, BELL, STOP, COOPERATES = "events", "bell", "stop", "cooperates"
-STACKS, REFUSAL = "stacks", "refusal"
+EVENTS_FILE, WAKEUP_PIPE, STOP_FILE, POLLS_STOP_FILE = "events", "bell", "stop", "cooperates"
+STACKS_FOLDER, ISOLATION_ERROR_FILE = "stacks", "refusal"
 # A real-time signal, which no trainer or launcher uses.
 STACKS_SIGNAL = 49
 # The runner is woken at most this often. It reads once more this long after each wake-up.
-QUIET_SECONDS = 0.005
+WAKEUP_INTERVAL = 0.005
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -54,9 +54,9 @@ class _Channel:
         self.asked_about_stopping = False
         try:
             if self.connected:
-                self.events = os.open(os.path.join(self.folder, EVENTS), os.O_WRONLY | os.O_APPEND)
+                self.events = os.open(os.path.join(self.folder, EVENTS_FILE), os.O_WRONLY | os.O_APPEND)
                 # The pipe is opened for reading too, so that a write can never raise SIGPIPE.
-                self.wakeup = os.open(os.path.join(self.folder, BELL), os.O_RDWR | os.O_NONBLOCK)
+                self.wakeup = os.open(os.path.join(self.folder, WAKEUP_PIPE), os.O_RDWR | os.O_NONBLOCK)
         except OSError as error:
             self.disconnect(error)
 
@@ -70,7 +70,7 @@ class _Channel:
         try:
             os.write(self.events, (_encode(event) + "\n").encode())
             if now > self.next_wakeup:
-                self.next_wakeup = now + QUIET_SECONDS
+                self.next_wakeup = now + WAKEUP_INTERVAL
                 os.write(self.wakeup, b"!")
         except BlockingIOError:
             pass
@@ -88,7 +88,7 @@ class _Channel:
             self.asked_about_stopping = True
             try:
                 # This file tells the runner that the script will stop by itself when asked.
-                os.close(os.open(os.path.join(self.folder, COOPERATES), os.O_WRONLY | os.O_CREAT))
+                os.close(os.open(os.path.join(self.folder, POLLS_STOP_FILE), os.O_WRONLY | os.O_CREAT))
             except OSError as error:
                 self.disconnect(error)
                 return False
@@ -98,7 +98,7 @@ class _Channel:
             first, second = [*self.first_steps, None][:2]
             origin = os.environ.get(FROM_STEP_VARIABLE) or step_origin(first or 0, second)
             return self.last_step - int(origin) >= int(limit)
-        return os.path.exists(os.path.join(self.folder, STOP))
+        return os.path.exists(os.path.join(self.folder, STOP_FILE))
 
 
 _channel = functools.cache(_Channel)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from farm.backends.ray.connection import QUIET_RAY, connected
+from farm.backends.ray.connection import connected
 from farm.driver.options import Options
 from farm.model.plan import Plan
+from farm.util.environment import QUIET_RAY
 
 # Before anything imports Ray or W&B: both call out by default.
 os.environ.update(QUIET_RAY, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
@@ -84,7 +85,7 @@ class Ran:
 
 @pytest.fixture
 def run_suite(cluster, fake, write, tmp_path):
-    from farm.driver.runs import run_plan
+    from farm.api.sweeps import run_plan
     from farm.suite.loader import load_plan
 
     def run_suite(text, **options):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import farm
-from farm.cli import check, history, init, revisions, run, runs
+from farm.cli import arguments, check, head, history, init, revisions, run, runs
 
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 app = typer.Typer(name="farm", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -24,6 +24,7 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
+    verbose: arguments.Verbose = False,
 ) -> None:
     """Runs training jobs on Ray, checks them live, and stops those that regress."""
 
@@ -45,3 +46,4 @@ for _command in (
     init.schema,
 ):
     app.command()(_command)
+app.command(hidden=True)(head.head)

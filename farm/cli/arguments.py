@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from farm.cli.terminal import show_log
 from farm.util.errors import InputError
 from farm.util.text import parse_duration
 
@@ -25,6 +26,10 @@ HistoryAt = Annotated[
     str | None,
     Option("--history", metavar="URL", help="A SQLite file or a postgresql:// URL. Default: $FARM_HISTORY."),
 ]
+Strict = Annotated[bool, Option("--strict", help="Fail a stage that gets a warning.")]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", callback=show_log, help="Print the farm's decisions as it makes them.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Asserts = Annotated[
     list[str] | None, Option("--assert", metavar="EXPR", help="Such as 'eval/score >= 0.69'. Repeatable.")
@@ -42,6 +47,10 @@ Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="The train
 RunName = Annotated[
     str, Argument(metavar="[RUN]", help="A run's id or folder. Default: the latest.", show_default=False)
 ]
+
+
+def series_names(pairs: list[str] | None) -> dict[str, str]:
+    return {kind: name for kind, _, name in (pair.partition("=") for pair in pairs or ())}
 
 
 def seconds(flag: str, text: str | None) -> float | None:

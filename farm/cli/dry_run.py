@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from farm.backends.ray.nodes import describe
 from farm.checks.registry import choose_checks
 from farm.model.context import Context, Trace
 from farm.model.plan import Plan
@@ -22,7 +21,7 @@ def print_plan(plan: Plan) -> None:
             checks = choose_checks(
                 Context(stage=stage.info, checks=stage.checks, custom_checks=plan.custom_checks, original=original)
             )
-            facts = [stage.info.kind, describe(stage.resources)]
+            facts = [stage.info.kind, str(stage.resources)]
             facts += [plural(stage.processes, "process")] if stage.processes else []
             facts += [f"after {', '.join(stage.needs)}"] if stage.needs else []
             lines.append(f"  {stage.name} ({'; '.join(facts)})")
@@ -33,6 +32,6 @@ def print_plan(plan: Plan) -> None:
     gpus, cpus = (
         sum(max(getattr(each, name) * each.nodes for each in own) for own in shapes) for name in ("gpus", "cpus")
     )
-    lines.append(f"\nthe largest stage needs {describe(largest)}")
+    lines.append(f"\nthe largest stage needs {largest}")
     lines.append(f"all jobs at once would take {plural(gpus, 'GPU')} and {plural(cpus, 'CPU')}")
     print(printable("\n".join([*lines, *(f"note: {warning}" for warning in plan.warnings)])))

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 import time
-from contextlib import closing
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
+from farm.api.run_lookup import run_id
 from farm.cli import arguments
+from farm.history import open_history
+from farm.history.records import StoredStage
+from farm.reports.summary import sparkline
 from farm.util.excerpts import printable
 from farm.util.text import show_names
-
-if TYPE_CHECKING:
-    from farm.history.records import StoredStage
 
 Jobs = Annotated[list[str] | None, Argument(metavar="JOB", help="Only these jobs.", show_default=False)]
 
@@ -26,10 +26,7 @@ def accept(
     history: arguments.HistoryAt = None,
 ) -> None:
     """Make a run the new normal: the jobs named, else those that regressed, else all."""
-    from farm.driver.run_lookup import run_id
-    from farm.history.store import History
-
-    with closing(History(history, create=False)) as store:
+    with open_history(history) as store:
         for stage in store.accept(run_id(run), jobs or ()):
             reach = "" if stage.last_step is None else f", up to step {stage.last_step}"
             print(printable(f"accepted {stage.job} / {stage.stage} of run {stage.run}{reach}"))
@@ -45,10 +42,7 @@ def history(
     history: arguments.HistoryAt = None,
 ) -> None:
     """Show each stage's recent runs and their trend, or distrust one."""
-    from farm.driver.run_lookup import run_id
-    from farm.history.store import History
-
-    with closing(History(history, create=False)) as store:
+    with open_history(history) as store:
         if distrust:
             stages = store.distrust(run_id(distrust), jobs or ())
         else:
@@ -65,8 +59,6 @@ def history(
 
 
 def _trends(stages: list[StoredStage]) -> list[str]:
-    from farm.reports.terminal import sparkline
-
     groups: dict[str, list[StoredStage]] = {}
     for stage in stages:
         groups.setdefault(f"{stage.suite}: {stage.job} / {stage.stage}", []).append(stage)

@@ -8,7 +8,14 @@ from typing import Annotated
 
 from typer import Option
 
+from farm.api.one_stage import one_stage_plan
 from farm.cli import arguments
+from farm.cli.run import run_in_terminal
+from farm.driver.options import Options
+from farm.model.context import StageInfo
+from farm.model.paths import RunFolder
+from farm.suite.schema import suite_schema
+from farm.suite.starter import starter_suite
 from farm.util.errors import InputError
 
 
@@ -17,27 +24,17 @@ def init(
     suite: Annotated[Path, Option("--suite", metavar="FILE", help="The suite to write.")] = Path("farm.yaml"),
     steps: Annotated[int, Option(min=1, metavar="N", help="The longest trial, in steps.")] = 50,
     timeout: Annotated[str, Option(metavar="TIME", help="The longest trial, in time.")] = "5m",
+    verbose: arguments.Verbose = False,
 ) -> None:
     """Run a training command briefly, show what can be read from it, and write a suite."""
-    from farm.cli import one_stage
-    from farm.cli.run import sweep
-    from farm.driver.options import Options
-    from farm.model.context import StageInfo
-    from farm.model.paths import RunFolder
-    from farm.model.plan import StagePlan
-    from farm.suite.starter import starter_suite
 
     if suite.exists() or not suite.absolute().parent.is_dir():
         raise InputError(f"{suite} exists already, or its folder does not; name another file with --suite")
-    stage = StagePlan(
-        name="train",
-        run=one_stage.command_line(command),
-        info=StageInfo(exit_after=steps),
-        resources=one_stage.whole_machine(),
-        timeout=arguments.seconds("--timeout", timeout),
+    plan = one_stage_plan(
+        "init", command, {}, info=StageInfo(exit_after=steps), timeout=arguments.seconds("--timeout", timeout)
     )
-    options = Options(use_history=False, num_cpus=int(stage.resources.cpus))
-    result = sweep(one_stage.one_stage_plan("init", stage, {}), options)
+    stage = plan.jobs[0].stages[0]
+    result = run_in_terminal(plan, Options(use_history=False, num_cpus=int(stage.resources.cpus)))
     if result.interrupted:
         raise KeyboardInterrupt
     trial = result.jobs[0].stages[0]
@@ -56,6 +53,4 @@ def init(
 
 def schema() -> None:
     """Print the suite's JSON Schema, for editors."""
-    from farm.suite.schema import suite_schema
-
     print(json.dumps(suite_schema(), indent=1))

@@ -1,93 +1,86 @@
 """What the terminal shows while a run goes: a table, plain lines, or the command's own output."""
 
-from __future__ import annotations
-
+import logging
 import sys
 import time
 from contextlib import suppress
 
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from farm.cli.terminal import STYLES, plain_console, print_summary, say
 from farm.model.paths import RunFolder
 from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
-from farm.reports.terminal import STYLES, headline, progress, sparkline
+from farm.reports.summary import headline, progress, sparkline
 from farm.util.excerpts import printable
 
-_URGENCY = ("regressed", "crashed", "error", "running", "pending", "cancelled", "skipped", "passed")
+_MOST_URGENT_FIRST = ("regressed", "crashed", "error", "running", "pending", "cancelled", "skipped", "passed")
 _HEARTBEAT_SECONDS = 60
 
 
-def choose_display(result: RunResult, folder: RunFolder, echo: bool) -> Observer:
-    if echo:
-        return Echo(result, folder)
-    return Table(result) if sys.stdout.isatty() else Lines(result)
-
-
-def say(text: str) -> None:
-    # A closed pipe must not end the sweep.
-    with suppress(OSError):
-        print(printable(text).replace("\n", " "), flush=True)
-
-
-class Lines(Observer):
-    def __init__(self, result: RunResult) -> None:
-        self._result = result
-        self._said: dict[int, tuple[str, str]] = {}
-        self._heartbeat = time.monotonic()
-        say(f"run {result.run}: {len(result.jobs)} of {result.suite}'s jobs")
+class Display(Observer):
+    def __init__(self, result: RunResult, folder: RunFolder) -> None:
+        self.result, self.folder = result, folder
         for notice in result.notices:
             say(f"note: {notice}")
 
+    def published(self) -> None:
+        print_summary(self.result, self.folder.path)
+
+
+def live_display(result: RunResult, folder: RunFolder) -> Display:
+    # The lines that -v prints would tear a table that redraws itself.
+    verbose = any(type(handler) is logging.StreamHandler for handler in logging.getLogger("farm").handlers)
+    return LiveTable(result, folder) if sys.stdout.isatty() and not verbose else StatusLines(result, folder)
+
+
+class StatusLines(Display):
+    """One line for each change of status, for logs and pipes."""
+
+    def __init__(self, result: RunResult, folder: RunFolder) -> None:
+        say(f"run {result.run}: {len(result.jobs)} of {result.suite}'s jobs")
+        super().__init__(result, folder)
+        self._heartbeat = time.monotonic()
+
+    def _say(self, text: str) -> None:
+        say(f"[{time.time() - self.result.started:6.1f} s] {text}")
+
     def changed(self, job: str, stage: StageResult) -> None:
-        nodes = stage.attempt_log[-1].nodes if stage.attempt_log else []
-        ordinary_wait = stage.reason.startswith("waiting for") and "others" not in stage.reason
-        if ordinary_wait or (stage.status == "running" and not nodes):
-            return
-        if self._said.get(id(stage)) != (stage.status, stage.reason):
-            self._said[id(stage)] = stage.status, stage.reason
-            where = f" on {', '.join(nodes)}" if stage.status == "running" else ""
-            finding = f": {stage.findings[0].message}" if stage.findings and stage.status != "pending" else ""
-            say(f"[{time.time() - self._result.started:6.1f} s] {headline(job, stage)}{where}{finding}")
+        where = f" on {', '.join(stage.attempt_log[-1].nodes)}" if stage.status == "running" else ""
+        finding = f": {stage.findings[0].message}" if stage.findings and stage.status != "pending" else ""
+        self._say(f"{headline(job, stage)}{where}{finding}")
 
     def refresh(self) -> None:
         if time.monotonic() - self._heartbeat > _HEARTBEAT_SECONDS:
             self._heartbeat = time.monotonic()
-            for job in self._result.jobs:
-                for stage in job.stages:
-                    if stage.status == "running":
-                        say(f"[{time.time() - self._result.started:6.1f} s] {headline(job.name, stage)}")
+            for job, stage in self.result.all_stages():
+                if stage.status == "running":
+                    self._say(headline(job.name, stage))
 
 
-class Table(Observer):
-    def __init__(self, result: RunResult) -> None:
-        from rich.console import Console
-        from rich.live import Live
-
-        self._result = result
-        self._live = Live(
-            console=Console(markup=False, emoji=False, highlight=False), auto_refresh=False, transient=True
-        )
-        for notice in result.notices:
-            say(f"note: {notice}")
+class LiveTable(Display):
+    def __init__(self, result: RunResult, folder: RunFolder) -> None:
+        super().__init__(result, folder)
+        console = plain_console()
+        console.soft_wrap = False
+        self._live = Live(console=console, auto_refresh=False, transient=True)
         self._live.start()
 
     def refresh(self) -> None:
-        from rich.table import Table as RichTable
-        from rich.text import Text
-
-        rows = [(job.name, stage) for job in self._result.jobs for stage in job.stages]
+        rows = self.result.all_stages()
         room = max(self._live.console.height - 5, 3)
-        table = RichTable(box=None, caption=f"and {len(rows) - room} more stages" if len(rows) > room else None)
+        table = Table(box=None, caption=f"and {len(rows) - room} more stages" if len(rows) > room else None)
         for title in ("job", "stage", "node", "progress", "loss", "verdict"):
             table.add_column(title, no_wrap=title != "verdict", max_width=None if title == "verdict" else 32)
         if len(rows) > room:
-            rows = sorted(rows, key=lambda row: _URGENCY.index(row[1].status))[:room]
+            rows = sorted(rows, key=lambda row: _MOST_URGENT_FIRST.index(row[1].status))[:room]
         for job, stage in rows:
             nodes = ", ".join(stage.attempt_log[-1].nodes) if stage.attempt_log else ""
-            remark = stage.findings[0].message if stage.findings else stage.reason
-            cells = (job, stage.name, nodes, progress(stage), sparkline(stage.sketch))
-            verdict = Text(
-                printable(f"{stage.status} {remark}"), STYLES[stage.status], no_wrap=True, overflow="ellipsis"
-            )
+            remark = printable(stage.findings[0].message if stage.findings else stage.reason)
+            cells = (job.name, stage.name, nodes, progress(stage), sparkline(stage.sketch))
+            verdict = Text(f"{stage.status} {remark}", STYLES[stage.status], no_wrap=True, overflow="ellipsis")
             table.add_row(*(Text(printable(cell)) for cell in cells), verdict)
         self._live.update(table, refresh=True)
 
@@ -95,19 +88,18 @@ class Table(Observer):
         self._live.stop()
 
 
-class Echo(Observer):
-    """The first stage's log, as it grows."""
+class Echo(Display):
+    """Copies the first stage's log to the terminal as it grows."""
 
-    def __init__(self, result: RunResult, folder: RunFolder) -> None:
-        job = result.jobs[0]
-        self._log, self._offset = folder.stage(job.name, job.stages[0].name).log(), 0
+    _offset = 0
 
     def changed(self, job: str, stage: StageResult) -> None:
         if stage.status == "pending" and stage.attempts:
             self._offset = 0
 
     def refresh(self) -> None:
-        with suppress(OSError), self._log.open("rb") as file:
+        job, stage = self.result.all_stages()[0]
+        with suppress(OSError), self.folder.stage(job.name, stage.name).log().open("rb") as file:
             file.seek(self._offset)
             while chunk := file.read(1 << 20):
                 self._offset += len(chunk)

@@ -1,39 +1,54 @@
 """`farm run`, `farm watch` and `farm demo`."""
 
-from __future__ import annotations
-
-import json
 import os
+import signal
+import sys
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Exit, Option
 
+import farm.jobs
+from farm.api.arguments import chosen_checks, stage_info, valid_patterns
+from farm.api.one_stage import one_stage_plan, visible_gpus
+from farm.api.sweeps import plan_for, run_plan
 from farm.cli import arguments
+from farm.cli.dry_run import print_plan
+from farm.cli.live import Display, Echo, live_display
+from farm.cli.terminal import reported_to_github, say, stopping_on_signals
 from farm.driver.options import Options
+from farm.model.plan import Plan
+from farm.model.result import RunResult
+from farm.remote.client import RemoteRun
 from farm.util.errors import InputError
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from farm.model.plan import Plan
-    from farm.model.result import RunResult
+print_now = partial(print, end="", flush=True)
 
 
-def published(work: Callable[[], RunResult]) -> RunResult:
-    from farm.reports import github
+def run_in_terminal(
+    plan: Plan,
+    options: Options,
+    work: Callable[[Plan, Options], RunResult] = run_plan,
+    display: type[Display] | None = None,
+) -> RunResult:
+    with stopping_on_signals(options.interruption):
+        return reported_to_github(lambda: work(plan, replace(options, display=display or live_display, say=say)))
 
-    with github.commands_off():
-        result = work()
-    github.publish(result)
-    return result
 
-
-def sweep(plan: Plan, options: Options) -> RunResult:
-    from farm.driver.runs import run_plan
-
-    return published(lambda: run_plan(plan, options))
+def _follow(remote: RemoteRun) -> RunResult:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        remote.follow(print_now)
+    except KeyboardInterrupt:
+        print("stopping the remote run; interrupt again to leave it", file=sys.stderr)
+        remote.stop()
+        remote.follow(print_now)
+    remote.fetch()
+    print(f"the run folder was brought to {remote.folder.path}")
+    return remote.result()
 
 
 def run(
@@ -55,49 +70,37 @@ def run(
     detach: Annotated[bool, Option("--detach", help="With an http address: submit, and return.")] = False,
     bisect: Annotated[bool, Option("--bisect", help="Find the commit behind each new failure.")] = False,
     bisect_budget: Annotated[str, Option(metavar="TIME", help="How long --bisect may take in all.")] = "30m",
+    strict: arguments.Strict = False,
+    verbose: arguments.Verbose = False,
 ) -> None:
     """Run a suite."""
-    from farm.driver.run_lookup import jobs_to_rerun
-    from farm.suite.loader import load_plan
-
-    remote = bool(address and address.startswith(("http://", "https://")))
-    if address and (num_cpus, num_gpus) != (None, None):
-        raise InputError("--num-cpus and --num-gpus size the embedded Ray, so they do not go with --address")
-    if (detach and not remote) or (remote and (bisect or repeat > 1)):
-        raise InputError("--detach needs --address http://..., and --bisect and --repeat do not work with one")
-    submitted = json.loads(os.environ.pop("FARM_SUBMITTED", "{}"))
-    plan = load_plan(suite, select=select or (), cpu=cpu)
-    names = jobs_to_rerun(plan, out) if rerun_failed else submitted.get("jobs")
-    if names is not None:
-        plan = replace(plan, jobs=tuple(job for job in plan.jobs if job.name in names))
-    if not plan.jobs:
-        raise InputError("no job was selected: every one passed in the last run")
     options = Options(
         out=out,
         address=address,
         num_cpus=num_cpus,
         num_gpus=num_gpus,
+        cpu=cpu,
         wait_for_nodes=arguments.seconds("--wait-for-nodes", wait_for_nodes),
         fail_fast=fail_fast,
+        strict=strict,
         history=history,
         record=not no_record,
         require_baseline=require_baseline,
         repeat=repeat,
         bisect_budget=arguments.seconds("--bisect-budget", bisect_budget) if bisect else None,
-        run_id=submitted.get("run"),
-        commit=submitted.get("commit"),
-        dirty=submitted.get("dirty", False),
     )
+    if detach and not options.is_remote:
+        raise InputError("--detach needs --address http://...")
+    plan = plan_for(suite, select or (), options, rerun_failed)
     if dry_run:
-        from farm.cli.dry_run import print_plan
-
         print_plan(plan)
-    elif remote:
-        from farm.cli.remote import run_remotely
-
-        raise Exit(run_remotely(plan, options, cpu, detach))
+    elif not options.is_remote:
+        raise Exit(run_in_terminal(plan, options).exit_status)
+    elif detach:
+        run_id = RemoteRun.submit(plan, options).run
+        print(f"submitted; follow it with `farm status`, `farm logs` and `farm stop`\n{run_id}")
     else:
-        raise Exit(sweep(replace(plan, path=Path(submitted["suite_path"])) if submitted else plan, options).exit_status)
+        raise Exit(reported_to_github(lambda: _follow(RemoteRun.submit(plan, options))).exit_status)
 
 
 def watch(
@@ -112,35 +115,30 @@ def watch(
     profile: arguments.Profile = "supervised",
     series: arguments.SeriesNames = None,
     patterns: arguments.Patterns = None,
+    strict: arguments.Strict = False,
+    verbose: arguments.Verbose = False,
 ) -> None:
     """Run one command as a train stage, and stop it if it goes wrong."""
-    from farm.cli import one_stage
-    from farm.model.plan import StagePlan
-
-    chosen, sources = one_stage.chosen_checks(checks, asserts)
+    chosen, sources = chosen_checks(checks, asserts)
     limits = {"steps": steps, "exit_after": exit_after, "stall": arguments.seconds("--stall", stall)}
-    stage = StagePlan(
-        name="train",
-        run=one_stage.command_line(command),
-        info=one_stage.stage_info(series, profile, **limits),
-        resources=one_stage.whole_machine(),
+    plan = one_stage_plan(
+        "watch",
+        command,
+        sources,
+        info=stage_info(arguments.series_names(series), profile, **limits),
         timeout=arguments.seconds("--timeout", timeout),
         checks=chosen,
-        patterns=one_stage.valid_patterns(patterns),
+        patterns=valid_patterns(patterns),
     )
-    # The same command line is run with other code and settings all day, so it gets no baseline.
-    options = Options(out=out, use_history=False, echo=True, num_cpus=int(stage.resources.cpus))
-    raise Exit(sweep(one_stage.one_stage_plan("watch", stage, sources), options).exit_status)
+    # People run the same command line with other code and settings all day, so it gets no baseline.
+    options = Options(out=out, use_history=False, strict=strict, num_cpus=len(os.sched_getaffinity(0)))
+    raise Exit(run_in_terminal(plan, options, display=Echo).exit_status)
 
 
-def demo(out: arguments.Out = None) -> None:
+def demo(out: arguments.Out = None, verbose: arguments.Verbose = False) -> None:
     """Run the bundled suite: healthy jobs, and one with a planted fault."""
-    import farm.jobs
-    from farm.cli.one_stage import visible_gpus
-    from farm.suite.loader import load_plan
-
-    plan = load_plan(Path(farm.jobs.__file__).with_name("demo.yaml"), cpu=not visible_gpus())
-    result = sweep(plan, Options(out=out, use_history=False, num_cpus=max(len(os.sched_getaffinity(0)), 3)))
+    options = Options(out=out, cpu=not visible_gpus(), use_history=False, num_cpus=max(len(os.sched_getaffinity(0)), 3))
+    result = run_in_terminal(plan_for(Path(farm.jobs.__file__).with_name("demo.yaml"), (), options), options)
     *healthy, planted = sorted(result.jobs, key=lambda job: job.name == "planted-fault")
     stage = planted.stages[0]
     caught = stage.stopped_early and any(finding.check == "finite" for finding in stage.findings)

@@ -1,1 +1,1 @@
-"""Places a plan's stages on Ray and gathers their verdicts."""
+"""The life of a run: the order of its jobs and stages, their retries, and their results."""

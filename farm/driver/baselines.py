@@ -1,6 +1,4 @@
-"""Where a sweep's baselines come from, and where its stages go."""
-
-from __future__ import annotations
+"""Where a sweep gets its baselines, and where it records its stages."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -8,7 +6,7 @@ from typing import TYPE_CHECKING
 from farm.history.records import BaselineLookup, StageKey
 from farm.model.context import Baseline, Trace
 from farm.model.plan import Plan
-from farm.model.result import RunResult, StageResult
+from farm.model.result import StageResult
 
 if TYPE_CHECKING:
     from farm.history.store import History
@@ -16,33 +14,30 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class BaselineProvider:
-    history: History | None = None
+    history: "History | None" = None
     writes: bool = False
     baselines: dict[tuple[str, str], Baseline] = field(default_factory=dict)
-    """By job and stage, for use without a history."""
-    keeps_traces: bool = False
-    traces: dict[tuple[str, str], Trace] = field(default_factory=dict)
+    """Baselines by job and stage, which are used if there is no `history`."""
+    traces: dict[tuple[str, str], Trace] | None = None
+    """If given, each stage's trace is put here, by job and stage."""
     served: list[Baseline] = field(default_factory=list)
-    """With `keeps_traces`, the baselines that stages were judged against."""
+    """If `traces` is given, the baselines that stages were judged against are put here."""
 
     def durations(self, plan: Plan) -> dict[tuple[str, str], float]:
         names = [(job.name, stage.name) for job in plan.jobs for stage in job.stages]
         return self.history.durations(plan.name, names) if self.history else {}
 
-    def past(self, key: StageKey) -> BaselineLookup:
-        past = (
-            self.history.past(key)
-            if self.history
-            else BaselineLookup(baseline=self.baselines.get((key.job, key.stage), Baseline()))
-        )
-        if self.keeps_traces:
-            self.served.append(past.baseline)
-        return past
+    def look_up(self, key: StageKey) -> BaselineLookup:
+        given = BaselineLookup(baseline=self.baselines.get((key.job, key.stage), Baseline()))
+        found = self.history.past(key) if self.history else given
+        if self.traces is not None:
+            self.served.append(found.baseline)
+        return found
 
     def record(
-        self, run: RunResult, key: StageKey, stage: StageResult, trace: Trace, packages: dict[str, str], seconds: float
+        self, run: str, key: StageKey, stage: StageResult, trace: Trace, packages: dict[str, str], seconds: float
     ) -> None:
-        if self.keeps_traces:
+        if self.traces is not None:
             self.traces[key.job, key.stage] = trace
         if self.history and self.writes:
-            self.history.record(run.run, key, stage, trace, packages, seconds)
+            self.history.record(run, key, stage, trace, packages, seconds)

@@ -1,4 +1,4 @@
-"""Who has a run folder, who has a concurrency group, and how a run is asked to stop."""
+"""A driver locks its run folder, which also shows other commands that it is alive."""
 
 from __future__ import annotations
 
@@ -6,15 +6,14 @@ import fcntl
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
-from farm.model.paths import RunFolder, farm_home, make_home, slug, write_atomically
+from farm.model.paths import RunFolder, make_home
 from farm.util.errors import InputError
 
 
 @contextmanager
 def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
-    """Clears what an earlier run left, and nothing else."""
+    """Locks the folder, and removes what an earlier run left in it. The user's own files are never touched."""
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         was_a_run = folder.lock.exists()
@@ -34,6 +33,8 @@ def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
             file.unlink(missing_ok=True)
         for part in (folder.stages, folder.trials):
             shutil.rmtree(part, ignore_errors=True)
+        if was_a_run:
+            folder.log.write_text("")
         listed = RunFolder.under_home(run).path
         with suppress(OSError):
             (make_home() / "runs").mkdir(exist_ok=True)
@@ -48,24 +49,3 @@ def has_driver(folder: RunFolder) -> bool:
         except BlockingIOError:
             return True
     return False
-
-
-class Concurrency:
-    """The newest run of a group writes its id, under the farm's home and in the cluster. Older ones see it."""
-
-    def __init__(self, group: str, run: str) -> None:
-        from ray.experimental import internal_kv
-
-        self._run, self._key = run, f"regression-farm/concurrency/{group}".encode()
-        self._file: Path = farm_home() / "concurrency" / slug(group)
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._file, run.encode())
-        internal_kv._internal_kv_put(self._key, run.encode(), overwrite=True)
-
-    def successor(self) -> str | None:
-        from ray.experimental import internal_kv
-
-        claims = [internal_kv._internal_kv_get(self._key) or b""]
-        with suppress(OSError):
-            claims.append(self._file.read_bytes())
-        return next((claim.decode() for claim in claims if claim and claim != self._run.encode()), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
-from farm.backends.ray.pool import PlacementRequest
+from farm.driver.cluster import PlacementRequest
 from farm.driver.stage import StageRun, StartOver
 from farm.model.context import Trace
 from farm.model.plan import JobPlan, StagePlan
@@ -24,17 +24,18 @@ class JobRun:
             for stage, stage_result in zip(plan.stages, result.stages, strict=True)
         }
         self.generation = 0
-        self._forget()
+        self._start_afresh()
 
-    def _forget(self) -> None:
+    def _start_afresh(self) -> None:
         self.home: str | None = None
-        self.finding_home = asyncio.Lock()
+        """The node that holds the job's folder."""
+        self.choosing_home = asyncio.Lock()
         self.stored: list[str] = []
-        self.spoilt: dict[str, Listing] = {}
-        """By node, what the job's folder held before an attempt that must be undone."""
+        self.roll_back_to: dict[str, Listing] = {}
+        """For each node, what the job's folder held before an attempt whose files must be removed."""
         self.traces: dict[str, Trace] = {}
 
-    def need(self, stage: StagePlan) -> PlacementRequest:
+    def request(self, stage: StagePlan) -> PlacementRequest:
         if self.sweep.plan.storage:
             return PlacementRequest(stage.resources)
         others = frozenset(each.resources for each in self.plan.stages) - {stage.resources}
@@ -43,12 +44,14 @@ class JobRun:
     def refuse_what_cannot_fit(self) -> bool:
         pool = self.sweep.cluster.pool
         alone = {name: pool.refusal(PlacementRequest(stage.plan.resources)) for name, stage in self.stages.items()}
-        reasons = alone if any(alone.values()) else {n: pool.refusal(self.need(s.plan)) for n, s in self.stages.items()}
+        reasons = (
+            alone if any(alone.values()) else {n: pool.refusal(self.request(s.plan)) for n, s in self.stages.items()}
+        )
         if not any(reasons.values()):
             return False
         for name, stage in self.stages.items():
             if reasons[name]:
-                stage.give_up(f"the stage can never fit: {reasons[name]}")
+                stage.give_up("cannot-fit", f"the stage can never fit: {reasons[name]}")
             else:
                 stage.set_status("skipped", "another stage of its job can never fit")
         return True
@@ -60,12 +63,12 @@ class JobRun:
     async def run(self) -> None:
         while not await self._run_stages():
             self.generation += 1
-            self._forget()
+            self._start_afresh()
             for stage in self.stages.values():
                 stage.reset()
 
     async def _run_stages(self) -> bool:
-        """False if the job's folder was lost, so that it must start over."""
+        """Returns False if the job's files were lost, so that it must start over."""
         tasks: dict[str, asyncio.Task[None]] = {}
         whole = True
 

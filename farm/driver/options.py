@@ -1,9 +1,13 @@
-"""How to run a plan."""
+"""How to run a plan. Most fields are the flags of `farm run`."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from farm.driver.interruption import Interruption
+from farm.model.paths import RunFolder
+from farm.model.result import RunResult
+from farm.reports.observer import Observer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,19 +16,29 @@ class Options:
     address: str | None = None
     num_cpus: int | None = None
     num_gpus: int | None = None
+    cpu: bool = False
     wait_for_nodes: float | None = None
-    """Seconds. None waits only where an autoscaler could add a node that fits."""
+    """Seconds to wait for nodes that fit. With None, a stage waits only if an autoscaler could add one."""
     fail_fast: bool = False
+    strict: bool = False
     history: str | None = None
     use_history: bool = True
     record: bool = True
     require_baseline: bool = False
     repeat: int = 1
     bisect_budget: float | None = None
-    """Seconds for finding the commits behind new failures. None does not look."""
-    echo: bool = False
-    """Show the stages' own output, in place of the live table."""
+    """Seconds to spend on finding the commits behind new failures. With None, they are not looked for."""
     run_id: str | None = None
     commit: str | None = None
-    """For a copy that has no repository of its own."""
+    """The commit of a folder that was copied without its repository."""
     dirty: bool = False
+    display: Callable[[RunResult, RunFolder], Observer] = lambda result, folder: Observer()
+    """Makes what shows a run to the user. By default nothing is shown."""
+    say: Callable[[str], None] = lambda text: None
+    """Takes the progress messages of a comparison or a bisection."""
+    interruption: Interruption = field(default_factory=Interruption)
+
+    @property
+    def is_remote(self) -> bool:
+        """True if the driver is to run on a cluster's head, through Ray's jobs API."""
+        return (self.address or "").startswith(("http://", "https://"))

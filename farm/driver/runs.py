@@ -1,53 +1,54 @@
-"""A run from start to end: its folder, its record in history, and its reports."""
-
-from __future__ import annotations
+"""A run from start to end: its folder, its row in the history, and its reports."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from farm.backends.ray.session import Interruption, expect_secrets, in_session
 from farm.driver.baselines import BaselineProvider
-from farm.driver.folder_lock import Concurrency, own_folder
+from farm.driver.cluster import Cluster
+from farm.driver.folder_lock import own_folder
 from farm.driver.options import Options
-from farm.model.paths import RunFolder
-from farm.model.plan import Plan
+from farm.driver.sweep import Sweep
+from farm.model.paths import RunFolder, farm_home, slug, write_atomically
+from farm.model.plan import Plan, StagePlan
 from farm.model.result import JobResult, RunResult, StageResult, new_run_id
 from farm.reports.publisher import Publisher
-from farm.util.errors import FarmError
+from farm.runner.masking import MIN_LENGTH
+from farm.util.errors import FarmError, InputError
 from farm.util.git import commit_of
+from farm.util.log_file import logging_to
 
 if TYPE_CHECKING:
-    from farm.backends.ray.cluster import Cluster
     from farm.history.store import History
 
+log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 
 
+def require_secrets(plan: Plan) -> None:
+    for name in dict.fromkeys(name for job in plan.jobs for name in job.secrets):
+        if not os.environ.get(name):
+            raise InputError(f"the suite names the secret {name}, which is not set in this environment")
+        if len(os.environ[name]) < MIN_LENGTH:
+            raise InputError(f"the secret {name} has under {MIN_LENGTH} characters, too few to mask; put it in `env`")
+
+
 def pending_result(plan: Plan, run: str | None = None) -> RunResult:
-    jobs = [
-        JobResult(
-            name=job.name,
-            stages=[
-                StageResult(
-                    name=stage.name,
-                    kind=stage.info.kind,
-                    steps=stage.info.steps,
-                    gpus=stage.resources.gpus * stage.resources.nodes,
-                )
-                for stage in job.stages
-            ],
-        )
-        for job in plan.jobs
-    ]
-    near = plan.path and plan.path.is_relative_to(Path.cwd())
-    path = (os.path.relpath(plan.path) if near else str(plan.path)) if plan.path else None
-    return RunResult(run=run or new_run_id(), suite=plan.name, suite_path=path, notices=list(plan.warnings), jobs=jobs)
+    def pending(stage: StagePlan) -> StageResult:
+        gpus = stage.resources.gpus * stage.resources.nodes
+        return StageResult(name=stage.name, kind=stage.info.kind, steps=stage.info.steps, gpus=gpus)
+
+    jobs = [JobResult(name=job.name, stages=list(map(pending, job.stages))) for job in plan.jobs]
+    result = RunResult(run=run or new_run_id(), suite=plan.name, notices=list(plan.warnings), jobs=jobs)
+    if plan.path:
+        result.suite_path = os.path.relpath(plan.path) if plan.path.is_relative_to(Path.cwd()) else str(plan.path)
+    return result
 
 
 @dataclass
@@ -58,23 +59,20 @@ class Run:
     result: RunResult
     publisher: Publisher
 
-    async def sweep(self, cluster: Cluster, interruption: Interruption, records: BaselineProvider) -> None:
-        from farm.driver.sweep import Sweep
-
-        sweep = Sweep(cluster, self.plan, self.options, self.folder, self.result, records, self.publisher.observers)
-        interruption.listeners.append(sweep.cancel)
-        if interruption.reason:
-            sweep.cancel(interruption.reason)
-        listening = asyncio.create_task(self._listen(interruption))
+    async def sweep(self, cluster: Cluster, baselines: BaselineProvider) -> None:
+        sweep = Sweep(cluster, self.plan, self.options, self.folder, self.result, baselines, self.publisher.observers)
+        watching = asyncio.create_task(self._watch_for_stop_requests(cluster))
         try:
-            await sweep.run()
+            with self.options.interruption.calling(sweep.cancel):
+                await sweep.run()
         finally:
-            listening.cancel()
-            interruption.listeners.remove(sweep.cancel)
-        self.result.interrupted = bool(interruption.reason)
+            watching.cancel()
+        self.result.interrupted = bool(self.options.interruption.reason)
+        self.result.settle()
 
-    async def _listen(self, interruption: Interruption) -> None:
-        group = self.plan.concurrency and Concurrency(self.plan.concurrency, self.result.run)
+    async def _watch_for_stop_requests(self, cluster: Cluster) -> None:
+        interruption, name = self.options.interruption, self.plan.concurrency
+        group = _ConcurrencyGroup(cluster, name, self.result.run) if name else None
         while not interruption.reason:
             await asyncio.sleep(_POLL_SECONDS)
             if self.folder.stop_request.exists():
@@ -83,65 +81,51 @@ class Run:
                 interruption.request(f"superseded by run {successor}")
 
 
+class _ConcurrencyGroup:
+    """Each run writes its id under the farm's home and in the cluster, so an older run sees that a newer one began."""
+
+    def __init__(self, cluster: Cluster, name: str, run: str) -> None:
+        self._cluster, self._key, self._run = cluster, f"concurrency/{name}", run
+        self._file = farm_home() / "concurrency" / slug(name)
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._file, run.encode())
+        cluster.set_value(self._key, run)
+
+    def successor(self) -> str | None:
+        newest = [self._cluster.get_value(self._key)]
+        with suppress(OSError):
+            newest.append(self._file.read_text())
+        return next((run for run in newest if run and run != self._run), None)
+
+
 @contextmanager
-def open_run(plan: Plan, options: Options, history: History | None) -> Iterator[Run]:
+def open_run(plan: Plan, options: Options, history: "History | None") -> Iterator[Run]:
     """However the block ends, the run is left with a final status and its reports."""
     result = pending_result(plan, options.run_id)
     result.commit, result.dirty = (options.commit, options.dirty) if options.commit else commit_of(plan.folder)
-    folder = RunFolder(options.out.absolute()) if options.out else RunFolder.under_home(result.run)
     result.recorded = history is not None and options.record
-    with own_folder(folder, result.run), Publisher(plan, options, folder, result, history) as publisher:
+    folder = RunFolder.for_run(result.run, options.out)
+    with (
+        own_folder(folder, result.run),
+        logging_to(folder.log),
+        Publisher(plan, folder, result, history, options.display) as publisher,
+    ):
+        log.info("run %s of %s begins, at commit %s", result.run, plan.name, result.commit or "unknown")
         try:
             if history and result.recorded:
                 history.start_run(result)
             yield Run(plan, options, folder, result, publisher)
         except KeyboardInterrupt:
             result.interrupted = True
+            raise
         except FarmError as error:
+            log.info("the run cannot go on: %s", error)
             result.close_unfinished("error", str(error))
             raise
         finally:
             result.close_unfinished("cancelled" if result.interrupted else "error", "the run ended before it")
             result.ended = time.time()
             result.settle()
-        if history and result.recorded:
-            history.finish_run(result)
-
-
-def run_plan(plan: Plan, options: Options) -> RunResult:
-    """Runs it `options.repeat` times, or until a run does not pass. Gives the last result."""
-    expect_secrets(plan)
-    with ExitStack() as outer:
-        history = None
-        if options.use_history:
-            from farm.history.store import History
-
-            history = outer.enter_context(closing(History(options.history)))
-        records = BaselineProvider(history=history, writes=options.record)
-        current = outer.enter_context(ExitStack())
-
-        def begin(number: int) -> Run:
-            current.close()
-            own = replace(
-                options,
-                require_baseline=options.require_baseline and number == options.repeat,
-                run_id=options.run_id if number == 1 else None,
-            )
-            return current.enter_context(open_run(plan, own, history))
-
-        runs = [begin(1)]
-
-        async def work(cluster: Cluster, interruption: Interruption) -> None:
-            while True:
-                await runs[-1].sweep(cluster, interruption, records)
-                runs[-1].result.settle()
-                if runs[-1].result.exit_status or len(runs) == options.repeat:
-                    break
-                runs.append(begin(len(runs) + 1))
-            if options.bisect_budget and history and not interruption.reason:
-                from farm.revisions.nightly import name_commits
-
-                await name_commits(cluster, interruption, runs[-1], history)
-
-        in_session(plan, options, work)
-    return runs[-1].result
+            log.info("run %s ends: %s", result.run, result.status)
+            if history and result.recorded:
+                history.finish_run(result)

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from farm.model.paths import farm_home
+from farm.model.paths import is_generated
 from farm.runner.archives import pack
 from farm.util.errors import InputError
 from farm.util.text import show_bytes
 
 MAX_BYTES = 100 << 20
-_NEVER = GitIgnoreSpec.from_lines([".git", ".farm/", "__pycache__/"])
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
@@ -26,9 +25,7 @@ def _rules_in(folder: Path) -> Rules:
 
 def _ignored(path: Path, rules: Rules) -> bool:
     slash = "/" if path.is_dir() and not path.is_symlink() else ""
-    if _NEVER.match_file(path.name + slash) or path == farm_home():
-        return True
-    if slash and any((path / mark).exists() for mark in ("pyvenv.cfg", "driver.lock")):
+    if is_generated(path):
         return True
     for base, spec in reversed(rules):
         if (ignored := spec.check_file(path.relative_to(base).as_posix() + slash).include) is not None:
@@ -37,7 +34,7 @@ def _ignored(path: Path, rules: Rules) -> bool:
 
 
 def pack_folder(folder: Path) -> bytes:
-    """Without what .gitignore files name, virtual environments and the farm's own folders."""
+    """A tar archive that leaves out what .gitignore files name, virtual environments and the farm's own folders."""
     repository = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
     above = [rule for each in reversed(folder.parents) if each.is_relative_to(repository) for rule in _rules_in(each)]
     inherited = {folder: [] if _ignored(folder, above) else above}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import ray
-from ray.exceptions import RayError
-
-from farm.backends.ray.cluster import Cluster
-from farm.backends.ray.worker_group import WorkerGroup
 from farm.driver.attempt import StageAttempt
 from farm.driver.baselines import BaselineProvider
+from farm.driver.cluster import Cluster, WorkerGroup
 from farm.driver.job import JobRun
 from farm.driver.options import Options
 from farm.driver.shipping import pack_folder
@@ -25,10 +22,13 @@ from farm.model.plan import JobPlan, Plan, StagePlan
 from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
 from farm.runner.messages import AttemptSpec, LocalPaths
+from farm.util.errors import FarmError
+from farm.util.text import show_names
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _PROGRESS_SECONDS = 0.5
-# Past a stage's own grace, a cancelled sweep waits this long for a cluster that may be gone.
+# The cluster may be gone, so a cancelled sweep waits only this much longer than its stages' grace.
 _CANCEL_SECONDS = 10.0
 
 
@@ -40,24 +40,26 @@ class Sweep:
         options: Options,
         folder: RunFolder,
         result: RunResult,
-        records: BaselineProvider,
+        baselines: BaselineProvider,
         observers: Sequence[Observer] = (),
     ) -> None:
         self.cluster, self.plan, self.options, self.folder, self.result = cluster, plan, options, folder, result
-        self.records, self._observers = records, observers
+        self.baselines, self._observers = baselines, observers
         self.cancellation = ""
         self.watched: dict[str, StageResult] = {}
         self._cancelled = asyncio.Event()
         self._jobs: list[JobRun] = []
-        self._shipment: asyncio.Task[Any] | None = None
+        self._packing: asyncio.Task[Any] | None = None
         self._store = ThreadPoolExecutor(2)
         self._secrets = {name: cluster.environment[name] for job in plan.jobs for name in job.secrets}
 
     async def run(self) -> None:
-        durations = await self.in_store(self.records.durations, self.plan)
+        durations = await self.in_store(self.baselines.durations, self.plan)
         for index, (job, result) in enumerate(zip(self.plan.jobs, self.result.jobs, strict=True)):
             seconds = sum(durations.get((job.name, stage.name), float("inf")) for stage in job.stages)
             self._jobs.append(JobRun(self, job, result, (-seconds, self.result.started, index)))
+        order = sorted(self._jobs, key=lambda job: job.priority)
+        log.info("jobs in order, new and slow ones first: %s", show_names((job.plan.name for job in order), 50))
         runnable = [job for job in self._jobs if not job.refuse_what_cannot_fit()]
         if self.cancellation:
             self.cancel(self.cancellation)
@@ -74,7 +76,9 @@ class Sweep:
             self.result.close_unfinished("cancelled" if self.cancellation else "error", self.cancellation)
 
     def cancel(self, reason: str) -> None:
-        self.cancellation = self.cancellation or reason
+        if not self.cancellation:
+            log.info("cancelling run %s: %s", self.result.run, reason)
+            self.cancellation = reason
         self._cancelled.set()
         for job in self._jobs:
             job.cancel()
@@ -86,8 +90,9 @@ class Sweep:
     async def _follow_progress(self) -> None:
         while self._observers:
             await asyncio.sleep(_PROGRESS_SECONDS)
-            with suppress(RayError):
-                for key, (step, losses) in (await self.cluster.monitor.progress.remote(list(self.watched))).items():
+            with suppress(FarmError):
+                news = await self.cluster.monitor.call_async("progress", list(self.watched))
+                for key, (step, losses) in news.items():
                     if stage := self.watched.get(key):
                         stage.last_step, stage.sketch = step, losses
 
@@ -99,28 +104,28 @@ class Sweep:
         return await asyncio.get_running_loop().run_in_executor(self._store, work, *arguments)
 
     async def keep_checkpoint(self, attempt: StageAttempt, stage: StageResult, path: str) -> None:
-        """Puts it where the upload to W&B can read it."""
-        if self.plan.wandb and self.plan.wandb.checkpoint:
-            local: Path | None = Path(path)
-            if not attempt.orders[0].here:
-                (parent := farm_home() / "jobs" / self.result.run).mkdir(parents=True, exist_ok=True)
-                local = await attempt.fetch_checkpoint(path, Path(tempfile.mkdtemp(dir=parent)))
-            for observer in self._observers if local else ():
-                observer.has_checkpoint(stage, local or Path())
+        """Puts a passing stage's checkpoint where the upload to W&B can read it."""
+        if not (self.plan.wandb and self.plan.wandb.checkpoint):
+            return
+        local: Path | None = Path(path)
+        if not attempt.specs[0].local:
+            (parent := farm_home() / "jobs" / self.result.run).mkdir(parents=True, exist_ok=True)
+            local = await attempt.fetch_checkpoint(path, Path(tempfile.mkdtemp(dir=parent)))
+        if local:
+            for observer in self._observers:
+                observer.has_checkpoint(stage, local)
 
-    async def orders(
+    async def attempt_specs(
         self, job: JobRun, stage: StagePlan, number: int, group: WorkerGroup, folder: StageFolder
     ) -> list[AttemptSpec]:
         plan, cluster = self.plan, self.cluster
         root = plan.copy_of.root if plan.copy_of else plan.folder
-        here = LocalPaths(folder=root, home=farm_home(), stage_folder=folder.path, environment=cluster.environment)
-        shipment = None
+        local = LocalPaths(folder=root, home=farm_home(), stage_folder=folder.path, environment=cluster.environment)
+        fetch_suite = None
         if any(node != cluster.own_node for node in group.nodes):
-            self._shipment = self._shipment or asyncio.create_task(
-                asyncio.to_thread(lambda: [ray.put(pack_folder(root))])
-            )
-            (shipment,) = await asyncio.shield(self._shipment)
-        storage = plan.storage and (plan.storage if "://" in plan.storage else str(plan.folder / plan.storage))
+            if self._packing is None:
+                self._packing = asyncio.create_task(asyncio.to_thread(lambda: cluster.share(pack_folder(root))))
+            fetch_suite = await asyncio.shield(self._packing)
         return [
             AttemptSpec(
                 key=f"{self.result.run}/{job.plan.name}/{stage.name}/{number}",
@@ -129,14 +134,14 @@ class Sweep:
                 stage=stage,
                 generation=job.generation,
                 node_rank=rank,
-                here=here if node == cluster.own_node else None,
-                shipment=shipment,
+                local=local if node == cluster.own_node else None,
+                fetch_suite=fetch_suite,
                 subfolder=str(plan.folder.relative_to(root)),
                 original=str(plan.copy_of.original) if plan.copy_of else None,
                 secrets=self._secrets,
-                storage=storage,
+                storage=plan.storage_location,
                 stored=tuple(job.stored),
-                roll_back_to=job.spoilt.get(node),
+                roll_back_to=job.roll_back_to.get(node),
             )
             for rank, node in enumerate(group.nodes)
         ]

@@ -78,6 +78,10 @@ class Provenance:
             changes.append(f"commit {good.commit[:10]} -> {self.commit[:10]}")
         if self.dirty or good.dirty:
             changes.append(f"{'this run' if self.dirty else 'that run'} had uncommitted changes")
+        return changes + self.packages_changed_since(good)
+
+    def packages_changed_since(self, good: Provenance) -> list[str]:
+        changes = []
         for name in sorted(self.packages | good.packages) if self.packages and good.packages else ():
             if (then := good.packages.get(name, "absent")) != (now := self.packages.get(name, "absent")):
                 changes.append(f"{name} {then} -> {now}")

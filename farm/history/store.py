@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, func, insert, select, true, update
+from sqlalchemy import ColumnElement, Connection, Row, Select, func, insert, select, true, update
 
 from farm.history.database import Database
 from farm.history.records import BaselineLookup, Provenance, StageKey, StoredStage, pack, unpack_packages, unpack_trace
@@ -108,6 +108,23 @@ class History:
             found = _stored(connection, stages.c.run.in_(ids))
         return [stage for stage in found if not jobs or any(text in stage.job for text in jobs)]
 
+    def traces(self, suite: str, job: str | None, count: int | None) -> Iterator[tuple[StoredStage, Trace]]:
+        """The stages of the suite's last `count` runs with their curves, oldest first, read one at a time."""
+        latest = select(runs.c.id).where(runs.c.suite == suite).order_by(runs.c.started.desc()).limit(count)
+        where: ColumnElement[bool] = stages.c.run.in_(latest)
+        with self._database.transaction(write=False) as connection:
+            names = set(connection.scalars(select(stages.c.job).where(stages.c.suite == suite).distinct()))
+            if job is not None:
+                chosen = [name for name in names if job in (name, name.partition("[")[0])]
+                if not chosen:
+                    raise InputError(f"the history of {suite} has no job {job!r}{did_you_mean(job, names)}")
+                where &= stages.c.job.in_(chosen)
+            query = _stored_columns().add_columns(stages.c.trace).where(where).order_by(runs.c.started, stages.c.id)
+            for row in connection.execute(query.execution_options(yield_per=16)):
+                fields = row._asdict()
+                trace = unpack_trace(fields.pop("trace"), row.run)
+                yield StoredStage(**fields), trace
+
     def suites(self) -> list[str]:
         with self._database.transaction(write=False) as connection:
             return sorted(connection.scalars(select(runs.c.suite).distinct()))
@@ -187,11 +204,15 @@ def _provenance(connection: Connection, where: ColumnElement[bool]) -> Provenanc
     return Provenance(run=row.id, commit=row.git_commit, dirty=row.dirty, packages=unpack_packages(row.packages))
 
 
-def _stored(connection: Connection, where: ColumnElement[bool]) -> list[StoredStage]:
+def _stored_columns() -> Select[Any]:
     names = ("run", "suite", "job", "stage", "status", "trusted", "seconds", "last_step", "final_loss")
     columns = [*(stages.c[name] for name in names), runs.c.started, runs.c.git_commit.label("commit")]
-    query = select(*columns, stages.c.accepted.is_not(None).label("accepted")).join_from(stages, runs)
-    return [StoredStage(**row._asdict()) for row in connection.execute(query.where(where).order_by(stages.c.id))]
+    return select(*columns, stages.c.accepted.is_not(None).label("accepted")).join_from(stages, runs)
+
+
+def _stored(connection: Connection, where: ColumnElement[bool]) -> list[StoredStage]:
+    query = _stored_columns().where(where).order_by(stages.c.id)
+    return [StoredStage(**row._asdict()) for row in connection.execute(query)]
 
 
 def _find_run(connection: Connection, run: str) -> str:

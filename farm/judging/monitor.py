@@ -5,7 +5,7 @@ It keeps nothing that the runners' event files do not, so after a restart they r
 
 from __future__ import annotations
 
-import os
+import importlib
 import pickle
 import signal
 import threading
@@ -57,22 +57,25 @@ def _time_limit() -> Iterator[None]:
 
 
 class Monitor:
-    def __init__(self) -> None:
+    def __init__(self, host: str | None = None) -> None:
+        """`host` is the address for the event socket. With None, events arrive only through actor calls."""
+        self._host = host
         self._stages: dict[str, _Stage] = {}
         self._closed: deque[str] = deque(maxlen=256)
         self._lock = threading.Lock()
         self._server: EventSocketServer | None = None
+        # A slow import in the middle of a sweep would delay every stage's stop, so these are made now.
         builtin_checks()
+        importlib.import_module("farm.series.detector")
 
     def event_socket(self, key: str, node: int) -> Ticket | None:
-        """None where calls must go through Ray: it encrypts them, or its main thread must time a user's check."""
-        import ray
-
-        stage, encrypted = self._stages.get(key), os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
-        if encrypted or stage is None or stage.has_custom_checks:
+        """A ticket for the event socket, or None if this stage must keep to actor calls."""
+        stage = self._stages.get(key)
+        # Only the main thread, which serves actor calls, can put a time limit on a user's check.
+        if self._host is None or stage is None or stage.has_custom_checks:
             return None
         with suppress(OSError):
-            self._server = self._server or EventSocketServer(ray.util.get_node_ip_address())
+            self._server = self._server or EventSocketServer(self._host)
             return self._server.admit(lambda offset, data: self.ingest(key, node, offset, data, None))
         return None
 

@@ -32,6 +32,13 @@ def node_scratch() -> Path:
     return Path(os.environ.get("FARM_SCRATCH") or Path.home() / ".cache" / "regression-farm").absolute()
 
 
+def is_generated(path: Path) -> bool:
+    """True for what lies in a user's folder without being their source: the farm's own files, caches and the like."""
+    if path.name in (".git", ".farm", "__pycache__") or path == farm_home():
+        return True
+    return any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", "driver.lock"))
+
+
 def slug(name: str) -> str:
     """A folder name that no other name gets, even where the file system ignores case."""
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:60]
@@ -75,6 +82,10 @@ class RunFolder:
     def under_home(cls, run: str) -> RunFolder:
         return cls(farm_home() / "runs" / run)
 
+    @classmethod
+    def for_run(cls, run: str, out: Path | None) -> RunFolder:
+        return cls(out.absolute()) if out else cls.under_home(run)
+
     @property
     def result(self) -> Path:
         return self.path / "result.json"
@@ -86,6 +97,11 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def log(self) -> Path:
+        """The farm's own decisions. What the jobs print is under `stages`."""
+        return self.path / "farm.log"
 
     @property
     def stages(self) -> Path:
@@ -122,6 +138,7 @@ class RunFolder:
         write_atomically(self.result, result_json(result))
 
     def read_result(self) -> RunResult:
+        # Runners import this module too, and they start faster without pydantic.
         from pydantic import TypeAdapter
 
         try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.model.context import StageInfo
+from farm.util.text import plural, show_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,12 @@ class Resources:
     """Bytes."""
     accelerator: str | None = None
     nodes: int = 1
+
+    def __str__(self) -> str:
+        parts = [plural(self.gpus, f"{self.accelerator or ''} GPU".strip())] if self.gpus else []
+        parts.append(plural(self.cpus, "CPU"))
+        parts += [show_bytes(self.memory)] if self.memory else []
+        return ", ".join(parts) + (f" on each of {self.nodes} nodes" if self.nodes > 1 else "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,3 +113,8 @@ class Plan:
     """The name of the variable that holds a Slack-compatible URL."""
     copy_of: Copy | None = None
     warnings: tuple[str, ...] = ()
+
+    @property
+    def storage_location(self) -> str | None:
+        """`storage` as a URI or an absolute path."""
+        return self.storage and (self.storage if "://" in self.storage else str(self.folder / self.storage))

@@ -56,6 +56,8 @@ class StageResult:
     checks: list[CheckReport] = field(default_factory=list)
     series: dict[str, str] = field(default_factory=dict)
     """Which series was taken for what."""
+    no_baseline: str = ""
+    """Why the stage could not be compared with trusted runs, if it could not."""
     notices: list[str] = field(default_factory=list)
     last_good_run: str | None = None
     last_good_commit: str | None = None
@@ -63,6 +65,8 @@ class StageResult:
     """The commit that bisecting named."""
     changes: list[str] = field(default_factory=list)
     """For a failed stage, the code and packages that differ from the last good run."""
+    changed_packages: list[str] = field(default_factory=list)
+    """Those of `changes` that are packages."""
     hardware: str = ""
     folder: str | None = None
     """Where its log and events are, from the run folder."""
@@ -77,13 +81,24 @@ class StageResult:
         return sum((attempt.ended or time.time()) - attempt.started for attempt in self.attempt_log)
 
     @property
+    def failed(self) -> bool:
+        """True if the job is at fault, as opposed to the farm or the cluster."""
+        return self.status in ("regressed", "crashed")
+
+    @property
     def warnings_to_show(self) -> list[Finding]:
         """The warnings that `--strict` has not already listed among the findings."""
         return [warning for warning in self.warnings if warning not in self.findings]
 
+    def add_error(self, code: str, message: str) -> None:
+        """Records that the farm cannot vouch for the stage. A failure stands, but a pass becomes an `error`."""
+        self.findings.append(Finding(check="farm", code=code, message=message))
+        if self.status == "passed":
+            self.status = "error"
+
     def take(self, verdict: Verdict) -> None:
         self.status, self.last_step, self.series = verdict.status, verdict.last_step, verdict.series
-        self.bounded = verdict.bounded
+        self.bounded, self.no_baseline = verdict.bounded, verdict.no_baseline
         self.findings, self.checks = verdict.findings, verdict.checks
         self.warnings, self.causes = verdict.warnings, verdict.causes
         self.links = self.links | verdict.links
@@ -116,8 +131,11 @@ class RunResult:
     notices: list[str] = field(default_factory=list)
     jobs: list[JobResult] = field(default_factory=list)
 
+    def all_stages(self) -> list[tuple[JobResult, StageResult]]:
+        return [(job, stage) for job in self.jobs for stage in job.stages]
+
     def close_unfinished(self, status: Status, reason: str) -> None:
-        for stage in (stage for job in self.jobs for stage in job.stages):
+        for _, stage in self.all_stages():
             if stage.status in ("pending", "running"):
                 stage.status, stage.reason = status, reason
                 for attempt in stage.attempt_log[-1:]:

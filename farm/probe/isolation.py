@@ -57,7 +57,7 @@ class _CopyFinder:
 
     def refuse(self, file: str) -> None:
         if folder := os.environ.get(channel.FOLDER_VARIABLE):
-            with open(os.path.join(folder, channel.REFUSAL), "a") as refusal:
+            with open(os.path.join(folder, channel.ISOLATION_ERROR_FILE), "a") as refusal:
                 refusal.write(f"the job ran {file}, from the working tree, in place of its revision's own code\n")
 
 

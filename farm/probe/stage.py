@@ -32,7 +32,7 @@ def restore_home() -> None:
 def enable_stack_dumps() -> None:
     """Lets the runner ask for this process's stacks. Call it again after a fork, or once the rank is known."""
     with suppress(KeyError, OSError, RuntimeError):
-        path = os.path.join(os.environ[channel.FOLDER_VARIABLE], channel.STACKS, str(os.getpid()))
+        path = os.path.join(os.environ[channel.FOLDER_VARIABLE], channel.STACKS_FOLDER, str(os.getpid()))
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.write(file, f"rank={channel.rank()}\n".encode())
         faulthandler.register(channel.STACKS_SIGNAL, file, all_threads=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
-from typing import Any
 
 from farm.model.context import Baseline, Trace
 from farm.model.curve import Curve
+from farm.model.paths import StageFolder
 from farm.model.verdict import Verdict
 
 _POINTS = 400
@@ -30,11 +31,12 @@ def _points(curve: Curve | None, spikes: Sequence[tuple[int, float]] = ()) -> li
     return thin([step for step, _ in merged], [value for _, value in merged])
 
 
-def charts_of(verdict: Verdict, original: Trace | None, baseline: Baseline) -> dict[str, dict[str, Any]]:
-    """By series: those that findings name, then the loss. A stage that passed gets the loss alone."""
+def write_charts(folder: StageFolder, verdict: Verdict, original: Trace | None, baseline: Baseline) -> None:
+    """Saves a chart for each series that a finding or a warning names, and for the loss."""
     trace = verdict.trace
     loss = trace.leads.get("loss") or trace.leads.get("eval_loss") or trace.leads.get("reward")
-    names = dict.fromkeys(name for name in (*(each.series for each in verdict.findings), loss) if name in trace.curves)
+    named = [each.series for each in verdict.findings + verdict.warnings]
+    names = dict.fromkeys(name for name in (*named, loss) if name in trace.curves)
     charts = {}
     for name in list(filter(None, names))[:_MAX_CHARTS]:
         band = next((by_series[name] for by_series in verdict.charts.values() if name in by_series), None)
@@ -44,4 +46,5 @@ def charts_of(verdict: Verdict, original: Trace | None, baseline: Baseline) -> d
             "original": _points(original.curves.get(name)) if original else [],
             "earlier": _points(baseline.recent[-1].curves.get(name)) if baseline.recent else [],
         }
-    return charts
+    if trace.curves:
+        folder.charts.write_text(json.dumps(charts))

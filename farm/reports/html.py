@@ -15,7 +15,7 @@ from farm.model.paths import RunFolder, write_atomically
 from farm.model.result import JobResult, RunResult, StageResult
 from farm.reports import drawing
 from farm.reports.status_history import FAILED, StatusHistory
-from farm.reports.terminal import progress, sparkline
+from farm.reports.summary import progress, remarks, sparkline
 from farm.util.excerpts import printable
 from farm.util.text import show_duration
 
@@ -41,6 +41,7 @@ def _template() -> Template:
         "duration": show_duration,
         "sparkline": sparkline,
         "progress": progress,
+        "remarks": remarks,
         "pick": lambda run, statuses: statuses.get(run, "absent"),
         "symbol": lambda status: _SYMBOLS.get(status, "·"),
         "moment": lambda seconds, form="%Y-%m-%d %H:%M UTC": time.strftime(form, time.gmtime(seconds)),
@@ -54,7 +55,9 @@ def _drawings(folder: RunFolder, job: JobResult, stage: StageResult) -> list[dra
         charts = json.loads(folder.stage(job.name, stage.name).charts.read_bytes())
     step = next((each.step for each in stage.findings if each.step is not None), None)
     marks = [] if step is None else [(step, f"{'stopped' if stage.stopped_early else 'failed'} at step {step}")]
-    compared = {each.series for each in stage.findings if each.check in ("baseline", "resume")}
+    compared = {each.series for each in stage.findings} & {
+        name for name in charts if charts[name]["band"] or charts[name]["original"]
+    }
     views = [(name, as_gap) for name in charts for as_gap in (False, True)[: 1 + (name in compared)]]
     return [each for name, as_gap in views if (each := drawing.draw(name, charts[name], marks, as_gap))]
 
@@ -71,7 +74,7 @@ def _commands(result: RunResult, job: JobResult, stage: StageResult) -> dict[str
 
 
 def write_report(folder: RunFolder, result: RunResult, status_history: StatusHistory) -> None:
-    stages = [(job, stage) for job in result.jobs for stage in job.stages]
+    stages = result.all_stages()
     failed = sorted(((j, s) for j, s in stages if s.status in FAILED), key=lambda each: FAILED.index(each[1].status))
     failures: list[dict[str, Any]] = [
         {

@@ -6,6 +6,7 @@ from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from farm.model.paths import RunFolder, write_atomically
 from farm.model.result import RunResult, StageResult
+from farm.reports.summary import remarks
 from farm.util.excerpts import printable
 
 
@@ -22,11 +23,11 @@ def write_junit(folder: RunFolder, result: RunResult) -> None:
 def _case(owner: str, stage: StageResult) -> TestCase:
     case = TestCase(printable(stage.name), printable(owner), round(stage.seconds, 3))
     if stage.status != "passed":
-        kind = Failure if stage.status in ("regressed", "crashed") else Skipped if stage.status == "skipped" else Error
+        kind = Failure if stage.failed else Skipped if stage.status == "skipped" else Error
         outcome = kind(printable(stage.findings[0].message if stage.findings else stage.reason), stage.status)
         parts = [(f"{each.check}: {each.message}", each.detail, *each.log) for each in stage.findings]
         outcome.text = printable("\n".join(line for part in parts for line in part if line))
         case.result = [outcome]
-    elif stage.flaky:
-        case.system_out = "flaky: it passed only on a retry"
+    if notes := remarks(stage) + ["flaky: it passed only on a retry"] * stage.flaky:
+        case.system_out = printable("\n".join(notes))
     return case

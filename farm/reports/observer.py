@@ -21,3 +21,6 @@ class Observer:
 
     def close(self) -> None:
         """The run has its final status."""
+
+    def published(self) -> None:
+        """The run ended without an error of the farm's, and its reports have been written."""

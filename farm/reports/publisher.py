@@ -9,8 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from farm.cli.live import choose_display
-from farm.driver.options import Options
 from farm.model.paths import RunFolder
 from farm.model.plan import Plan
 from farm.model.result import RunResult
@@ -18,7 +16,7 @@ from farm.reports.html import write_report
 from farm.reports.junit import write_junit
 from farm.reports.observer import Observer
 from farm.reports.status_history import StatusHistory, read_status_history
-from farm.reports.terminal import print_summary
+from farm.reports.wandb import WandbUploads
 from farm.reports.webhook import notify
 from farm.util.errors import FarmError
 
@@ -46,14 +44,17 @@ class _Rewriter(Observer):
 
 class Publisher:
     def __init__(
-        self, plan: Plan, options: Options, folder: RunFolder, result: RunResult, history: History | None
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        result: RunResult,
+        history: History | None,
+        display: Callable[[RunResult, RunFolder], Observer],
     ) -> None:
         self._plan, self._folder, self._result = plan, folder, result
         self._status_history = read_status_history(history, result.suite) if history else StatusHistory()
-        self._services: list[Observer] = [choose_display(result, folder, options.echo)]
+        self._services: list[Observer] = [display(result, folder)]
         if plan.wandb:
-            from farm.reports.wandb import WandbUploads
-
             self._services.append(WandbUploads(plan.wandb, result, folder))
         self.observers = [*self._services, _Rewriter(self._write_result, 0.5), _Rewriter(self._write_report, 3)]
         self._done = threading.Event()
@@ -95,6 +96,7 @@ class Publisher:
         except OSError as error:
             failure = FarmError(f"the reports in {folder.path} could not be written: {error.strerror}")
         if kind is None:
-            print_summary(result, folder.path)
+            for observer in self._services:
+                observer.published()
             if failure:
                 raise failure

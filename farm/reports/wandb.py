@@ -18,6 +18,7 @@ from farm.model.paths import RunFolder
 from farm.model.plan import WandbPlan
 from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
+from farm.reports.summary import remarks
 
 _STAGE_SECONDS = 60
 _SLOWEST_UPLOAD = 1e6
@@ -78,6 +79,7 @@ class WandbUploads(Observer):
             "run": {"id": self._result.run, "suite": self._result.suite, "commit": self._result.commit},
             "job": job,
             "stage": asdict(stage),
+            "remarks": remarks(stage),
             "events": str(self._folder.stage(job, stage.name).events()),
             "checkpoint": checkpoint and str(checkpoint),
         }

@@ -47,10 +47,14 @@ def upload(order: dict[str, Any]) -> str:
     ) as run:
         for step, values in ({} if logs_itself else _rows(Path(order["events"]))).items():
             run.log(values, step=step)
-        findings = [f"{finding['check']}: {finding['message']}" for finding in stage["findings"]]
-        run.summary.update({"verdict": stage["status"], "findings": findings, "last_step": stage["last_step"]})
-        if findings:
-            run.alert(title=f"{stage['status']}: {name}"[:64], text="\n".join(findings)[:4000], level="ERROR")
+        said = {
+            key: [f"{each[label]}: {each['message']}" for each in stage[key]]
+            for key, label in (("findings", "check"), ("warnings", "check"), ("causes", "part"))
+        }
+        run.summary.update({"verdict": stage["status"], "last_step": stage["last_step"], **said})
+        if said["findings"]:
+            text = "\n".join(said["findings"] + order["remarks"])
+            run.alert(title=f"{stage['status']}: {name}"[:64], text=text[:4000], level="ERROR")
         if order["checkpoint"]:
             artifact = wandb.Artifact(slug(f"{order['job']}-{stage['name']}"), type="model")
             (artifact.add_dir if os.path.isdir(order["checkpoint"]) else artifact.add_file)(order["checkpoint"])

@@ -8,6 +8,7 @@ import os
 
 from farm.model.result import RunResult
 from farm.reports.status_history import FAILED, StatusHistory
+from farm.reports.summary import remarks
 from farm.util.excerpts import printable
 
 _MAX_JOBS = 20
@@ -27,6 +28,10 @@ def message(result: RunResult, status_history: StatusHistory) -> str | None:
             lines.append(f"{job.name} has recovered")
     if not lines:
         return None
+    # Warnings alone cause no post, since they may be the same every night.
+    lines += [
+        f"{job.name} / {stage.name}: {line[:600]}" for job, stage in result.all_stages() for line in remarks(stage)[:3]
+    ]
     more = [f"and {len(lines) - _MAX_JOBS} more"] if lines[_MAX_JOBS:] else []
     text = "\n".join([f"{result.suite}, run {result.run}: {result.status}", *lines[:_MAX_JOBS], *more])
     # Slack reads <...> as a link or a mention.

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from farm.checks.registry import builtin_checks
 from farm.driver.baselines import BaselineProvider
 from farm.model.context import MIN_RUNS
 from farm.model.plan import JobPlan, Plan
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
 
 _MAX_AT_ONCE = 31
 _VOTES = 3
-_OFF_IN_A_SHORT_RUN = dict.fromkeys(("speed", "loss_drop", "assert", "checkpoint", "inference"), False)
-_NEEDS_THE_WHOLE_RUN = (*_OFF_IN_A_SHORT_RUN, "progress", "exit", "timeout")
 
 
 @dataclass
@@ -43,39 +40,25 @@ class Bisection:
     steps: int = 0
 
 
-@dataclass(frozen=True)
-class _Signature:
-    stage: str
-    check: str
-    detail: str
-
-    @classmethod
-    def of(cls, stage: StageResult, finding: Finding) -> _Signature:
-        detail = finding.series or "stall" * finding.stall
-        if finding.check in ("exit", "setup"):
-            exception = re.search(r"\(([\w.]+): ", finding.message)
-            detail = exception[1] if exception else finding.message
-        elif finding.check == "assert":
-            detail = finding.message.partition(" failed")[0] + " unmet" * (finding.step is not None)
-        elif finding.check in ("baseline", "finite"):
-            # One fault shows in the loss or in the norm, whichever comes first.
-            detail = ""
-        return cls(stage.name, finding.check, detail)
-
-
-def _failures(trial: Trial) -> dict[_Signature, tuple[StageResult, Finding]]:
-    stages = (stage for stage in trial.result.jobs[0].stages if stage.status in ("regressed", "crashed"))
-    return {_Signature.of(stage, finding): (stage, finding) for stage in stages for finding in stage.findings}
+def _failures(trial: Trial) -> dict[object, tuple[StageResult, Finding]]:
+    """A trial's findings, each under a key that is equal for findings of the same fault."""
+    failures: dict[object, tuple[StageResult, Finding]] = {}
+    for stage in (stage for stage in trial.result.jobs[0].stages if stage.failed):
+        for finding in stage.findings:
+            if check := builtin_checks().get(finding.check):
+                signature = check.signature(finding)
+            else:
+                signature = finding.code, finding.series, finding.observed if stage.status == "crashed" else None
+            failures[stage.name, finding.check, signature] = stage, finding
+    return failures
 
 
 class Bisector:
-    def __init__(
-        self, trials: Trials, plan: Plan, job: JobPlan, history: History | None, tell: Callable[[str], None]
-    ) -> None:
-        self._trials, self._job, self._tell, self._history = trials, job, tell, history
+    def __init__(self, trials: Trials, plan: Plan, job: JobPlan, history: History | None) -> None:
+        self._trials, self._job, self._tell, self._history = trials, job, trials.say, history
         self._plan = replace(plan, jobs=(job,), wandb=None)
         self._records = BaselineProvider(history=history)
-        self._signature: _Signature | None = None
+        self._signature: object = None
         self._borderline_after = float("inf")
         self._noisy = False
         self._doubted: set[str] = set()
@@ -102,8 +85,7 @@ class Bisector:
         goods = []
         if len({each.run for each in stored if each.job == self._job.name and each.trusted}) >= MIN_RUNS:
             goods = await trials.repeat(plan, found.good, 1, self._records)
-        checks = [check for trial in goods for stage in trial.result.jobs[0].stages for check in stage.checks]
-        if not goods or any(check.name == "baseline" and check.status == "learning" for check in checks):
+        if not goods or any(stage.no_baseline for stage in goods[0].result.jobs[0].stages):
             goods = await trials.learn(plan, found.good)
             self._records = BaselineProvider(baselines=baselines_of(goods))
         if failed := next((trial for trial in goods if trial.result.status != "passed"), None):
@@ -120,19 +102,24 @@ class Bisector:
         self._signature, (stage, finding) = next(iter(_failures(bads[0]).items()))
         found.failure = f"{stage.name}: {finding.check}: {finding.message}"
         self._tell(f"looking for {found.failure}")
-        self._noisy |= finding.check == "speed" or any(map(is_noisy, self._records.served))
+        check = builtin_checks().get(finding.check)
+        self._noisy |= (check is not None and "quiet-machine" in check.needs) or any(
+            map(is_noisy, self._records.served)
+        )
         self._narrow(stage, finding)
         return ""
 
     def _narrow(self, failed: StageResult, finding: Finding) -> None:
         """Keeps only the stages that the failure needs, and only the steps."""
         needed, stages = {failed.name}, []
+        whole_run = [name for name, check in builtin_checks().items() if "whole-run" in check.needs]
+        can_end_early = failed.status == "regressed" and finding.check not in whole_run
         for stage in reversed(self._job.stages):
-            if stage.name == failed.name and finding.step and finding.check not in _NEEDS_THE_WHOLE_RUN:
+            if stage.name == failed.name and finding.step and can_end_early:
                 seen_after = max(finding.step - (stage.info.from_step or 0), 1)
                 self._borderline_after = finding.step + seen_after / 2 + 2
                 bound = min(2 * seen_after + 10, stage.info.exit_after or 2**62)
-                checks = stage.checks | _OFF_IN_A_SHORT_RUN
+                checks = stage.checks | dict.fromkeys(whole_run, False)
                 stage = replace(stage, info=replace(stage.info, exit_after=bound), checks=checks)
             if stage.name in needed:
                 needed.update(stage.needs)
@@ -190,8 +177,7 @@ class Bisector:
 
 
 def _failing_good_end(trial: Trial) -> str:
-    changes = [change for stage in trial.result.jobs[0].stages for change in stage.changes]
-    packages = [change for change in changes if not change.startswith(("commit ", "this run", "that run"))]
+    packages = [change for stage in trial.result.jobs[0].stages for change in stage.changed_packages]
     if packages and _failures(trial):
         return f"the good commit fails now too, so the fault follows a package and no commit: {'; '.join(packages)}"
     return f"the good commit does not pass: {why_not_passed(trial.result)}"

@@ -9,22 +9,18 @@ import tempfile
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from farm.backends.ray.session import Interruption
 from farm.driver.baselines import BaselineProvider
+from farm.driver.cluster import Cluster
 from farm.driver.options import Options
 from farm.driver.runs import pending_result
+from farm.driver.sweep import Sweep
 from farm.model.context import MIN_RUNS, Baseline, Trace
 from farm.model.paths import RunFolder
 from farm.model.plan import Copy, Plan
 from farm.model.result import RunResult
 from farm.revisions.repository import Repository
 from farm.util.errors import InputError
-
-if TYPE_CHECKING:
-    from farm.backends.ray.cluster import Cluster
-    from farm.driver.sweep import Sweep
 
 NOISY_RUNS = 8
 COPIES_PREFIX = "farm-copies-"
@@ -46,14 +42,14 @@ class Trial:
 
 
 def on_copy(plan: Plan, repository: Repository, root: Path) -> Plan:
-    storage = plan.storage and (plan.storage if "://" in plan.storage else str(plan.folder / plan.storage))
     copy = Copy(root=root, original=repository.root)
-    return replace(plan, folder=root / repository.subfolder, copy_of=copy, storage=storage)
+    return replace(plan, folder=root / repository.subfolder, copy_of=copy, storage=plan.storage_location)
 
 
 class Trials:
-    def __init__(self, cluster: Cluster, interruption: Interruption, repository: Repository, folder: Path) -> None:
-        self.cluster, self.interruption, self.repository, self.folder = cluster, interruption, repository, folder
+    def __init__(self, cluster: Cluster, options: Options, repository: Repository, folder: Path) -> None:
+        self.cluster, self.repository, self.folder = cluster, repository, folder
+        self.interruption, self.say, self._options = options.interruption, options.say, Options(strict=options.strict)
         self.copies = Path(tempfile.mkdtemp(prefix=COPIES_PREFIX))
         self.done: list[Trial] = []
         self._numbers = itertools.count(1)
@@ -65,24 +61,21 @@ class Trials:
         return Trial(commit, replace(pending_result(plan), commit=commit))
 
     async def run(self, plan: Plan, trial: Trial, records: BaselineProvider) -> Trial:
-        from farm.driver.sweep import Sweep
-
         name = f"{next(self._numbers):03}-{trial.commit[:10]}"
         folder, result = RunFolder(self.folder / name), trial.result
         folder.path.mkdir(parents=True, exist_ok=True)
-        self.interruption.listeners.append(trial.cancel)
         try:
             await asyncio.to_thread(self.repository.copy, trial.commit, self.copies / name)
-            own = replace(records, traces=trial.traces, keeps_traces=True)
+            own = replace(records, traces=trial.traces)
             copied = on_copy(plan, self.repository, self.copies / name)
-            trial.sweep = Sweep(self.cluster, copied, Options(), folder, result, own)
-            if reason := trial.dropped or self.interruption.reason:
-                trial.sweep.cancel(reason)
-            await trial.sweep.run()
+            trial.sweep = Sweep(self.cluster, copied, self._options, folder, result, own)
+            if trial.dropped:
+                trial.sweep.cancel(trial.dropped)
+            with self.interruption.calling(trial.cancel):
+                await trial.sweep.run()
         except InputError as error:
             result.close_unfinished("error", str(error))
         finally:
-            self.interruption.listeners.remove(trial.cancel)
             await asyncio.to_thread(shutil.rmtree, self.copies / name, ignore_errors=True)
         result.ended = time.time()
         result.settle()
@@ -106,10 +99,9 @@ class Trials:
 def baselines_of(trials: list[Trial]) -> Baselines:
     traces: dict[tuple[str, str], list[Trace]] = {}
     for trial in trials:
-        for job in trial.result.jobs:
-            for stage in job.stages:
-                if stage.status == "passed":
-                    traces.setdefault((job.name, stage.name), []).append(trial.traces[job.name, stage.name])
+        for job, stage in trial.result.all_stages():
+            if stage.status == "passed":
+                traces.setdefault((job.name, stage.name), []).append(trial.traces[job.name, stage.name])
     return {key: Baseline(recent=passed) for key, passed in traces.items()}
 
 
@@ -118,9 +110,8 @@ def is_noisy(baseline: Baseline) -> bool:
 
 
 def why_not_passed(result: RunResult) -> str:
-    for job in result.jobs:
-        for stage in job.stages:
-            if stage.status != "passed" and (stage.findings or stage.status != "skipped"):
-                said = stage.findings[0].message if stage.findings else stage.reason
-                return f"{job.name} / {stage.name} {stage.status}: {said}"
+    for job, stage in result.all_stages():
+        if stage.status != "passed" and (stage.findings or stage.status != "skipped"):
+            said = stage.findings[0].message if stage.findings else stage.reason
+            return f"{job.name} / {stage.name} {stage.status}: {said}"
     return ""

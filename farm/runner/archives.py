@@ -6,23 +6,26 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
 from farm.runner.messages import Listing
 
+SUBFOLDER = (-1, 0)
 
-def list_folder(folder: Path) -> Listing:
+
+def list_folder(folder: Path, enter: Callable[[Path], bool] = lambda subfolder: True) -> Listing:
     listing = {}
     for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if enter(Path(parent, name))]
         for name in (*folders, *files):
             try:
                 status = os.lstat(path := os.path.join(parent, name))
             except OSError:
                 continue
             is_folder = stat.S_ISDIR(status.st_mode)
-            listing[os.path.relpath(path, folder)] = (-1, 0) if is_folder else (status.st_size, status.st_mtime_ns)
+            listing[os.path.relpath(path, folder)] = SUBFOLDER if is_folder else (status.st_size, status.st_mtime_ns)
     return listing
 
 

@@ -10,9 +10,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import ray
+from typing import TYPE_CHECKING
 
 from farm import channel
 from farm.events import Event
@@ -22,7 +20,7 @@ from farm.runner.execution import Control, Execution, Sources
 from farm.runner.inbox import Inbox
 from farm.runner.interpreters import choose_interpreter, first_on_path, installed_packages
 from farm.runner.masking import Masker
-from farm.runner.messages import AttemptSpec, Listing, Outcome, Prepared
+from farm.runner.messages import Actor, AttemptSpec, Listing, NodeInfo, Outcome, Prepared
 from farm.runner.output import Log
 from farm.runner.ports import reserve_port
 from farm.runner.processes import Processes
@@ -36,7 +34,7 @@ if TYPE_CHECKING:
     from farm.artifacts.inspection import Inspection
 
 
-class Ended(Exception):
+class EndedEarly(Exception):
     """A side command, such as `setup`, ended the attempt."""
 
     def __init__(self, outcome: Outcome) -> None:
@@ -44,47 +42,47 @@ class Ended(Exception):
 
 
 class Attempt:
-    def __init__(self, order: AttemptSpec, processes: Processes, node: str) -> None:
-        self.order, self._processes = order, processes
-        self.control = Control(processes, order.stage.grace)
-        self.masker = Masker(order.secrets.values())
-        self.workspace = Workspace(order, node)
+    def __init__(self, spec: AttemptSpec, processes: Processes, node: NodeInfo) -> None:
+        self.spec, self._processes = spec, processes
+        self.control = Control(processes, spec.stage.grace)
+        self.masker = Masker(spec.secrets.values())
+        self.workspace = Workspace(spec, node.id)
         self.before: Listing = {}
         self._held = ExitStack()
-        self._log = Log(self.workspace.records.log(order.node_rank))
+        self._log = Log(self.workspace.records.log(spec.node_rank))
         self._held.callback(self._log.close)
-        self._devices = [str(each) for each in ray.get_gpu_ids()]
+        self._node = node
         self._python = Path(sys.executable)
         self._values: dict[str, str] = {}
         self._sender: Sender | None = None
         self._inspection: Inspection | None = None
 
     def prepare(self) -> Prepared:
-        order, workspace = self.order, self.workspace
+        spec, workspace = self.spec, self.workspace
         if not workspace.receive():
             return Prepared(clean=False)
         port, claim = reserve_port()
         self._held.enter_context(claim)
-        address = ray.util.get_node_ip_address() if order.stage.resources.nodes > 1 else "127.0.0.1"
-        self._values = placeholders(order, workspace, address, port)
+        address = self._node.address if spec.stage.resources.nodes > 1 else "127.0.0.1"
+        self._values = placeholders(spec, workspace, address, port)
         self._set_up()
         self.before = archives.list_folder(workspace.job_dir)
         return Prepared(
             address=address,
             host=socket.gethostname(),
             port=port,
-            devices=self._devices,
+            devices=self._node.devices,
             packages=installed_packages(self._python),
             listing=self.before,
         )
 
     def _set_up(self) -> None:
-        job, base = self.order.job, inherited(self.order)
+        job, base = self.spec.job, inherited(self.spec)
 
         def build(script: str) -> bool:
-            outcome = self._execute(script, base, None, [{}])
+            outcome = self._execute("pip", script, base, [{}])
             if outcome.how in ("cancelled", "timeout"):
-                raise Ended(outcome)
+                raise EndedEarly(outcome)
             return outcome.how == "finished"
 
         self._python = choose_interpreter(job, self.workspace, base.get("PATH", os.defpath), build)
@@ -92,19 +90,19 @@ class Attempt:
             with once(self.workspace.marker("setup")) as needed:
                 script, env = self._render(job.setup)
                 del env[channel.FOLDER_VARIABLE]
-                if needed and (outcome := self._execute(script, env, None, [{}])).how != "finished":
-                    raise Ended(outcome)
+                if needed and (outcome := self._execute("`setup`", script, env, [{}])).how != "finished":
+                    raise EndedEarly(outcome)
 
     def _render(self, command: str) -> tuple[str, dict[str, str]]:
         script, variables = render_command(command, self._values)
         path = first_on_path(self._python, self.workspace)
-        return script, stage_variables(self.order, self.workspace, self._values, self._devices, path) | variables
+        return script, stage_variables(self.spec, self.workspace, self._values, self._node.devices, path) | variables
 
     def _execute(
-        self, script: str, env: dict[str, str], sources: Sources | None, ranks: list[dict[str, str]]
+        self, name: str, script: str, env: dict[str, str], ranks: list[dict[str, str]], sources: Sources | None = None
     ) -> Outcome:
-        execution = Execution(self.order, self._processes, self.control, self._log, sources)
-        return execution.run(script, env, self.workspace.cwd, ranks)
+        execution = Execution(self.spec, self._processes, self.control, self._log, sources)
+        return execution.run(name, script, env, self.workspace.cwd, ranks)
 
     def _resolve(self, path: str) -> Path:
         return self.workspace.cwd / os.path.expanduser(render_text(path, self._values))
@@ -116,30 +114,32 @@ class Attempt:
         filled = render_text(pattern, {name: glob.escape(value) for name, value in self._values.items()})
         return os.path.join(glob.escape(str(self.workspace.cwd)), filled)
 
-    def run(self, address: str, port: int, monitor: Any, context: bytes) -> Outcome:
-        order, info = self.order, self.order.stage.info
-        self._values = placeholders(order, self.workspace, address, port)
+    def run(self, address: str, port: int, monitor: Actor, context: bytes) -> Outcome:
+        spec, info = self.spec, self.spec.stage.info
+        self._values = placeholders(spec, self.workspace, address, port)
         self.before = archives.list_folder(self.workspace.job_dir)
-        events = self.workspace.records.events(order.node_rank)
-        self._sender = Sender(events, monitor, order, context, self.control.obey)
+        events = self.workspace.records.events(spec.node_rank)
+        self._sender = Sender(events, monitor, spec, context, self.control.obey)
         self._held.callback(self._sender.close)
         inbox = Inbox(self.workspace.channel, info.series.get("step"))
         self._held.callback(inbox.close)
         files = None
-        if order.stage.metrics and not order.node_rank:
-            globs = [self._glob(pattern) for pattern in order.stage.metrics]
+        if spec.stage.metrics and not spec.node_rank:
+            globs = [self._glob(pattern) for pattern in spec.stage.metrics]
             files = FileFollower(globs, step_name=info.series.get("step"), from_step=info.from_step)
-        if not order.node_rank and (info.checkpoint or info.outputs):
+        if not spec.node_rank and (info.checkpoint or info.outputs):
             # Imported only now: numpy would slow every runner's start.
             from farm.artifacts.inspection import Inspection
 
-            ranks = (order.stage.processes or 1) * order.stage.resources.nodes
+            ranks = (spec.stage.processes or 1) * spec.stage.resources.nodes
             self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob, ranks)
         sources = Sources(inbox, files, self._put, self._sender.start)
-        outcome = self._execute(*self._render(order.stage.run), sources, rank_variables(order))
+        outcome = self._execute("the command", *self._render(spec.stage.run), rank_variables(spec), sources)
         outcome = replace(outcome, event_bytes=self._sender.drain())
-        if inbox.has(channel.REFUSAL):
-            raise FarmError((self.workspace.channel / channel.REFUSAL).read_text(errors="replace").splitlines()[0])
+        if inbox.has(channel.ISOLATION_ERROR_FILE):
+            raise FarmError(
+                (self.workspace.channel / channel.ISOLATION_ERROR_FILE).read_text(errors="replace").splitlines()[0]
+            )
         return outcome
 
     def _put(self, events: list[Event]) -> None:
@@ -150,25 +150,25 @@ class Attempt:
     def conclude(self) -> Outcome:
         """On the first node, after the command has ended well everywhere."""
         assert self._sender is not None
-        stored, checkpoint = None, self.order.stage.info.checkpoint
+        stored, checkpoint = None, self.spec.stage.info.checkpoint
         if self._inspection and "stop" not in self.control.orders:
             self._put(self._inspection.inspect(self._repeat))
         size = self._sender.drain()
-        if self.order.storage and "stop" not in self.control.orders:
+        if self.spec.storage and "stop" not in self.control.orders:
             stored = self.workspace.store(archives.changed_since(self.workspace.job_dir, self.before))
         checkpoint = checkpoint and str(self._resolve(checkpoint))
         return Outcome(how="finished", event_bytes=size, stored=stored, checkpoint=checkpoint)
 
     def _repeat(self) -> str:
         """Runs the command again, and says what went wrong."""
-        if self.order.stage.resources.nodes > 1:
+        if self.spec.stage.resources.nodes > 1:
             return "`repeat` works on one node only"
-        script, env = self._render(self.order.stage.run)
+        script, env = self._render(self.spec.stage.run)
         del env[channel.FOLDER_VARIABLE]
-        outcome = self._execute(script, env, None, rank_variables(self.order))
+        outcome = self._execute("the second run", script, env, rank_variables(self.spec))
         if outcome.how == "cancelled":
-            raise Ended(outcome)
-        return outcome.message.replace("`setup`", "the second run")
+            raise EndedEarly(outcome)
+        return outcome.message
 
     def remove_later(self, path: Path) -> None:
         self._held.callback(path.unlink, missing_ok=True)

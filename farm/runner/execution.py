@@ -71,9 +71,9 @@ class Sources:
 
 class Execution:
     def __init__(
-        self, order: AttemptSpec, processes: Processes, control: Control, log: Log, sources: Sources | None
+        self, spec: AttemptSpec, processes: Processes, control: Control, log: Log, sources: Sources | None
     ) -> None:
-        self._order, self._processes, self._control, self._log, self._sources = order, processes, control, log, sources
+        self._spec, self._processes, self._control, self._log, self._sources = spec, processes, control, log, sources
         self._pipes: list[Pipe] = []
         self._poll = select.poll()
         self._began = self._heard_at = time.monotonic()
@@ -85,14 +85,15 @@ class Execution:
         self._ticks = 0
         self._pids: list[int] = []
 
-    def run(self, script: str, env: dict[str, str], cwd: Path, ranks: list[dict[str, str]]) -> Outcome:
+    def run(self, name: str, script: str, env: dict[str, str], cwd: Path, ranks: list[dict[str, str]]) -> Outcome:
+        """Starts one copy of the script for each of `ranks`. Messages call it `name`."""
         processes, control = self._processes, self._control
         processes.reset()
         try:
             for variables in ranks if control.stop is None else ():
                 rank = int(variables["RANK"]) if len(ranks) > 1 else None
                 descriptor = processes.start(script, env | variables, cwd)
-                self._pipes.append(Pipe(descriptor, self._log, self._order, rank, read=self._sources is not None))
+                self._pipes.append(Pipe(descriptor, self._log, self._spec, rank, read=self._sources is not None))
                 control.running = True
             if self._sources:
                 self._sources.start_sending()
@@ -105,10 +106,10 @@ class Execution:
             for pipe in self._pipes:
                 with suppress(OSError):
                     pipe.close()
-        return self._outcome(ranks)
+        return self._outcome(name, ranks)
 
     def _watch(self) -> None:
-        processes, sources, timeout = self._processes, self._sources, self._order.stage.timeout
+        processes, sources, timeout = self._processes, self._sources, self._spec.stage.timeout
         for descriptor in (processes.link.fileno(), self._control.woken, *(pipe.descriptor for pipe in self._pipes)):
             self._poll.register(descriptor, select.POLLIN)
         if timeout:
@@ -157,7 +158,7 @@ class Execution:
         self._put(reported + printed)
         if inbox and inbox.rang:
             inbox.rang = False
-            self._timers[self._read_inbox] = time.monotonic() + channel.QUIET_SECONDS
+            self._timers[self._read_inbox] = time.monotonic() + channel.WAKEUP_INTERVAL
 
     def _read_inbox(self) -> None:
         """Takes what was written without a ring, just after one."""
@@ -191,13 +192,13 @@ class Execution:
             self._death = next(((index, code) for index, code in processes.exits.items() if code), None)
             if self._death:
                 control.running = False
-                processes.stop(self._order.stage.grace)
+                processes.stop(self._spec.stage.grace)
         if control.running and processes.all_exited:
             control.running = False
             self._timers[self._end_leftovers] = time.monotonic() + _LEFTOVER_SECONDS
 
     def _end_leftovers(self) -> None:
-        self._processes.stop(self._order.stage.grace)
+        self._processes.stop(self._spec.stage.grace)
 
     def _time_out(self) -> None:
         self._control.end("timeout")
@@ -210,17 +211,17 @@ class Execution:
             self._stalled = True
             self._put(sources.inbox.stacks(self._processes.pids()))
             # The other nodes hear of the stall at their next tick, and must still be hanging then.
-            wait = 1.5 * TICK_SECONDS * (self._order.stage.resources.nodes > 1)
+            wait = 1.5 * TICK_SECONDS * (self._spec.stage.resources.nodes > 1)
             self._timers[lambda: control.end("stopped")] = time.monotonic() + wait
         elif control.orders & {"bound", "overrun"}:
             sources.inbox.ask_to_stop()
-            if "overrun" in control.orders or not sources.inbox.has(channel.COOPERATES):
+            if "overrun" in control.orders or not sources.inbox.has(channel.POLLS_STOP_FILE):
                 control.end("bounded")
 
     def _tick(self) -> None:
         if self._control.running and self._control.stop is None:
             # Finding them means listing all of /proc.
-            if self._order.stage.info.trains and (self._ticks < 4 or self._ticks % 8 == 0):
+            if self._spec.stage.info.trains and (self._ticks < 4 or self._ticks % 8 == 0):
                 self._pids = self._processes.pids()
             self._ticks += 1
             tick = self._meter.tick(self._pids)
@@ -234,12 +235,13 @@ class Execution:
         self._put(self._sources.files.poll())
         self._timers[self._read_files] = time.monotonic() + max(_FILE_SECONDS, 20 * (time.monotonic() - began))
 
-    def _outcome(self, ranks: list[dict[str, str]]) -> Outcome:
-        stop, stage = self._control.stop, self._order.stage
+    def _outcome(self, name: str, ranks: list[dict[str, str]]) -> Outcome:
+        stop, stage = self._control.stop, self._spec.stage
         if self._death and stop != "cancelled":
             index, code = self._death
-            who = f"rank {ranks[index]['RANK']}" if ranks[index] else "the command" if self._sources else "`setup`"
+            who = f"rank {ranks[index]['RANK']}" if ranks[index] else name
             return describe_death(who, code, self._log.tail, oom_kills() > self._oom_kills)
         if stop == "timeout":
-            return Outcome(how=stop, message=f"still running after its timeout of {show_duration(stage.timeout or 0)}")
+            message = f"still running after its timeout of {show_duration(stage.timeout or 0)}"
+            return Outcome(how=stop, code="timeout", observed=stage.timeout, message=message)
         return Outcome(how=stop or "finished")

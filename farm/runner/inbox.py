@@ -20,10 +20,10 @@ _LIBRARY = ("site-packages", "dist-packages", "/lib/python", "<frozen", "/farm/p
 class Inbox:
     def __init__(self, folder: Path, step_name: str | None) -> None:
         self._folder, self._step_name = folder, step_name
-        (folder / channel.STACKS).mkdir(exist_ok=True)
-        os.mkfifo(folder / channel.BELL)
-        self.bell = os.open(folder / channel.BELL, os.O_RDWR | os.O_NONBLOCK)
-        self._events = os.open(folder / channel.EVENTS, os.O_RDONLY | os.O_CREAT, 0o600)
+        (folder / channel.STACKS_FOLDER).mkdir(exist_ok=True)
+        os.mkfifo(folder / channel.WAKEUP_PIPE)
+        self.bell = os.open(folder / channel.WAKEUP_PIPE, os.O_RDWR | os.O_NONBLOCK)
+        self._events = os.open(folder / channel.EVENTS_FILE, os.O_RDONLY | os.O_CREAT, 0o600)
         self._rest = b""
         self.more = self.rang = False
 
@@ -35,7 +35,7 @@ class Inbox:
         return (self._folder / name).exists()
 
     def ask_to_stop(self) -> None:
-        (self._folder / channel.STOP).touch()
+        (self._folder / channel.STOP_FILE).touch()
 
     def read(self) -> list[Event]:
         with suppress(BlockingIOError):
@@ -68,7 +68,7 @@ class Inbox:
 
     def stacks(self, pids: list[int]) -> list[Event]:
         """Makes each Python process write its stacks; `faulthandler` does so even where it hangs in C."""
-        files = {pid: self._folder / channel.STACKS / str(pid) for pid in pids}
+        files = {pid: self._folder / channel.STACKS_FOLDER / str(pid) for pid in pids}
         files = {pid: file for pid, file in files.items() if file.exists() and _catches(pid, channel.STACKS_SIGNAL)}
         for pid in files:
             with suppress(OSError):

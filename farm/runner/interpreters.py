@@ -14,9 +14,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
+from farm.model.paths import is_generated
 from farm.model.plan import JobPlan
+from farm.runner.archives import SUBFOLDER, list_folder
 from farm.runner.workspace import Workspace, once
 from farm.util.errors import FarmError
 
@@ -33,7 +36,7 @@ def choose_interpreter(job: JobPlan, workspace: Workspace, search_path: str, run
         python = Path(found)
     if not job.packages:
         return python
-    folder = workspace.scratch / "environments" / _digest(python, job.packages, workspace.cwd)
+    folder = workspace.scratch / "environments" / _digest(python, job.packages, workspace)
     with once(folder.with_suffix(".done")) as needed:
         create = shlex.join([str(python), "-m", "venv", "--clear", str(folder)])
         install = shlex.join([str(folder / "bin" / "python"), "-m", "pip", "install", "--no-input", *job.packages])
@@ -42,19 +45,35 @@ def choose_interpreter(job: JobPlan, workspace: Workspace, search_path: str, run
     return folder / "bin" / "python"
 
 
-def _digest(python: Path, packages: tuple[str, ...], cwd: Path) -> str:
+def _digest(python: Path, packages: tuple[str, ...], workspace: Workspace) -> str:
+    """Names an environment by all that goes into it, so that it is built again only when some of that changes."""
     parts = [str(python.resolve()), *packages]
-    for word in packages:
-        local = cwd / word.partition("[")[0]
+    for option, word in pairwise(("", *packages)):
+        local = workspace.cwd / word.partition("[")[0]
         with suppress(OSError):
             if local.is_file():
                 parts.append(hashlib.sha256(local.read_bytes()).hexdigest())
-            elif word[0] in "./" and local.is_dir():
-                # Source that pip copies goes stale, so it is built for each run.
-                parts.append(str(local.resolve()) if "-e" in packages else str(time.time()))
+            elif (word[0] == "." or "/" in word) and local.is_dir():
+                parts.append(str(local.resolve()))
+                if option not in ("-e", "--editable"):
+                    parts.append(_source_digest(local.resolve(), workspace))
     if "--pre" in packages:
         parts.append(time.strftime("%F", time.gmtime()))
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]
+
+
+def _source_digest(folder: Path, workspace: Workspace) -> str:
+    """The state of a source folder that pip copies. It is taken once a run, since stages may write files there."""
+
+    def is_source(path: Path) -> bool:
+        return not (is_generated(path) or path.suffix == ".egg-info" or path == folder / "build")
+
+    saved = workspace.run_marker(f"source {folder}")
+    with once(saved) as needed:
+        if needed:
+            files = sorted(entry for entry in list_folder(folder, is_source).items() if entry[1] != SUBFOLDER)
+            saved.write_text(hashlib.sha256(json.dumps(files).encode()).hexdigest())
+    return saved.read_text()
 
 
 def first_on_path(python: Path, workspace: Workspace) -> list[str]:

@@ -1,20 +1,43 @@
-"""What the driver and a runner tell each other."""
+"""The plain data that the driver and a runner exchange."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from farm.model.plan import JobPlan, StagePlan
 
 Listing = dict[str, tuple[int, int]]
-"""A folder's entries, each with its size and time of change. A folder's size is -1."""
+"""The entries of a folder, each with its size and modification time. A subfolder has size -1."""
+
+
+class Actor(Protocol):
+    """A runner or the monitor in another process. Calls raise Lost if it is gone, and FarmError if it has a bug."""
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Blocks until the method returns."""
+
+    async def call_async(self, method: str, *arguments: Any) -> Any: ...
+
+    def send(self, method: str, *arguments: Any) -> None:
+        """Starts the method, and ignores its result."""
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    """Where a runner is."""
+
+    id: str
+    address: str
+    machine: str
+    """The processor's architecture, such as x86_64."""
+    devices: list[str]
+    """The ids of the GPUs that the runner holds."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalPaths:
-    """For a runner on the driver's own node, which works in the user's folders."""
+    """The user's own folders and variables, which a runner on the driver's node uses directly."""
 
     folder: Path
     home: Path
@@ -24,32 +47,52 @@ class LocalPaths:
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptSpec:
-    """One attempt at a stage, on one of its nodes."""
+    """What one node needs to know for one attempt at a stage."""
 
     key: str
+    """Names the attempt in calls to the monitor and the runners."""
     run: str
     job: JobPlan
     stage: StagePlan
     generation: int
-    """How often the job has started over. Each time it gets a new folder."""
+    """How often the job has started over. It gets a new folder each time."""
     node_rank: int
-    here: LocalPaths | None
-    shipment: Any = None
-    """Elsewhere, a reference to the suite's folder as an archive."""
+    local: LocalPaths | None
+    fetch_suite: Callable[[], bytes] | None = None
+    """On other nodes than the driver's, this gives the suite's folder as a tar archive."""
     subfolder: str = "."
-    """Where in the shipment, or in a repository's copy, commands run."""
+    """The folder in which commands run, relative to the archive or to a repository's copy."""
     original: str | None = None
-    """The repository of which the folder is a copy."""
+    """The repository that the folder is a copy of, when another revision is being tried."""
     secrets: dict[str, str] = field(default_factory=dict)
-    """Those of the whole suite: all are masked, and the job gets its own."""
+    """The secrets of the whole suite. All are masked, and the job gets only its own."""
     storage: str | None = None
     stored: tuple[str, ...] = ()
-    """The archives in `storage` that earlier stages left, in order."""
+    """The archives that earlier stages left in `storage`, in order."""
     roll_back_to: Listing | None = None
+    """What the job's folder held before a failed attempt, whose files must be removed first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """How an attempt ended on one node."""
+
+    how: Literal["finished", "bounded", "stopped", "crashed", "timeout", "cancelled", "lost", "error"]
+    message: str = ""
+    code: str = ""
+    """For a crash or a timeout, the code of its finding."""
+    observed: int | float | str | None = None
+    event_bytes: int = 0
+    """The size of the node's event file, all of which the monitor has judged."""
+    checkpoint: str | None = None
+    stored: str | None = None
+    """The name of the archive that the stage left in `storage`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
+    """A node's answer once the attempt's folders, environment and `setup` are ready."""
+
     address: str = ""
     host: str = ""
     port: int = 0
@@ -57,16 +100,4 @@ class Prepared:
     packages: dict[str, str] = field(default_factory=dict)
     listing: Listing = field(default_factory=dict)
     clean: bool = True
-    """False where an earlier attempt changed files that cannot be put back."""
-    failure: Outcome | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    how: Literal["finished", "bounded", "stopped", "crashed", "timeout", "cancelled", "lost", "error"]
-    message: str = ""
-    event_bytes: int = 0
-    checkpoint: str | None = None
-    stored: str | None = None
-    closed: bool = False
-    """The runner has nothing more to give, and is ready for another stage."""
+    """False if an earlier attempt changed files in a way that cannot be undone."""

@@ -44,16 +44,16 @@ class Log:
 
 
 class Pipe:
-    def __init__(self, descriptor: int, log: Log, order: AttemptSpec, rank: int | None, read: bool = True) -> None:
+    def __init__(self, descriptor: int, log: Log, spec: AttemptSpec, rank: int | None, read: bool = True) -> None:
         self.descriptor, self._log = descriptor, log
-        stage = order.stage
+        stage = spec.stage
         self._reader = LogReader(
             stage.patterns, step_name=stage.info.series.get("step"), rank=rank, from_step=stage.info.from_step
         )
         self._reads = read
-        self._masker = Masker(order.secrets.values())
+        self._masker = Masker(spec.secrets.values())
         self._prefix = b"[rank%d] " % rank if rank is not None and (stage.processes or 1) > 1 else b""
-        self._node = order.node_rank
+        self._node = spec.node_rank
         self._partial = b""
         self.closed = False
         self.heard_at: float | None = None

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import errno
-import platform
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
-
-import ray
+from typing import TypeVar
 
 from farm.runner import archives
-from farm.runner.attempt import Attempt, Ended
-from farm.runner.messages import AttemptSpec, Outcome, Prepared
+from farm.runner.attempt import Attempt, EndedEarly
+from farm.runner.messages import Actor, AttemptSpec, NodeInfo, Outcome, Prepared
 from farm.runner.processes import Processes
 from farm.runner.workspace import prune
 from farm.util.errors import FarmError, Lost
@@ -28,18 +25,15 @@ T = TypeVar("T")
 class Runner:
     """Expected failures come back as an `Outcome`, so that an exception always means a lost actor or a bug."""
 
-    def __init__(self) -> None:
+    def __init__(self, this_node: Callable[[], NodeInfo]) -> None:
         self._processes = Processes()
-        self._node: str = ray.get_runtime_context().get_node_id()
+        self._node = this_node()
         self._attempt: Attempt | None = None
         self._cancelled = ""
         self._pruned = False
 
-    def node(self) -> str:
+    def node(self) -> NodeInfo:
         return self._node
-
-    def machine(self) -> str:
-        return platform.machine()
 
     def _current(self) -> Attempt:
         assert self._attempt is not None
@@ -49,7 +43,7 @@ class Runner:
         result: T | Outcome
         try:
             result = work()
-        except Ended as ended:
+        except EndedEarly as ended:
             result = ended.outcome
         except FarmError as error:
             result = Outcome(how="lost" if isinstance(error, Lost) else "error", message=str(error))
@@ -60,10 +54,10 @@ class Runner:
             return replace(result, message=self._attempt.masker.text(result.message))
         return result
 
-    def prepare(self, order: AttemptSpec) -> Prepared:
+    def prepare(self, spec: AttemptSpec) -> Prepared | Outcome:
         def work() -> Prepared:
-            self._attempt = attempt = Attempt(order, self._processes, self._node)
-            if self._cancelled == order.key:
+            self._attempt = attempt = Attempt(spec, self._processes, self._node)
+            if self._cancelled == spec.key:
                 attempt.control.obey("cancel")
             if not self._pruned:
                 self._pruned = True
@@ -71,22 +65,16 @@ class Runner:
             return attempt.prepare()
 
         self._attempt = None
-        result = self._guarded(work)
-        return result if isinstance(result, Prepared) else Prepared(failure=result)
+        return self._guarded(work)
 
-    def run(self, address: str, port: int, monitor: Any, context: bytes) -> Outcome:
-        outcome = self._guarded(lambda: self._current().run(address, port, monitor, context))
-        order = self._current().order
-        if outcome.how == "stopped" and order.here and order.stage.resources.nodes == 1:
-            self.close(passed=False)
-            return replace(outcome, closed=True)
-        return outcome
+    def run(self, address: str, port: int, monitor: Actor, context: bytes) -> Outcome:
+        return self._guarded(lambda: self._current().run(address, port, monitor, context))
 
-    def order(self, key: str, order: str) -> None:
-        if order == "cancel":
-            self._cancelled = key
-        if (attempt := self._attempt) and attempt.order.key == key:
-            attempt.control.obey(order)
+    def cancel(self, key: str) -> None:
+        # The key is remembered because this call may overtake the attempt's `prepare`.
+        self._cancelled = key
+        if (attempt := self._attempt) and attempt.spec.key == key:
+            attempt.control.obey("cancel")
 
     def conclude(self) -> Outcome:
         return self._guarded(lambda: self._current().conclude())
@@ -121,14 +109,14 @@ class Runner:
             archives.pack(folder, names, file)
         return file.name
 
-    def pull(self, peer: Any, only_changes: bool) -> Outcome | None:
+    def pull(self, peer: Actor, only_changes: bool) -> Outcome | None:
         """Takes a peer's copy of the job's folder. Where both have changed a file, this node's stays."""
 
         def work() -> None:
             attempt = self._current()
-            folder, remote = attempt.workspace.job_dir, ray.get(peer.export.remote(only_changes))
+            folder, remote = attempt.workspace.job_dir, peer.call("export", only_changes)
             with tempfile.TemporaryFile(dir=folder.parent) as file:
-                while chunk := ray.get(peer.read.remote(remote, file.tell())):
+                while chunk := peer.call("read", remote, file.tell()):
                     file.write(chunk)
                 file.seek(0)
                 archives.unpack(file, folder, archives.changed_since(folder, attempt.before) if only_changes else ())

@@ -11,14 +11,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import ray
-from ray.exceptions import RayActorError, RayError
 
 from farm.events import Event
 from farm.events.codec import encode
-from farm.runner.messages import AttemptSpec
+from farm.runner.messages import Actor, AttemptSpec
 from farm.util.errors import FarmError, Lost
 from farm.util.event_socket import Answer, EventSocket
 
@@ -29,11 +25,11 @@ _MONITOR_PATIENCE = 60.0
 
 class Sender:
     def __init__(
-        self, path: Path, monitor: Any, order: AttemptSpec, context: bytes, obey: Callable[[str], None]
+        self, path: Path, monitor: Actor, spec: AttemptSpec, context: bytes, obey: Callable[[str], None]
     ) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
         self._monitor, self._context, self._obey = monitor, context, obey
-        self._key, self._node, self._trains = order.key, order.node_rank, order.stage.info.trains
+        self._key, self._node, self._trains = spec.key, spec.node_rank, spec.stage.info.trains
         self._written, self._judged = 0, -1
         self._closed = False
         self._socket: EventSocket | None = None
@@ -78,13 +74,13 @@ class Sender:
             try:
                 self._send()
                 failing_since = None
-            except RayActorError:
+            except Lost:
                 failing_since = failing_since or time.monotonic()
                 if time.monotonic() - failing_since > _MONITOR_PATIENCE:
                     self._fail(Lost("the monitor did not come back"))
                 time.sleep(0.1)
-            except (RayError, OSError) as error:
-                self._fail(FarmError(f"the monitor failed: {str(error).strip().splitlines()[-1]}"))
+            except (FarmError, OSError) as error:
+                self._fail(FarmError(f"the stage's events could not be sent: {error}"))
         with self._changed:
             self._changed.wait_for(lambda: self._closed)
         os.close(self._file)
@@ -123,10 +119,10 @@ class Sender:
                 self._socket.close()
                 self._socket = None
         opens = self._judged < 0
-        call = self._monitor.ingest.remote(self._key, self._node, offset, data, self._context if opens else None)
-        answer: Answer = ray.get(call)
+        context = self._context if opens else None
+        answer: Answer = self._monitor.call("ingest", self._key, self._node, offset, data, context)
         # Other stages say too little to need one.
-        if opens and self._trains and (ticket := ray.get(self._monitor.event_socket.remote(self._key, self._node))):
+        if opens and self._trains and (ticket := self._monitor.call("event_socket", self._key, self._node)):
             with suppress(OSError):
                 self._socket = EventSocket(ticket)
         return answer

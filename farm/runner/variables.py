@@ -9,53 +9,53 @@ from pathlib import Path
 
 import farm
 from farm import channel
-from farm.backends.ray.connection import QUIET_RAY
 from farm.runner.messages import AttemptSpec
 from farm.runner.workspace import Workspace
 from farm.suite.template import render_text
+from farm.util.environment import QUIET_RAY
 
 BOOT_FOLDER = Path(farm.__file__).with_name("probe") / "boot"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "CROSS_RANK")
 
 
-def inherited(order: AttemptSpec) -> dict[str, str]:
+def inherited(spec: AttemptSpec) -> dict[str, str]:
     """The driver's on its own node and the node's elsewhere, without what belongs to Ray, a launcher or the farm."""
-    source = order.here.environment if order.here else os.environ
+    source = spec.local.environment if spec.local else os.environ
     env = {
         name: value
         for name, value in source.items()
-        if not name.startswith(("RAY_", "FARM_", "TORCHELASTIC_")) and name not in (*_RANK_VARIABLES, *order.secrets)
+        if not name.startswith(("RAY_", "FARM_", "TORCHELASTIC_")) and name not in (*_RANK_VARIABLES, *spec.secrets)
     }
-    return env | {name: order.secrets[name] for name in order.job.secrets}
+    return env | {name: spec.secrets[name] for name in spec.job.secrets}
 
 
-def placeholders(order: AttemptSpec, workspace: Workspace, address: str, port: int) -> dict[str, str]:
-    resources = order.stage.resources
+def placeholders(spec: AttemptSpec, workspace: Workspace, address: str, port: int) -> dict[str, str]:
+    resources = spec.stage.resources
     return {
-        **{f"matrix.{name}": value for name, value in order.job.matrix.items()},
-        "job.name": order.job.name,
+        **{f"matrix.{name}": value for name, value in spec.job.matrix.items()},
+        "job.name": spec.job.name,
         "job.dir": str(workspace.job_dir),
         "stage.port": str(port),
         "stage.master_addr": address,
-        "stage.gpus": str(math.ceil(order.stage.gpus_written)),
+        "stage.gpus": str(math.ceil(spec.stage.gpus_written)),
         "stage.nodes": str(resources.nodes),
-        "node.rank": str(order.node_rank),
+        "node.rank": str(spec.node_rank),
     }
 
 
 def stage_variables(
-    order: AttemptSpec, workspace: Workspace, values: dict[str, str], devices: list[str], path: list[str]
+    spec: AttemptSpec, workspace: Workspace, values: dict[str, str], devices: list[str], path: list[str]
 ) -> dict[str, str]:
-    stage, resources = order.stage, order.stage.resources
-    env = inherited(order)
+    stage, resources = spec.stage, spec.stage.resources
+    env = inherited(spec)
     # Thread pools would otherwise size themselves by the whole node.
     threads = str(max(int(resources.cpus) // (stage.processes or 1), 1))
-    env["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS", threads) if order.here else threads
+    env["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS", threads) if spec.local else threads
     env |= QUIET_RAY | {"RAY_TMPDIR": str(workspace.channel), "RAY_DEDUP_LOGS": "0", "PYTHONUNBUFFERED": "1"}
     env |= {"MASTER_ADDR": values["stage.master_addr"], "MASTER_PORT": values["stage.port"]}
     env["PET_MASTER_PORT"] = values["stage.port"]
     if resources.nodes > 1:
-        env |= {"PET_NNODES": str(resources.nodes), "PET_NODE_RANK": str(order.node_rank)}
+        env |= {"PET_NNODES": str(resources.nodes), "PET_NODE_RANK": str(spec.node_rank)}
         env["PET_MASTER_ADDR"] = values["stage.master_addr"]
     env |= {name: render_text(value, values) for name, value in stage.env.items()}
     env["PATH"] = os.pathsep.join([*path, env.get("PATH", os.defpath)])
@@ -70,7 +70,7 @@ def stage_variables(
             "devices": devices,
             "cpus": resources.cpus,
             "nodes": resources.nodes,
-            "copy": order.original and [order.original, str(workspace.root)],
+            "copy": spec.original and [spec.original, str(workspace.root)],
         }
     )
     env[channel.FOLDER_VARIABLE] = str(workspace.channel)
@@ -80,13 +80,13 @@ def stage_variables(
     return env
 
 
-def rank_variables(order: AttemptSpec) -> list[dict[str, str]]:
+def rank_variables(spec: AttemptSpec) -> list[dict[str, str]]:
     """One mapping a process. A lone command gets none: a stray LOCAL_RANK puts Accelerate into distributed mode."""
-    processes, nodes = order.stage.processes, order.stage.resources.nodes
+    processes, nodes = spec.stage.processes, spec.stage.resources.nodes
     if processes is None and nodes == 1:
         return [{}]
     count = processes or 1
     numbers = [
-        (order.node_rank * count + local, local, nodes * count, count, *[order.node_rank] * 3) for local in range(count)
+        (spec.node_rank * count + local, local, nodes * count, count, *[spec.node_rank] * 3) for local in range(count)
     ]
     return [dict(zip(_RANK_VARIABLES, map(str, row), strict=True)) for row in numbers]

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import ray
-
 from farm.model.paths import StageFolder, node_scratch, slug
 from farm.runner import archives
 from farm.runner.messages import AttemptSpec
@@ -34,17 +32,17 @@ def once(marker: Path) -> Iterator[bool]:
 
 
 class Workspace:
-    def __init__(self, order: AttemptSpec, node: str) -> None:
-        self._order = order
-        self.scratch = order.here.home if order.here else node_scratch()
+    def __init__(self, spec: AttemptSpec, node: str) -> None:
+        self._spec = spec
+        self.scratch = spec.local.home if spec.local else node_scratch()
         # Nodes may share a disk without knowing it.
-        self._run = self.scratch / "jobs" / (order.run if order.here else f"{order.run}.{node[:8]}")
-        self._job = self._run / slug(order.job.name)
-        self.job_dir = self._job / f"dir{order.generation or ''}"
-        self._marks = self._job / f"marks{order.generation or ''}"
-        self.root = order.here.folder if order.here else self._run / ".suite"
-        self.cwd = self.root / order.subfolder
-        self.records = StageFolder(order.here.stage_folder if order.here else self._job / "stages" / slug(order.key))
+        self._run = self.scratch / "jobs" / (spec.run if spec.local else f"{spec.run}.{node[:8]}")
+        self._job = self._run / slug(spec.job.name)
+        self.job_dir = self._job / f"dir{spec.generation or ''}"
+        self._marks = self._job / f"marks{spec.generation or ''}"
+        self.root = spec.local.folder if spec.local else self._run / ".suite"
+        self.cwd = self.root / spec.subfolder
+        self.records = StageFolder(spec.local.stage_folder if spec.local else self._job / "stages" / slug(spec.key))
         for folder in (self.job_dir, self.records.path):
             folder.mkdir(parents=True, exist_ok=True)
         (self._job / _PASSED).unlink(missing_ok=True)
@@ -54,28 +52,32 @@ class Workspace:
     def marker(self, name: str) -> Path:
         return self._marks / slug(name)
 
+    def run_marker(self, name: str) -> Path:
+        """A marker that all jobs of the run share on this node."""
+        return self._run / f".{slug(name)}"
+
     def receive(self) -> bool:
         """Brings the suite's folder and the job's files. False if an earlier attempt has spoilt them."""
-        order = self._order
-        if order.here is None:
+        spec = self._spec
+        if spec.local is None and spec.fetch_suite:
             with once(self._run / ".suite.done") as needed:
                 if needed:
-                    archives.unpack(io.BytesIO(ray.get(order.shipment)), self.root)
-        if order.roll_back_to is not None and not archives.roll_back(self.job_dir, order.roll_back_to):
+                    archives.unpack(io.BytesIO(spec.fetch_suite()), self.root)
+        if spec.roll_back_to is not None and not archives.roll_back(self.job_dir, spec.roll_back_to):
             return False
-        for name in order.stored if order.storage else ():
+        for name in spec.stored if spec.storage else ():
             with once(self.marker(name)) as needed:
                 if needed:
-                    with open_stored(str(order.storage), name, "rb") as file:
+                    with open_stored(str(spec.storage), name, "rb") as file:
                         archives.unpack(file, self.job_dir)
         return True
 
     def store(self, names: list[str]) -> str | None:
-        order = self._order
-        if not order.storage or not names:
+        spec = self._spec
+        if not spec.storage or not names:
             return None
-        name = f"{order.run}/{slug(order.job.name)}/{slug(order.stage.name)}.{order.generation}.tar"
-        with once(self.marker(name)), open_stored(order.storage, name, "wb") as file:
+        name = f"{spec.run}/{slug(spec.job.name)}/{slug(spec.stage.name)}.{spec.generation}.tar"
+        with once(self.marker(name)), open_stored(spec.storage, name, "wb") as file:
             archives.pack(self.job_dir, names, file)
         return name
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from farm.backends.ray.connection import QUIET_RAY, quiet_home
+from farm.backends.ray.connection import quiet_home
+from farm.util.environment import QUIET_RAY
 from tests.helpers.commands import marked, wait_for
 
 RAY = str(Path(sys.executable).with_name("ray"))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from farm.api.sweeps import run_plan
 from farm.driver.options import Options
-from farm.driver.runs import run_plan
 from farm.suite.loader import load_plan
 from tests.helpers.commands import result_in
 

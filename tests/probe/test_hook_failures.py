@@ -36,14 +36,14 @@ CASES = {
 
 def probed(folder, *args):
     """Runs Python with the probe and no runner. Returns the finished process and its events."""
-    os.mkfifo(folder / channel.BELL)
-    (folder / channel.EVENTS).touch()
+    os.mkfifo(folder / channel.WAKEUP_PIPE)
+    (folder / channel.EVENTS_FILE).touch()
     stage = {"probe": True, "from_step": None, "resumed_at": [10], "devices": [], "cpus": 1, "nodes": 1, "copy": None}
     env = {"FARM_STAGE": json.dumps(stage), channel.FOLDER_VARIABLE: str(folder), "OMP_NUM_THREADS": "1"}
     env |= {"PYTHONPATH": str(Path(farm.__file__).with_name("probe") / "boot"), "PYTHONUNBUFFERED": "1"}
     process = subprocess.run([sys.executable, *args], env=os.environ | env, cwd=folder, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    return process, list(read_events(folder / channel.EVENTS))
+    return process, list(read_events(folder / channel.EVENTS_FILE))
 
 
 def failures(events):

@@ -4,9 +4,9 @@ import random
 import pytest
 from typer.testing import CliRunner
 
+from farm.api.sweeps import run_plan
 from farm.cli.app import app
 from farm.driver.options import Options
-from farm.driver.runs import run_plan
 from farm.history.store import History
 from farm.revisions.compare import compare
 from farm.revisions.repository import Repository as Opened

@@ -106,6 +106,50 @@ def test_packages_get_an_environment_that_is_built_once(run_suite, tmp_path):
     assert run_suite(suite).log("j[tiny=1]") == ""
 
 
+BACKEND = """
+    import pathlib, shutil
+
+    def build_wheel(folder, *others, **named):
+        (pathlib.Path("build") / "lib").mkdir(parents=True, exist_ok=True)
+        with open(pathlib.Path("build") / "count", "a") as count:
+            count.write("x")
+        return pathlib.Path(shutil.copy(next(pathlib.Path().glob("*.whl")), folder)).name
+"""
+
+
+def test_a_local_package_is_built_once_for_each_state_of_its_source(cluster, write, tmp_path):
+    from farm.api import run
+
+    write("project/pyproject.toml", '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]')
+    write("project/backend.py", BACKEND)
+    suite = write(
+        "project/suite.yaml",
+        """
+        jobs:
+          - name: j
+            packages: [--no-index --disable-pip-version-check --no-build-isolation, "."]
+            stages:
+              - {name: first, kind: command, run: 'test -z "$WRITE" || date +%N > output.txt'}
+              - {name: second, kind: command, run: 'cd / && python -c "import tiny; print(tiny.version)"'}
+        """,
+    )
+
+    def builds_and_version():
+        assert run(suite, out=tmp_path / "project/out").status == "passed"
+        return len((suite.parent / "build/count").read_text()), (
+            suite.parent / "out/stages/j/second/log.txt"
+        ).read_text()
+
+    wheel(suite.parent, 1)
+    first = builds_and_version()
+    assert first[1] == "1\n" and builds_and_version() == first
+    next(suite.parent.glob("*.whl")).unlink()
+    wheel(suite.parent, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WRITE", "1")
+        assert builds_and_version() == (2 * first[0], "2\n")
+
+
 def other_python(version):
     for path in [shutil.which(f"python{version}"), *Path.home().glob(f".pyenv/versions/{version}*/bin/python")]:
         if path and subprocess.run([path, "-V"], capture_output=True).returncode == 0:

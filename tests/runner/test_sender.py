@@ -4,7 +4,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-import ray
 
 from farm.backends.ray.cluster import start_monitor
 from farm.model.context import Context, Ending
@@ -36,6 +35,6 @@ def test_when_the_connection_breaks_each_event_is_still_judged_once(cluster, tmp
     # The next batch arrives, and its answer is lost.
     sender._socket._connection.shutdown(socket.SHUT_RD)
     sender.put(events[20:])
-    verdict = ray.get(monitor.close.remote("k", {0: sender.drain()}, Ending()))
+    verdict = monitor.call("close", "k", {0: sender.drain()}, Ending())
     sender.close()
     assert (verdict.status, verdict.trace.loss.values, verdict.trace.loss.repeats) == ("passed", falling(), False)

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import ray
+from ruamel.yaml import YAML
 
 from farm.backends.ray.nodes import NodeType
 
@@ -18,8 +20,6 @@ _ASK_SECONDS = 30
 
 
 def node_types() -> list[NodeType]:
-    import ray
-
     context = ray.get_runtime_context()
     port = str(context.gcs_address).rpartition(":")[2]
     if any(node["NodeID"] == context.get_node_id() and _HEAD in node["Resources"] for node in ray.nodes()):
@@ -40,8 +40,6 @@ def _read_on_the_head(port: str) -> list[NodeType]:
 
 
 def _types_in(path: Path) -> list[NodeType]:
-    from ruamel.yaml import YAML
-
     config = YAML(typ="safe").load(path)
     most = config.get("max_workers", 256)
     return [

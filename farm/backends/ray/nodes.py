@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import ray
+
 from farm.model.plan import Resources
 from farm.util.text import plural, show_bytes
 
@@ -43,8 +45,6 @@ def fits(need: Mapping[str, float], free: Mapping[str, float]) -> bool:
 
 def survey(types: Iterable[NodeType]) -> list[Node]:
     """The living nodes, and those that could be added."""
-    import ray
-
     nodes = [Node(each["NodeID"], each["Resources"]) for each in ray.nodes() if each["Alive"]]
     sizes = [_size(node.resources) for node in nodes if "node:__internal_head__" not in node.resources]
     for index, kind in enumerate(types):
@@ -59,13 +59,6 @@ def _size(resources: Amounts) -> tuple[float, float]:
     return resources.get("CPU", 0), resources.get("GPU", 0)
 
 
-def describe(resources: Resources) -> str:
-    parts = [plural(resources.gpus, f"{resources.accelerator or ''} GPU".strip())] if resources.gpus else []
-    parts.append(plural(resources.cpus, "CPU"))
-    parts += [show_bytes(resources.memory)] if resources.memory else []
-    return ", ".join(parts) + (f" on each of {resources.nodes} nodes" if resources.nodes > 1 else "")
-
-
 def shortage(resources: Resources, nodes: Iterable[Node]) -> str | None:
     """Why a stage can never fit, if it cannot."""
     need, nodes = bundle(resources), list(nodes)
@@ -73,7 +66,7 @@ def shortage(resources: Resources, nodes: Iterable[Node]) -> str | None:
     if fitting >= resources.nodes:
         return None
     if fitting:
-        return f"it needs {describe(resources)}, and the cluster has {plural(fitting, 'such node')}"
+        return f"it needs {resources}, and the cluster has {plural(fitting, 'such node')}"
     for name, amount in need.items():
         most = max((node.resources.get(name, 0) for node in nodes), default=0)
         if most + EPSILON >= amount:
@@ -85,4 +78,4 @@ def shortage(resources: Resources, nodes: Iterable[Node]) -> str | None:
             return f"it needs {show_bytes(amount)} of memory, and no node has more than {show_bytes(most)}"
         advice = " (see --cpu and --num-gpus)" if name == "GPU" else " (see --num-cpus)"
         return f"it needs {plural(amount, name)}, and no node has more than {most:g}{advice}"
-    return f"it needs {describe(resources)}, and no one node has all of that"
+    return f"it needs {resources}, and no one node has all of that"

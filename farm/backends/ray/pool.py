@@ -6,50 +6,45 @@ import asyncio
 import bisect
 import heapq
 import itertools
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ray.exceptions import RayError
-
-from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, describe, fits, shortage, survey
-from farm.backends.ray.worker_group import WorkerGroup
+from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, shortage, survey
+from farm.backends.ray.worker_group import RayWorkerGroup
+from farm.driver.cluster import PlacementRequest
 from farm.model.plan import Resources
 from farm.util.errors import FarmError, Lost
 from farm.util.text import show_duration
 
+log = logging.getLogger(__name__)
 AUTOSCALER_WAIT = 1200.0
 _REPLACEMENT_WAIT = 30.0
 _IDLE_SECONDS = 3.0
 _PENDING_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class PlacementRequest:
-    shape: Resources
-    home: str | None = None
-    """The node that holds the job's folder."""
-    also: frozenset[Resources] = frozenset()
-    """The job's other shapes, which its first node must fit too."""
-
-
 @dataclass(order=True)
 class _Waiter:
     priority: tuple[float, ...]
-    future: asyncio.Future[WorkerGroup] = field(compare=False)
-    explain: Callable[[str], None] = field(compare=False)
+    future: asyncio.Future[RayWorkerGroup] = field(compare=False)
+    explain: Callable[[str, bool], None] = field(compare=False)
     short_since: float | None = field(default=None, compare=False)
 
 
-class Pool:
+class RayPool:
     def __init__(self, wait_for_nodes: float | None, types: list[NodeType]) -> None:
         self._types = types
         self._wait_for_nodes = wait_for_nodes
         self.nodes = {node.id: node for node in survey(types)}
+        for node in self.nodes.values():
+            if node.real:
+                log.info("node %s has %s", node.id[:6], node.resources)
         self._waiting: dict[PlacementRequest, list[_Waiter]] = {}
-        self._busy: set[WorkerGroup] = set()
-        self._idle: list[WorkerGroup] = []
-        self._forming: dict[WorkerGroup, asyncio.Task[None]] = {}
+        self._busy: set[RayWorkerGroup] = set()
+        self._idle: list[RayWorkerGroup] = []
+        self._forming: dict[RayWorkerGroup, asyncio.Task[None]] = {}
         self._taken_by_others: dict[tuple[str, Resources], float] = {}
         self._failures = 0
         self._serial = itertools.count()
@@ -78,9 +73,15 @@ class Pool:
         counts = (min(node.resources.get(name, 0) / need[name] for name in need) for node in self.nodes.values())
         return int(sum(int(count + 1e-6) for count in counts) // shape.nodes)
 
+    def hardware(self, group: RayWorkerGroup) -> str:
+        if not group.shape.gpus:
+            return f"{group.machines[group.nodes[0]]} CPU"
+        first = self.nodes.get(group.nodes[0])
+        return f"{first.accelerator if first and first.accelerator else 'unnamed'} GPU"
+
     async def acquire(
-        self, need: PlacementRequest, priority: tuple[float, ...], explain: Callable[[str], None]
-    ) -> WorkerGroup:
+        self, need: PlacementRequest, priority: tuple[float, ...], explain: Callable[[str, bool], None]
+    ) -> RayWorkerGroup:
         waiter = _Waiter((*priority, next(self._serial)), asyncio.get_running_loop().create_future(), explain)
         bisect.insort(self._waiting.setdefault(need, []), waiter)
         self._schedule()
@@ -92,17 +93,16 @@ class Pool:
             self._schedule()
             raise
 
-    def release(self, group: WorkerGroup, reusable: bool, at_once: bool = False) -> None:
-        """`at_once` is for a stage that has no successor to wait for."""
+    def release(self, group: RayWorkerGroup, reusable: bool) -> None:
         if group in self._busy and reusable:
             self._busy.remove(group)
             group.since = time.monotonic()
             self._idle.append(group)
         elif group in self._busy:
             self._drop(group)
-        self._assign() if at_once else self._schedule()
+        self._schedule()
 
-    def _drop(self, group: WorkerGroup) -> None:
+    def _drop(self, group: RayWorkerGroup) -> None:
         self._busy.discard(group)
         if group in self._idle:
             self._idle.remove(group)
@@ -115,8 +115,6 @@ class Pool:
         self._pass = self._pass or asyncio.get_running_loop().call_later(0.001, self._assign)
 
     def _assign(self) -> None:
-        if self._pass:
-            self._pass.cancel()
         self._pass = None
         free = {node.id: dict(node.resources) for node in self.nodes.values()}
         for group in self._busy:
@@ -150,7 +148,7 @@ class Pool:
         waiter: _Waiter,
         need: PlacementRequest,
         free: dict[str, Amounts],
-        unclaimed: list[WorkerGroup],
+        unclaimed: list[RayWorkerGroup],
         wanted: list[tuple[PlacementRequest, list[Node]]],
     ) -> bool:
         amounts = bundle(need.shape)
@@ -174,10 +172,10 @@ class Pool:
         return bool(nodes)
 
     def _may_lead(self, need: PlacementRequest, node: Node) -> bool:
-        shapes = (need.shape, *need.also)
+        shapes = (need.shape, *need.other_shapes)
         return need.home in (None, node.id) and all(fits(bundle(shape), node.resources) for shape in shapes)
 
-    def _lead_first(self, group: WorkerGroup, need: PlacementRequest) -> bool:
+    def _lead_first(self, group: RayWorkerGroup, need: PlacementRequest) -> bool:
         """Whether one of the crew's nodes can be the stage's first; if so, it is put first."""
         index = next((i for i, node in enumerate(group.nodes) if self._may_lead(need, self.nodes[node])), None)
         if index and group.formed:
@@ -212,21 +210,22 @@ class Pool:
                 if fits(amounts, free[node.id]):
                     break
                 self._drop(idle[0])
-        group = WorkerGroup(need.shape, nodes, pin=len(self.nodes) > 1)
+        group = RayWorkerGroup(need.shape, nodes, pin=len(self.nodes) > 1)
+        log.info("starting runners with %s on node %s", need.shape, ", ".join(node.id[:6] for node in nodes))
         self._forming[group] = asyncio.create_task(self._await_forming(group, need))
 
-    async def _await_forming(self, group: WorkerGroup, need: PlacementRequest) -> None:
+    async def _await_forming(self, group: RayWorkerGroup, need: PlacementRequest) -> None:
         try:
             await group.form()
             if not self.nodes.keys() >= set(group.nodes):
                 await self.refresh()
-        except RayError as error:
+        except FarmError as error:
             del self._forming[group]
             group.disband()
             await self.refresh()
             self._failures += 1
             if self._failures > 3 * len(self.nodes) + len(self._forming):
-                cause = str(error).strip().splitlines()[-1]
+                cause = str(error.__cause__).strip().splitlines()[-1]
                 self._refuse(need, FarmError(f"runners cannot start (is the farm installed on every node?): {cause}"))
         else:
             del self._forming[group]
@@ -275,12 +274,12 @@ class Pool:
         for waiter in self._waiting[need][: None if short else 64]:
             waiter.short_since = (waiter.short_since or now) if short else None
             if waiter.short_since is None:
-                waiter.explain(f"waiting for {describe(need.shape)}" + (", held by others" if stuck else ""))
+                waiter.explain(f"waiting for {need.shape}" + (", held by others" if stuck else ""), stuck)
             elif now - waiter.short_since > limit and not waiter.future.done():
                 waiter.future.set_exception(FarmError(f"no node came within {show_duration(limit)}: {short}"))
             else:
                 what = "the autoscaler" if scalable else "a node"
-                waiter.explain(f"waiting up to {show_duration(limit)} for {what}: {describe(need.shape)}")
+                waiter.explain(f"waiting up to {show_duration(limit)} for {what}: {need.shape}", True)
 
 
 def _take(free: dict[str, Amounts], nodes: list[str], amounts: Amounts) -> None:

@@ -10,6 +10,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from farm.backends.ray.actors import RayActor, this_node
 from farm.backends.ray.nodes import Node, bundle
 from farm.model.plan import Resources
 from farm.runner.runner import Runner
@@ -17,14 +18,14 @@ from farm.runner.runner import Runner
 _RunnerActor: Any = ray.remote(Runner)
 
 
-class WorkerGroup:
+class RayWorkerGroup:
     def __init__(self, shape: Resources, nodes: list[Node], pin: bool) -> None:
         self.shape, self.need = shape, bundle(shape)
         self.nodes = [node.id for node in nodes]
         """Until it is formed, where it is meant to go."""
         self.since = time.monotonic()
         self.placed = self.formed = False
-        self.runners: list[Any] = []
+        self.runners: list[RayActor] = []
         self.machines: dict[str, str] = {}
         """Each node's kind of processor."""
         selectors = [{"ray.io/node-id": node.id} if node.real else {} for node in nodes]
@@ -35,20 +36,20 @@ class WorkerGroup:
         )
 
     async def form(self) -> None:
-        self.runners = [
-            _RunnerActor.options(
-                num_cpus=self.shape.cpus,
-                num_gpus=self.shape.gpus,
-                max_concurrency=4,
-                enable_task_events=False,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
-            ).remote()
-            for index in range(self.shape.nodes)
-        ]
-        machines = await asyncio.gather(*(runner.machine.remote() for runner in self.runners))
-        self.nodes = list(await asyncio.gather(*(runner.node.remote() for runner in self.runners)))
-        self.machines = dict(zip(self.nodes, machines, strict=True))
+        self.runners = [self._start_runner(index) for index in range(self.shape.nodes)]
+        found = await asyncio.gather(*(runner.call_async("node") for runner in self.runners))
+        self.nodes, self.machines = [node.id for node in found], {node.id: node.machine for node in found}
         self.formed, self.since = True, time.monotonic()
+
+    def _start_runner(self, bundle_index: int) -> RayActor:
+        actor = _RunnerActor.options(
+            num_cpus=self.shape.cpus,
+            num_gpus=self.shape.gpus,
+            max_concurrency=4,
+            enable_task_events=False,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle_index),
+        )
+        return RayActor("runner", actor.remote(this_node))
 
     def is_placed(self) -> bool:
         self.placed = self.placed or ray.util.placement_group_table(self._group).get("state") == "CREATED"
@@ -56,5 +57,5 @@ class WorkerGroup:
 
     def disband(self) -> None:
         for runner in self.runners:
-            ray.kill(runner)
+            ray.kill(runner.handle)
         remove_placement_group(self._group)

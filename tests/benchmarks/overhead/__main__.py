@@ -6,9 +6,10 @@ import platform
 import tempfile
 from pathlib import Path
 
-from farm.backends.ray.connection import QUIET_RAY, connected
+from farm.backends.ray.connection import connected
 from farm.driver.options import Options
 from farm.model.plan import Plan
+from farm.util.environment import QUIET_RAY
 
 os.environ.update(QUIET_RAY, TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1")
 

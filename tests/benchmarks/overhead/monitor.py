@@ -32,9 +32,9 @@ def context(count=RECORDS):
 
 
 def open_streams(monitor, keys, first, opening):
-    """The first batch sets a stage's baseline up, once in its life. The rest go by the shortcut, as a runner's do."""
-    ray.get([monitor.ingest.remote(key, 0, 0, first, opening) for key in keys])
-    return [EventSocket(ticket) for ticket in ray.get([monitor.event_socket.remote(key, 0) for key in keys])]
+    """The first batch sets a stage's baseline up, once in its life. The rest go by the event socket, as a runner's do."""
+    ray.get([monitor.handle.ingest.remote(key, 0, 0, first, opening) for key in keys])
+    return [EventSocket(ticket) for ticket in ray.get([monitor.handle.event_socket.remote(key, 0) for key in keys])]
 
 
 def judged_rate(monitor, batches, opening, round_):
@@ -46,10 +46,10 @@ def judged_rate(monitor, batches, opening, round_):
         assert offset == sum(map(len, batches))
         event_socket.close()
 
-    shortcuts = open_streams(monitor, [f"{round_}/{number}" for number in range(STREAMS)], batches[0], opening)
+    sockets = open_streams(monitor, [f"{round_}/{number}" for number in range(STREAMS)], batches[0], opening)
     began = time.perf_counter()
     with ThreadPoolExecutor(STREAMS) as threads:
-        list(threads.map(rest, shortcuts))
+        list(threads.map(rest, sockets))
     return STREAMS * (RECORDS - BATCH) / (time.perf_counter() - began)
 
 
@@ -93,7 +93,7 @@ def thousand_stages(folder, stages=1000, seconds=20):
     """Each stream behaves as a runner does: one call in flight, with all that has come since the last."""
     lines = [encode([each]) for each in records(11, 10 * seconds)]
     opening, monitor, delays = context(10 * seconds), start_monitor(), []
-    shortcuts = open_streams(monitor, [str(number) for number in range(stages)], lines[0], opening)
+    sockets = open_streams(monitor, [str(number) for number in range(stages)], lines[0], opening)
     began = time.monotonic() + 1
 
     def stream(number):
@@ -101,7 +101,7 @@ def thousand_stages(folder, stages=1000, seconds=20):
         while sent < len(lines):
             time.sleep(max(start + sent / 10 - time.monotonic(), 0))
             due = max(int((time.monotonic() - start) * 10) + 1, sent + 1)
-            offset, order = shortcuts[number].ingest(offset, b"".join(lines[sent:due]))
+            offset, order = sockets[number].ingest(offset, b"".join(lines[sent:due]))
             assert order is None
             delays.append(time.monotonic() - start - sent / 10)
             sent = due

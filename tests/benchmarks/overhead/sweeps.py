@@ -11,8 +11,8 @@ import threading
 import time
 from pathlib import Path
 
+from farm.api.sweeps import run_plan
 from farm.driver.options import Options
-from farm.driver.runs import run_plan
 from farm.suite.loader import load_plan
 from tests.benchmarks.overhead import work
 from tests.benchmarks.overhead.figures import percentile, row, spread

@@ -23,7 +23,11 @@ def serve_folder(folder: RunFolder, port: int) -> None:
                 return
             name = unquote(urlsplit(self.path).path).replace("\0", "").lstrip("/") or folder.report.name
             path = (root / name).resolve()
-            own = path.is_relative_to(root / folder.stages.name) or path in (root / "report.html", root / "result.json")
+            own = path.is_relative_to(root / folder.stages.name) or path in (
+                root / "report.html",
+                root / "result.json",
+                root / "farm.log",
+            )
             if not (own and path.is_file()):
                 self.send_error(404)
                 return

@@ -1,0 +1,100 @@
+"""Finds the run that a command names, here or on a cluster's head."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from farm.driver.folder_lock import has_driver
+from farm.model.paths import RunFolder, farm_home
+from farm.model.plan import Plan
+from farm.model.result import RunResult
+from farm.remote.client import RemoteRun
+from farm.util.errors import InputError
+
+
+def _id_in(folder: RunFolder) -> str | None:
+    for file in (folder.remote, folder.result):
+        with suppress(OSError, ValueError, KeyError):
+            return str(json.loads(file.read_bytes())["run"])
+    return None
+
+
+def _listed(prefix: str = "") -> Iterator[RunFolder]:
+    """The runs under the farm's home, newest first, without those whose --out folder a later run has taken."""
+    entries = [each for each in (farm_home() / "runs").glob("*") if each.name.startswith(prefix)]
+    for entry in sorted(entries, key=lambda each: (each.name[:15], each.lstat().st_mtime_ns), reverse=True):
+        if _id_in(folder := RunFolder(entry.resolve())) == entry.name:
+            yield folder
+
+
+def _find_folder(run: str) -> RunFolder:
+    """`run` is a folder, an id, the start of an id, or `last`."""
+    if _id_in(folder := RunFolder(Path(run).absolute())):
+        return folder
+    matching = _listed("" if run == "last" else run)
+    found = next(matching, None)
+    if found is None:
+        raise InputError(f"there is no run {'yet' if run == 'last' else repr(run)} under {farm_home()}")
+    if run != "last" and next(matching, None):
+        raise InputError(f"several runs begin with {run!r}")
+    return found
+
+
+def run_id(run: str) -> str:
+    """If `run` is a run folder, returns its run's id."""
+    return _id_in(RunFolder(Path(run))) or run
+
+
+def jobs_to_rerun(plan: Plan, out: Path | None) -> set[str]:
+    """The jobs that the suite's last run had and did not pass. A job reruns whole, since its stages share files."""
+    folders = [RunFolder(out)] if out and RunFolder(out).result.exists() else _listed()
+    for folder in folders:
+        if folder.result.exists() and (result := folder.read_result()).suite == plan.name:
+            return {job.name for job in result.jobs if job.status != "passed"}
+    raise InputError(f"--rerun-failed: there is no earlier run of {plan.name} under {farm_home()}")
+
+
+class FoundRun:
+    """A run that may still be going, and whose driver may be elsewhere."""
+
+    def __init__(self, run: str, address: str | None = None) -> None:
+        try:
+            folder = _find_folder(run)
+        except InputError:
+            if not address or run == "last":
+                raise
+            folder = RunFolder.under_home(run)
+        self.folder = folder
+        self.remote: RemoteRun | None = None
+        was_submitted = folder.remote.exists() or (address and not folder.result.exists())
+        if was_submitted and not (folder.result.exists() and folder.fetched.exists()):
+            saved = json.loads(folder.remote.read_bytes()) if folder.remote.exists() else {"run": run_id(run)}
+            self.remote = RemoteRun(address or saved["address"], saved["run"], folder)
+            # This fails for a run that the cluster does not know, before a folder is made for it.
+            self.remote.has_ended()
+            self.remote.remember()
+
+    def is_running(self) -> bool:
+        return not self.remote.has_ended() if self.remote else has_driver(self.folder)
+
+    def refresh(self) -> bool:
+        """Brings a remote run's folder up to date, and returns True if the run is still going."""
+        if self.remote is None:
+            return has_driver(self.folder)
+        self.remote.fetch()
+        return not self.folder.fetched.exists()
+
+    def result(self, running: bool) -> RunResult:
+        """What result.json holds. A run that has no end and no driver is an `error`."""
+        result = self.folder.read_result()
+        if not running and result.ended is None:
+            result.close_unfinished("error", "its driver died")
+            result.settle()
+            result.status = "error" if result.status == "passed" else result.status
+        return result
+
+    def request_stop(self) -> None:
+        self.remote.stop() if self.remote else self.folder.stop_request.touch()

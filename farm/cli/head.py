@@ -1,0 +1,39 @@
+"""`farm head`, a hidden command that a remote run's client starts on the cluster's head."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from typer import Exit
+
+from farm.cli.run import run_in_terminal
+from farm.cli.terminal import exit_status_of
+from farm.model.paths import RunFolder, node_scratch
+from farm.remote.head import EXIT_STATUS, folder_as_text, receive
+
+
+def head(action: str, run: str) -> None:
+    """Run a submitted sweep, stop it, or print its folder."""
+    home = Path(os.environ.get("FARM_HOME") or node_scratch()).absolute()
+    os.environ["FARM_HOME"] = str(home)
+    folder, received = RunFolder.under_home(run), home / "jobs" / f"{run}.shipped"
+
+    def sweep() -> int:
+        plan, options = receive(run, received / "suite")
+        os.chdir(plan.folder)
+        return run_in_terminal(plan, options).exit_status
+
+    if action == "stop":
+        with suppress(FileNotFoundError):
+            folder.stop_request.touch()
+    elif action == "fetch":
+        print(folder_as_text(folder.path))
+    else:
+        # Ray's jobs API turns every failure into exit status 1, so the real one travels in a file.
+        status = exit_status_of(sweep)
+        folder.path.mkdir(parents=True, exist_ok=True)
+        (folder.path / EXIT_STATUS).write_text(str(status))
+        if status == 0:
+            shutil.rmtree(received, ignore_errors=True)
+        raise Exit(status)

@@ -1,0 +1,119 @@
+"""What commands do to the terminal and the process: summaries, errors, signals and GitHub's workflow commands."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from rich.console import Console
+
+from farm.driver.interruption import Interruption
+from farm.model.result import RunResult
+from farm.reports import github
+from farm.reports.summary import summary
+from farm.util.errors import FarmError
+from farm.util.excerpts import printable
+
+STYLES = {
+    **dict.fromkeys(("skipped", "pending", "detail"), "dim"),
+    **dict.fromkeys(("regressed", "crashed"), "bold red"),
+    **dict.fromkeys(("cancelled", "note"), "yellow"),
+    "passed": "green",
+    "error": "bold magenta",
+    "running": "cyan",
+    "finding": "bold",
+}
+
+
+def plain_console() -> Console:
+    """A console that reads no markup or emoji codes into users' text."""
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    # A closed pipe must not end the sweep.
+    with suppress(OSError):
+        print(printable(text).replace("\n", " "), flush=True)
+
+
+def print_summary(result: RunResult, folder: Path | None = None) -> None:
+    if sys.stdout.isatty() or os.environ.get("FORCE_COLOR"):
+        console = plain_console()
+        for line, tone in summary(result, folder):
+            console.print(line, style=STYLES.get(tone))
+    else:
+        with suppress(BrokenPipeError):
+            print(*(line for line, _ in summary(result, folder)), sep="\n", flush=True)
+
+
+class _LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "farm: " + printable(record.getMessage()).replace("\n", " ")
+
+
+def show_log(wanted: bool) -> None:
+    """Prints what goes to farm.log on standard error too."""
+    logger = logging.getLogger("farm")
+    if wanted and not logger.handlers:
+        logger.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(_LogFormatter())
+        logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def stopping_on_signals(interruption: Interruption) -> Iterator[None]:
+    """Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, so that the reports are still written."""
+
+    def request(number: int, frame: object) -> None:
+        interruption.request(f"interrupted by {signal.Signals(number).name}")
+
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # Under nohup, a hang-up stays ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, request) or signal.SIG_DFL)
+        yield
+
+
+def reported_to_github(work: Callable[[], RunResult]) -> RunResult:
+    """Under GitHub Actions, adds the result's job summary and annotations."""
+    if os.environ.get("GITHUB_ACTIONS") != "true":
+        return work()
+    # Actions obeys any printed `::command::`, so commands are turned off while the jobs' text is printed.
+    token = secrets.token_hex(16)
+    print(f"::stop-commands::{token}", flush=True)
+    try:
+        result = work()
+    finally:
+        print(f"::{token}::", flush=True)
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(github.job_summary(result))
+    for command in github.annotations(result):
+        print(command, flush=True)
+    return result
+
+
+def exit_status_of(command: Callable[[], int]) -> int:
+    """Runs a command, and prints any error as one line in place of a traceback."""
+    try:
+        return command()
+    except KeyboardInterrupt:
+        return 130
+    except FarmError as error:
+        message, status = str(error), error.exit_status
+    except OSError as error:
+        message = f"{error.strerror or error}" + (f": {error.filename}" if error.filename else "")
+        status = FarmError.exit_status
+    except Exception as error:
+        if os.environ.get("FARM_DEBUG"):
+            raise
+        # Python's own exit status for an exception is 1, which would read as a regression.
+        message = f"internal error: {type(error).__name__}: {error} (FARM_DEBUG=1 shows where)"
+        status = FarmError.exit_status
+    print(f"farm: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,46 @@
+"""Turns a stage's last attempt into what result.json says of the stage."""
+
+from dataclasses import dataclass
+
+from farm.history.records import BaselineLookup, Provenance, StageKey
+from farm.model.context import StageInfo
+from farm.model.paths import StageFolder
+from farm.model.result import RunResult, StageResult
+from farm.model.verdict import Verdict
+from farm.runner.messages import Outcome
+from farm.util.excerpts import lines_around
+
+
+@dataclass
+class JudgedAttempt:
+    verdict: Verdict
+    outcome: Outcome
+    key: StageKey
+    lookup: BaselineLookup
+    packages: dict[str, str]
+    seconds: float
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict.status in ("regressed", "crashed")
+
+
+def fill_result(
+    result: StageResult, judged: JudgedAttempt, info: StageInfo, run: RunResult, folder: StageFolder
+) -> None:
+    result.take(judged.verdict)
+    result.checkpoint = judged.outcome.checkpoint
+    for finding in result.findings:
+        finding.log = lines_around(folder.log(), finding.line)
+    if judged.lookup.reset:
+        result.notices.append(f"the baseline starts afresh: {judged.lookup.reset}")
+    if (good := judged.lookup.last_good) and result.findings:
+        now = Provenance(commit=run.commit, dirty=run.dirty, packages=judged.packages)
+        result.last_good_run, result.last_good_commit = good.run, good.commit
+        result.changes, result.changed_packages = now.changes_since(good), now.packages_changed_since(good)
+    result.stopped_early = judged.outcome.how == "stopped"
+    origin = info.from_step or 0
+    ends = [end for end in (info.steps, info.exit_after and origin + info.exit_after) if end]
+    if result.stopped_early and ends:
+        result.steps_saved = max(min(ends) - (result.last_step or origin), 0)
+        result.gpu_seconds_saved = round(result.steps_saved * judged.verdict.step_seconds * result.gpus, 3)

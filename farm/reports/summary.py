@@ -1,0 +1,99 @@
+"""A result as lines of text. The terminal prints them, and the other reports borrow parts."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from farm.model.result import RunResult, StageResult
+from farm.util.excerpts import printable
+from farm.util.text import plural, show_names
+
+Line = tuple[str, str]
+"""A line's text, and its tone: a status, `finding`, `note`, `detail` or nothing."""
+_KIND_NAMES = {"loss": "loss", "eval_loss": "evaluation loss", "grad_norm": "gradient norm", "lr": "learning rate"}
+_DETAIL_LINES = 60
+
+
+def progress(stage: StageResult) -> str:
+    if stage.last_step is None:
+        return ""
+    return f"step {stage.last_step}" + (f"/{stage.steps}" if stage.steps else "")
+
+
+def sparkline(values: list[float]) -> str:
+    low, high = min(values, default=0), max(values, default=0)
+    # Halving keeps the difference of two huge values finite.
+    return "".join("▁▂▃▄▅▆▇█"[round(7 * (value / 2 - low / 2) / (high / 2 - low / 2 or 1))] for value in values)
+
+
+def headline(job: str, stage: StageResult) -> str:
+    facts = [progress(stage), stage.reason]
+    if stage.stopped_early:
+        facts.append("stopped early" + (f", {stage.steps_saved} steps saved" if stage.steps_saved else ""))
+    if stage.bounded:
+        facts.append("ended by exit_after")
+    if stage.flaky:
+        facts.append("flaky: it passed only on a retry")
+    said = ", ".join(filter(None, facts))
+    return printable(f"{stage.status:<9} {job} / {stage.name}" + (f"  ({said})" if said else ""))
+
+
+def remarks(stage: StageResult) -> list[str]:
+    """A stage's warnings and then its causes, one line each."""
+    lines = [f"warning ({each.check}): {each.message}" for each in stage.warnings_to_show]
+    for cause in stage.causes:
+        lines.append(f"cause ({', '.join(filter(None, (cause.part, cause.where)))}): {cause.message}")
+    return lines
+
+
+def totals(result: RunResult) -> str:
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(job.status for job in result.jobs).items())
+    warnings = sum(len(stage.warnings_to_show) for _, stage in result.all_stages())
+    return counts + (f"; {plural(warnings, 'warning')}" if warnings else "")
+
+
+def _stage_lines(stage: StageResult) -> Iterator[Line]:
+    if len(stage.attempt_log) > 1:
+        for number, attempt in enumerate(stage.attempt_log, 1):
+            yield f"attempt {number}: {attempt.status} {attempt.message}".rstrip(), ""
+    shown: list[str] = []
+    for finding in stage.findings:
+        yield f"{finding.check}: {finding.message}", "finding"
+        yield from ((f"  {line}", "") for line in finding.detail.splitlines()[:_DETAIL_LINES])
+        if finding.log != shown:
+            yield from ((f"  | {line}", "detail") for line in finding.log)
+            shown = finding.log
+    yield from ((line, "note") for line in remarks(stage))
+    if stage.changes:
+        yield f"changed since the last good run, {stage.last_good_run}: {show_names(stage.changes, 12)}", ""
+    if stage.first_bad:
+        yield f"first bad commit: {stage.first_bad}", "finding"
+    if stage.series:
+        yield "took " + ", ".join(f"{name} as the {_KIND_NAMES[kind]}" for kind, name in stage.series.items()), "detail"
+    by_status: dict[str, list[str]] = {}
+    for check in stage.checks:
+        by_status.setdefault(check.status, []).append(check.name)
+    if by_status:
+        yield "; ".join(f"{status}: {', '.join(names)}" for status, names in by_status.items()), "detail"
+    yield from ((f"{check.name}: {check.note}", "detail") for check in stage.checks if check.note)
+    yield from ((f"note: {notice}", "note") for notice in stage.notices)
+    yield from ((f"{name}: {link}", "detail") for name, link in stage.links.items())
+
+
+def summary(result: RunResult, folder: Path | None = None) -> Iterator[Line]:
+    # Failures come last, so that they are on the screen when the run ends.
+    for job in sorted(result.jobs, key=lambda job: job.status != "passed"):
+        for stage in job.stages:
+            yield headline(job.name, stage), stage.status
+            for line, tone in _stage_lines(stage):
+                yield "    " + printable(line).replace("\n", "\n    "), tone
+    for notice in result.notices:
+        yield printable(f"note: {notice}"), "note"
+    total = totals(result)
+    if saved := sum(stage.steps_saved for _, stage in result.all_stages()):
+        total += f"; {saved} steps saved"
+    if gpu_seconds := round(sum(stage.gpu_seconds_saved for _, stage in result.all_stages())):
+        total += f", about {gpu_seconds} GPU-seconds"
+    yield f"{result.status}: {total}", result.status
+    if folder is not None:
+        yield printable(f"run {result.run} is in {folder}"), ""
