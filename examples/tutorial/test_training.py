@@ -2,9 +2,8 @@ from pathlib import Path
 
 from farm.api import run
 
-SUITE = Path(__file__).with_name("farm.yaml")
-
 
 def test_training_has_not_regressed():
-    result = run(SUITE, select=["train"])
-    assert result.status == "passed", result.jobs[0].stages[0].findings
+    result = run(Path(__file__).with_name("farm.yaml"), select=["train"])
+    messages = [finding.message for _, stage in result.all_stages() for finding in stage.findings]
+    assert result.status == "passed", "\n".join(messages)
