@@ -1,7 +1,5 @@
 """Finds the run that a command names, here or on a cluster's head."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -66,7 +64,7 @@ class FoundRun:
         except InputError:
             if not address or run == "last":
                 raise
-            folder = RunFolder.under_home(run)
+            folder = RunFolder.for_run(run)
         self.folder = folder
         self.remote: RemoteRun | None = None
         was_submitted = folder.remote.exists() or (address and not folder.result.exists())
@@ -92,7 +90,7 @@ class FoundRun:
         result = self.folder.read_result()
         if not running and result.ended is None:
             result.close_unfinished("error", "its driver died")
-            result.settle()
+            result.update_status()
             result.status = "error" if result.status == "passed" else result.status
         return result
 

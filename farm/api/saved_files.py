@@ -57,13 +57,13 @@ def check(
         verdict, stage = judge_file(file, context, regexes), StageResult(name=kind, kind=kind, steps=steps, attempts=1)
         for reason in verdict.series_reasons:
             log.info("%s: %s", file, reason)
-        stage.take(verdict)
+        stage.apply_verdict(verdict)
         _note_missing_baseline(stage, len(trusted), require_baseline)
         for finding in stage.findings:
             finding.log = lines_around(Path(file), finding.line) if finding.line else []
         result.jobs.append(JobResult(name=file.encode(errors="replace").decode(), stages=[stage]))
     result.ended = time.time()
-    result.settle()
+    result.update_status()
     return result
 
 

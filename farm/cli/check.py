@@ -1,7 +1,5 @@
 """`farm check`."""
 
-from __future__ import annotations
-
 import sys
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """A plan, and what it needs, as `--dry-run` prints it."""
 
-from __future__ import annotations
-
 from farm.checks.registry import choose_checks
 from farm.model.context import Context, Trace
 from farm.model.plan import Plan

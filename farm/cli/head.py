@@ -17,7 +17,7 @@ def head(action: str, run: str) -> None:
     """Run a submitted sweep, stop it, or print its folder."""
     home = Path(os.environ.get("FARM_HOME") or node_scratch()).absolute()
     os.environ["FARM_HOME"] = str(home)
-    folder, received = RunFolder.under_home(run), home / "jobs" / f"{run}.shipped"
+    folder, received = RunFolder.for_run(run), home / "jobs" / f"{run}.shipped"
 
     def sweep() -> int:
         plan, options = receive(run, received / "suite")

@@ -1,7 +1,5 @@
 """`farm accept` and `farm history`."""
 
-from __future__ import annotations
-
 import json
 import time
 from dataclasses import asdict
@@ -47,13 +45,13 @@ def history(
             stages = store.distrust(run_id(distrust), jobs or ())
         else:
             stages = [stage for suite in store.suites() for stage in store.recent(last, suite, jobs or ())]
-        heirs = store.judged_against(stages) if distrust else []
+        later_runs = store.judged_against(stages) if distrust else []
     if as_json:
         print(json.dumps([asdict(stage) for stage in stages], indent=1))
     elif distrust:
         print(printable("\n".join(f"distrusted {stage.job} / {stage.stage} of run {stage.run}" for stage in stages)))
-        if heirs:
-            print(f"these later runs were judged against it, and are still trusted: {show_names(heirs, 10)}")
+        if later_runs:
+            print(f"these later runs were judged against it, and are still trusted: {show_names(later_runs, 10)}")
     else:
         print(printable("\n".join(_trends(stages)) or "no runs match"))
 

@@ -1,7 +1,5 @@
 """`farm init` and `farm schema`."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Annotated
@@ -42,7 +40,7 @@ def init(
     if trial.status == "error" or (trial.status == "crashed" and not (timed_out and trial.series)):
         raise InputError("the command did not run, so no suite was written; its last lines are above")
     if not trial.series.keys() & {"loss", "eval_loss"} and not trial.sketch:
-        log = RunFolder.under_home(result.run).stage("init", "train").log()
+        log = RunFolder.for_run(result.run).stage("init", "train").log()
         raise InputError(
             f"no loss could be read, so no suite was written. Print `step=N loss=X`, call farm.report(step, loss=X), "
             f"or find a regular expression with `farm check {log} --pattern ...` and put it under `patterns`"

@@ -1,7 +1,5 @@
 """Serves a run's report and logs, on loopback."""
 
-from __future__ import annotations
-
 import shutil
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,7 +15,7 @@ def serve_folder(folder: RunFolder, port: int) -> None:
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            # Any other Host is a web page that has pointed its own name at this machine.
+            # A request for another host comes from a web page that has pointed its own name at this machine.
             if self.headers.get("Host", "").rsplit(":", 1)[0] not in ("127.0.0.1", "localhost"):
                 self.send_error(403)
                 return
@@ -42,7 +40,7 @@ def serve_folder(folder: RunFolder, port: int) -> None:
                 shutil.copyfileobj(file, self.wfile)
 
         def log_message(self, format: str, *args: Any) -> None:
-            """A page that reloads itself would fill the terminal."""
+            """Logs nothing, because the report reloads itself and would fill the terminal."""
 
     try:
         server = ThreadingHTTPServer(("127.0.0.1", port), Handler)

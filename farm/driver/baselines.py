@@ -29,7 +29,7 @@ class BaselineProvider:
 
     def look_up(self, key: StageKey) -> BaselineLookup:
         given = BaselineLookup(baseline=self.baselines.get((key.job, key.stage), Baseline()))
-        found = self.history.past(key) if self.history else given
+        found = self.history.look_up_baseline(key) if self.history else given
         if self.traces is not None:
             self.served.append(found.baseline)
         return found

@@ -1,7 +1,5 @@
 """A driver locks its run folder, which also shows other commands that it is alive."""
 
-from __future__ import annotations
-
 import fcntl
 import shutil
 from collections.abc import Iterator
@@ -35,7 +33,7 @@ def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
             shutil.rmtree(part, ignore_errors=True)
         if was_a_run:
             folder.log.write_text("")
-        listed = RunFolder.under_home(run).path
+        listed = RunFolder.for_run(run).path
         with suppress(OSError):
             (make_home() / "runs").mkdir(exist_ok=True)
             listed.symlink_to(folder.path)

@@ -1,4 +1,4 @@
-"""One job: its stages in the order of their needs, and what it keeps between them."""
+"""Runs one job's stages in the order of their `needs`, and keeps what they share."""
 
 from __future__ import annotations
 

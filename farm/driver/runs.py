@@ -68,7 +68,7 @@ class Run:
         finally:
             watching.cancel()
         self.result.interrupted = bool(self.options.interruption.reason)
-        self.result.settle()
+        self.result.update_status()
 
     async def _watch_for_stop_requests(self, cluster: Cluster) -> None:
         interruption, name = self.options.interruption, self.plan.concurrency
@@ -125,7 +125,7 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
         finally:
             result.close_unfinished("cancelled" if result.interrupted else "error", "the run ended before it")
             result.ended = time.time()
-            result.settle()
+            result.update_status()
             log.info("run %s ends: %s", result.run, result.status)
             if history and result.recorded:
                 history.finish_run(result)

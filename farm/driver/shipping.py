@@ -1,7 +1,5 @@
 """Packs the suite's folder for other nodes."""
 
-from __future__ import annotations
-
 import io
 import os
 from pathlib import Path

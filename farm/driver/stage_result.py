@@ -28,7 +28,7 @@ class JudgedAttempt:
 def fill_result(
     result: StageResult, judged: JudgedAttempt, info: StageInfo, run: RunResult, folder: StageFolder
 ) -> None:
-    result.take(judged.verdict)
+    result.apply_verdict(judged.verdict)
     result.checkpoint = judged.outcome.checkpoint
     for finding in result.findings:
         finding.log = lines_around(folder.log(), finding.line)

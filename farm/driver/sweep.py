@@ -1,7 +1,5 @@
 """One run of a plan on an open cluster."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import tempfile

@@ -1,7 +1,5 @@
 """Opens the store, SQLite or PostgreSQL, and brings it to this release's schema."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,7 +55,7 @@ class Database:
         try:
             with self._engine.begin() as connection:
                 if self._sqlite:
-                    # Writers queue for the lock at once; one that upgraded a read lock would fail instead.
+                    # A writer takes the lock at once and waits its turn. Upgrading a read lock later could fail.
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield connection
         except SQLAlchemyError as error:

@@ -1,4 +1,4 @@
-"""What the store takes and gives, as plain data."""
+"""The plain data that goes into the history and comes out of it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _KEY_PARTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class StageKey:
-    """What a baseline belongs to."""
+    """What a baseline belongs to. If any part changes, the stage learns a new one."""
 
     suite: str
     job: str
@@ -67,6 +67,8 @@ class StageKey:
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
+    """The code and packages that a stage ran with."""
+
     run: str = ""
     commit: str | None = None
     dirty: bool = False
@@ -93,7 +95,7 @@ class BaselineLookup:
     baseline: Baseline = field(default_factory=Baseline)
     last_good: Provenance | None = None
     reset: str = ""
-    """Why the stage has no baseline though it ran before."""
+    """Why the stage has no baseline although it has run before."""
 
 
 @dataclass(frozen=True, kw_only=True)

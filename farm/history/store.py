@@ -1,7 +1,5 @@
 """Reads and writes runs. Each write is one transaction."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -62,17 +60,21 @@ class History:
         with self._database.transaction(write=True) as connection:
             connection.execute(insert(stages), row)
 
-    def past(self, key: StageKey) -> BaselineLookup:
-        mine = stages.c.baseline == key.digest
+    def look_up_baseline(self, key: StageKey) -> BaselineLookup:
+        same_key = stages.c.baseline == key.digest
         with self._database.transaction(write=False) as connection:
-            marks = select(stages.c.id).where(mine, stages.c.accepted.is_not(None))
-            accepted = connection.scalar(marks.order_by(stages.c.accepted.desc()).limit(1))
-            normal = [mine, _TRUSTED, stages.c.id >= (accepted or 0)]
-            recent = _ids(connection, normal, RECENT_RUNS)
+            acceptances = select(stages.c.id).where(same_key, stages.c.accepted.is_not(None))
+            accepted = connection.scalar(acceptances.order_by(stages.c.accepted.desc()).limit(1))
+            since_acceptance = [same_key, _TRUSTED, stages.c.id >= (accepted or 0)]
+            recent = _ids(connection, since_acceptance, RECENT_RUNS)
             if not recent:
                 return BaselineLookup(reset=_reset_cause(connection, key))
-            anchor = _ids(connection, normal, MIN_RUNS, newest=False)
-            earlier = _earlier_normal(connection, mine, accepted, sorted(connection.scalars(marks))) if accepted else []
+            anchor = _ids(connection, since_acceptance, MIN_RUNS, newest=False)
+            earlier = (
+                _runs_before_acceptance(connection, same_key, accepted, sorted(connection.scalars(acceptances)))
+                if accepted
+                else []
+            )
             wanted = select(stages.c.id, stages.c.run, stages.c.trace).where(
                 stages.c.id.in_({*recent, *anchor, *earlier})
             )
@@ -100,7 +102,7 @@ class History:
     def recent(
         self, count: int, suite: str | None = None, jobs: Sequence[str] = (), before: float | None = None
     ) -> list[StoredStage]:
-        """The stages of the last `count` runs, oldest first. `jobs` are parts of names."""
+        """The stages of the last `count` runs, oldest first. With `jobs`, only jobs whose name contains one."""
         chosen = select(runs.c.id).where(true() if suite is None else runs.c.suite == suite)
         chosen = chosen.where(true() if before is None else runs.c.started < before)
         with self._database.transaction(write=False) as connection:
@@ -144,7 +146,7 @@ class History:
             return _stored(connection, stages.c.run == _find_run(connection, run))
 
     def provenances(self, stage: StoredStage) -> tuple[Provenance, Provenance | None]:
-        """The stage's own, and that of its last good run before it."""
+        """The commit and packages of this stage, and of its last trusted run before this one."""
         named = _named(stage.suite, stage.job, stage.stage)
         with self._database.transaction(write=False) as connection:
             own = connection.scalar(select(stages.c.id).where(*named, stages.c.run == stage.run))
@@ -153,7 +155,7 @@ class History:
             return _provenance(connection, stages.c.id == own), last_good
 
     def accept(self, run: str, jobs: Sequence[str] = ()) -> list[StoredStage]:
-        """With no `jobs`, those stages that failed a comparison; failing those, all that passed."""
+        """Accepts these jobs of the run. With none named, it accepts those that regressed, or all if none did."""
         with self._database.transaction(write=True) as connection:
             rows = _rows_of(connection, run, jobs)
             chosen = [row for row in rows if row.status in ("passed", "regressed")]
@@ -181,11 +183,13 @@ def _ids(connection: Connection, where: list[ColumnElement[bool]], count: int, n
     return sorted(connection.scalars(select(stages.c.id).where(*where).order_by(order).limit(count)))
 
 
-def _earlier_normal(connection: Connection, mine: ColumnElement[bool], accepted: int, marks: list[int]) -> list[int]:
-    """The latest stretch between two acceptances that is long enough to show a spread."""
-    edges = [0, *(mark for mark in marks if mark <= accepted)]
+def _runs_before_acceptance(
+    connection: Connection, same_key: ColumnElement[bool], accepted: int, acceptances: list[int]
+) -> list[int]:
+    """The latest trusted runs between two acceptances, if there are enough of them to show how much runs vary."""
+    edges = [0, *(mark for mark in acceptances if mark <= accepted)]
     for start, end in reversed(list(pairwise(edges))):
-        found = _ids(connection, [mine, _TRUSTED, stages.c.id >= start, stages.c.id < end], RECENT_RUNS)
+        found = _ids(connection, [same_key, _TRUSTED, stages.c.id >= start, stages.c.id < end], RECENT_RUNS)
         if len(found) >= MIN_RUNS:
             return found
     return []
@@ -216,7 +220,7 @@ def _stored(connection: Connection, where: ColumnElement[bool]) -> list[StoredSt
 
 
 def _find_run(connection: Connection, run: str) -> str:
-    """From its id, the start of its id, or `last`."""
+    """`run` is an id, the start of an id, or `last`."""
     query = select(runs.c.id).order_by(runs.c.started.desc())
     if run != "last":
         query = query.where(func.substr(runs.c.id, 1, len(run)) == run)

@@ -1,7 +1,5 @@
 """The store's tables. A change here needs a migration in migrations/versions."""
 
-from __future__ import annotations
-
 from sqlalchemy import Boolean, Column, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Table, Text
 from sqlalchemy.types import BigInteger
 

@@ -1,9 +1,8 @@
 """The central actor that judges every stage.
 
-It keeps nothing that the runners' event files do not, so after a restart they replay and it reaches the same verdicts.
+All its state follows from the runners' event files. After a restart the runners send those again, and it reaches the
+same verdicts.
 """
-
-from __future__ import annotations
 
 import importlib
 import pickle
@@ -43,7 +42,7 @@ class _Stage:
 
 @contextmanager
 def _time_limit() -> Iterator[None]:
-    """A user's check that hangs would keep every other stage from being stopped."""
+    """Interrupts a user's check that hangs, which would otherwise keep every other stage from being stopped."""
 
     def interrupt(*_: object) -> None:
         raise TimeoutError(f"it took over {_OWN_CHECK_SECONDS} s for one batch of values")
@@ -80,7 +79,7 @@ class Monitor:
         return None
 
     def ingest(self, key: str, node: int, offset: int, data: bytes, context: bytes | None) -> Answer:
-        """On UNKNOWN, send the events again with the context."""
+        """Judges a node's events from byte `offset` on. UNKNOWN asks for all of them again, with `context`."""
         with self._lock:
             return self._ingest(key, node, offset, data, context)
 
@@ -93,8 +92,8 @@ class Monitor:
         try:
             if stage is None:
                 stage = self._stages[key] = _Stage()
-                told: Context = pickle.loads(context or b"")
-                stage.judge, stage.has_custom_checks = Judge(told), bool(told.custom_checks)
+                unpickled: Context = pickle.loads(context or b"")
+                stage.judge, stage.has_custom_checks = Judge(unpickled), bool(unpickled.custom_checks)
             if offset == stage.offsets.setdefault(node, 0) and data:
                 stage.offsets[node] += len(data)
                 stage.changed = True
@@ -105,10 +104,10 @@ class Monitor:
         except Exception as error:
             stage = self._stages[key]
             stage.error = _failure(error)
-        return stage.offsets.setdefault(node, 0), _order(stage)
+        return stage.offsets.setdefault(node, 0), _instruction(stage)
 
     def close(self, key: str, sizes: dict[int, int], ending: Ending) -> Verdict | str | None:
-        """The verdict, or why there is none. None means that a restart lost some of the stage's events."""
+        """Returns the verdict; a message if a check broke; or None if a restart lost some of the stage's events."""
         with self._lock:
             stage = self._stages.pop(key, None)
             self._closed.append(key)
@@ -123,7 +122,7 @@ class Monitor:
             return _failure(error)
 
     def progress(self, keys: list[str]) -> dict[str, tuple[int | None, list[float]]]:
-        """The step and a sketch of the loss, for each stage with news."""
+        """The step and a few values of the loss, for each of these stages that has had events since the last call."""
         news = {}
         with self._lock:
             for key in keys:
@@ -138,7 +137,8 @@ def _failure(error: Exception) -> str:
     return f"a check broke, so the stage was not judged: {type(error).__name__}: {error}"
 
 
-def _order(stage: _Stage) -> str | None:
+def _instruction(stage: _Stage) -> str | None:
+    """What the runner must do: `stop`, take stacks for a `stall`, or end at the `bound` or after an `overrun` of it."""
     judge = stage.judge
     if judge is None or stage.error:
         return "stop"

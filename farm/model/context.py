@@ -1,4 +1,4 @@
-"""What a check is told, as plain data."""
+"""What a check knows before a stage begins, and how the stage ended."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class StageInfo:
     from_step: int | None = None
     exit_after: int | None = None
     stall: float | None = None
-    """Seconds. None where the suite does not say; DEFAULT_STALL then holds for training."""
+    """In seconds. If the suite gives none, DEFAULT_STALL applies to stages that train."""
     startup: float | None = None
     checkpoint: str | None = None
     source_checkpoint: str | None = None
-    """For a convert stage, that of the nearest earlier stage that names one."""
+    """For a convert stage, the checkpoint of the nearest earlier stage that names one."""
     outputs: tuple[str, ...] = ()
     series: dict[str, str] = field(default_factory=dict)
     """The user's names for `loss`, `eval_loss`, `grad_norm`, `lr` and `step`."""
@@ -52,7 +52,7 @@ class Trace:
     run: str = ""
     curves: dict[str, Curve] = field(default_factory=dict)
     leads: dict[str, str] = field(default_factory=dict)
-    """The series taken for each kind, by the kind's value."""
+    """The name of the series that was taken for each kind, such as `loss`."""
     facts: dict[str, Any] = field(default_factory=dict)
     """What each check's `remember` returned, by the check's name."""
 
@@ -63,20 +63,20 @@ class Trace:
 
 @dataclass(kw_only=True)
 class Baseline:
-    """A stage's trusted past. Lists run from oldest to newest."""
+    """A stage's trusted runs. Each list goes from oldest to newest."""
 
     recent: list[Trace] = field(default_factory=list)
-    """The last ten since the latest accepted run, which is among them until ten newer ones exist."""
+    """The last ten runs, going back no further than the latest accepted run."""
     anchor: list[Trace] = field(default_factory=list)
-    """The level that creep is measured from: the earliest three, counted from the accepted run."""
+    """The first three runs from the latest accepted run on. Slow drift is measured against them."""
     accepted: Trace | None = None
     """The latest accepted run. It may have been stopped part-way."""
     earlier: list[Trace] = field(default_factory=list)
-    """Up to ten from one normal before the accepted run: their spread still holds, their level does not."""
+    """Up to ten runs from before the acceptance. They still show how much runs vary, but no longer the level."""
 
     @classmethod
     def of(cls, traces: list[Trace]) -> Baseline:
-        """From runs that are all trusted, oldest first."""
+        """Makes a baseline from trusted runs, given oldest first."""
         return cls(recent=traces[-RECENT_RUNS:], anchor=traces[:MIN_RUNS])
 
 
@@ -97,7 +97,7 @@ class Context:
 @dataclass(frozen=True)
 class Ending:
     how: Literal["finished", "bounded", "stopped", "crashed", "timeout", "cancelled"] = "finished"
-    """`finished`: exit 0, or a saved log's end. `bounded`: by `exit_after`. `stopped`: by a finding."""
+    """`finished` is exit status 0 or the end of a saved log. `exit_after` gives `bounded`, and a finding `stopped`."""
     message: str = ""
     """For a crash or a timeout, what happened."""
     code: str = ""
@@ -107,5 +107,5 @@ class Ending:
 
     @property
     def complete(self) -> bool:
-        """The stage ran as far as it was meant to, so what is absent now counts against it."""
+        """True if the stage ran as far as it was meant to, so that anything still missing counts against it."""
         return self.how in ("finished", "bounded")

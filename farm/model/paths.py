@@ -1,12 +1,9 @@
 """Every path of the farm's home and of a run folder."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re
 import secrets
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic_core import ValidationError, to_json
@@ -20,7 +17,7 @@ def farm_home() -> Path:
 
 
 def make_home() -> Path:
-    """The default one lies in the user's repository, and keeps itself out of git."""
+    """Creates the farm's home. The default one is inside the user's repository, so it gets a .gitignore."""
     home = farm_home()
     home.mkdir(parents=True, exist_ok=True)
     if home.name == ".farm" and not (home / ".gitignore").exists():
@@ -40,7 +37,7 @@ def is_generated(path: Path) -> bool:
 
 
 def slug(name: str) -> str:
-    """A folder name that no other name gets, even where the file system ignores case."""
+    """Turns a name into a folder name that no other name gets, even on a file system that ignores case."""
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:60]
     return plain if plain == name else f"{plain}.{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip(".")
 
@@ -58,9 +55,10 @@ def result_json(result: RunResult) -> bytes:
     return to_json(result, indent=1, inf_nan_mode="null") + b"\n"
 
 
-@dataclass(frozen=True)
 class StageFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.charts = path / "charts.json"
 
     def log(self, node: int = 0) -> Path:
         return self.path / (f"log.node{node}.txt" if node else "log.txt")
@@ -68,68 +66,26 @@ class StageFolder:
     def events(self, node: int = 0) -> Path:
         return self.path / (f"events.node{node}.jsonl" if node else "events.jsonl")
 
-    @property
-    def charts(self) -> Path:
-        """JSON: the stage's curves, thinned, with what each was compared with."""
-        return self.path / "charts.json"
 
-
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @classmethod
-    def under_home(cls, run: str) -> RunFolder:
-        return cls(farm_home() / "runs" / run)
-
-    @classmethod
-    def for_run(cls, run: str, out: Path | None) -> RunFolder:
-        return cls(out.absolute()) if out else cls.under_home(run)
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def junit(self) -> Path:
-        return self.path / "junit.xml"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def log(self) -> Path:
+    def __init__(self, path: Path) -> None:
+        self.path, self.stages = path, path / "stages"
+        self.result, self.junit, self.report = path / "result.json", path / "junit.xml", path / "report.html"
+        self.log = path / "farm.log"
         """The farm's own decisions. What the jobs print is under `stages`."""
-        return self.path / "farm.log"
-
-    @property
-    def stages(self) -> Path:
-        return self.path / "stages"
-
-    @property
-    def trials(self) -> Path:
+        self.trials = path / "trials"
         """The runs of other revisions, for a comparison or a bisection."""
-        return self.path / "trials"
+        self.remote = path / "remote.json"
+        """The address and id of a run whose driver is on a cluster's head."""
+        self.fetched = path / "fetched"
+        """Exists once a remote run has ended and all of its folder has been copied here."""
+        self.lock = path / "driver.lock"
+        """The driver holds a lock on this file for as long as it lives."""
+        self.stop_request = path / "stop-requested"
 
-    @property
-    def remote(self) -> Path:
-        """JSON: the address and id of a run whose driver is elsewhere."""
-        return self.path / "remote.json"
-
-    @property
-    def fetched(self) -> Path:
-        """Marks that a remote run has ended and is all here."""
-        return self.path / "fetched"
-
-    @property
-    def lock(self) -> Path:
-        """Held by the driver for as long as it lives."""
-        return self.path / "driver.lock"
-
-    @property
-    def stop_request(self) -> Path:
-        return self.path / "stop-requested"
+    @classmethod
+    def for_run(cls, run: str, out: Path | None = None) -> "RunFolder":
+        return cls(out.absolute() if out else farm_home() / "runs" / run)
 
     def stage(self, job: str, stage: str) -> StageFolder:
         return StageFolder(self.stages / slug(job) / slug(stage))

@@ -1,6 +1,4 @@
-"""A sweep as plain data: what `farm.suite` makes of a file, and all that the driver needs."""
-
-from __future__ import annotations
+"""A suite as plain data, ready for the driver. Fields that are named like a suite's keys mean the same."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +15,7 @@ class Resources:
     cpus: float = 1
     gpus: float = 0
     memory: int = 0
-    """Bytes."""
+    """In bytes."""
     accelerator: str | None = None
     nodes: int = 1
 
@@ -30,51 +28,44 @@ class Resources:
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
-    """`${{ matrix.* }}` and `${{ job.name }}` are filled in everywhere but in `run`; the node fills the rest."""
+    """The matrix values and the job's name are filled in, except in `run`. The node fills in other placeholders."""
 
     name: str
     run: str
-    """Unexpanded, as the suite has it."""
+    """The command as the suite has it, with its placeholders."""
     info: StageInfo = field(default_factory=StageInfo)
     needs: tuple[str, ...] = ()
     resumes: str | None = None
     """For a resume stage, the nearest train or resume stage that it needs, directly or not."""
     resources: Resources = field(default_factory=Resources)
     gpus_written: float = 0
-    """On each node, whatever `--cpu` has made of `resources`: launchers take it for their process count."""
+    """The GPUs on each node that the suite asks for, even under `--cpu`. Launchers use it as their process count."""
     processes: int | None = None
-    """Per node. None where the suite does not write it."""
+    """Copies of the command on each node, or None if the suite does not say."""
     env: dict[str, str] = field(default_factory=dict)
-    """The suite's, the job's and the stage's, merged."""
+    """The variables of the suite, the job and the stage, merged."""
     timeout: float | None = None
     grace: float = 2.0
-    """Seconds between SIGTERM and SIGKILL."""
     retries: int = 2
-    """After a lost node or actor, or a port clash."""
     retry_failures: int = 0
-    """After a regression or a crash. A pass is then labelled flaky."""
     checks: dict[str, Any] = field(default_factory=dict)
-    """As written, and known to be valid."""
+    """The checks' settings as written, already validated."""
     patterns: tuple[str, ...] = ()
-    """The user's regular expressions for log lines."""
     metrics: tuple[str, ...] = ()
-    """Paths or globs of metric files to follow."""
     probe: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobPlan:
     name: str
-    """With its matrix values: `gpt[zero=1]`."""
+    """The name with its matrix values, as in `gpt[zero=1]`."""
     stages: tuple[StagePlan, ...]
-    """Each comes after those that it needs."""
+    """Each stage comes after the stages that it needs."""
     matrix: dict[str, str] = field(default_factory=dict)
     setup: str | None = None
-    """Unexpanded. Runs once on each node that the job uses, before its first stage there."""
     python: str | None = None
     packages: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
-    """Names of variables whose values the job gets and no output shows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,14 +73,12 @@ class WandbPlan:
     project: str
     entity: str | None = None
     mode: str | None = None
-    """`online` or `offline`; None leaves it to WANDB_MODE."""
     checkpoint: bool = False
-    """Upload each passing stage's final checkpoint as an artifact."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Copy:
-    """The plan's folder lies in a copy of a repository, which must win over the original."""
+    """A copy of a repository at another revision. Jobs must import their code from it, not from the original."""
 
     root: Path
     original: Path
@@ -106,11 +95,9 @@ class Plan:
     custom_checks: dict[str, str] = field(default_factory=dict)
     """The source text of each file that `checks` names."""
     storage: str | None = None
-    """A path or URI through which `job.dir` passes between nodes."""
     concurrency: str | None = None
     wandb: WandbPlan | None = None
     webhook: str | None = None
-    """The name of the variable that holds a Slack-compatible URL."""
     copy_of: Copy | None = None
     warnings: tuple[str, ...] = ()
 

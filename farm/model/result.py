@@ -1,6 +1,4 @@
-"""result.json. Fields may be added; none may change meaning."""
-
-from __future__ import annotations
+"""What result.json holds. Later releases may add fields, but no field may change its meaning."""
 
 import secrets
 import time
@@ -38,10 +36,10 @@ class StageResult:
     """The last step that it was to reach."""
     stopped_early: bool = False
     bounded: bool = False
-    """`exit_after` ended it."""
+    """True if `exit_after` ended it."""
     steps_saved: int = 0
     gpus: float = 0
-    """Over all its nodes."""
+    """The number of GPUs, over all its nodes."""
     gpu_seconds_saved: float = 0
     attempts: int = 0
     attempt_log: list[Attempt] = field(default_factory=list)
@@ -55,7 +53,7 @@ class StageResult:
     """What may explain the findings and warnings, likeliest first."""
     checks: list[CheckReport] = field(default_factory=list)
     series: dict[str, str] = field(default_factory=dict)
-    """Which series was taken for what."""
+    """The name of the series that was taken for each kind, such as `loss`."""
     no_baseline: str = ""
     """Why the stage could not be compared with trusted runs, if it could not."""
     notices: list[str] = field(default_factory=list)
@@ -69,9 +67,9 @@ class StageResult:
     """Those of `changes` that are packages."""
     hardware: str = ""
     folder: str | None = None
-    """Where its log and events are, from the run folder."""
+    """The folder with its log and events, relative to the run folder."""
     checkpoint: str | None = None
-    """Its path on the stage's first node."""
+    """The checkpoint's path on the stage's first node."""
     links: dict[str, str] = field(default_factory=dict)
     sketch: list[float] = field(default_factory=list)
     """A few values of the loss, for a sparkline."""
@@ -96,7 +94,7 @@ class StageResult:
         if self.status == "passed":
             self.status = "error"
 
-    def take(self, verdict: Verdict) -> None:
+    def apply_verdict(self, verdict: Verdict) -> None:
         self.status, self.last_step, self.series = verdict.status, verdict.last_step, verdict.series
         self.bounded, self.no_baseline = verdict.bounded, verdict.no_baseline
         self.findings, self.checks = verdict.findings, verdict.checks
@@ -122,9 +120,9 @@ class RunResult:
     suite_path: str | None = None
     commit: str | None = None
     dirty: bool = False
-    """Tracked files differed from the commit."""
+    """True if tracked files differed from the commit."""
     recorded: bool = False
-    """It is in the history."""
+    """True if the run is stored in the history."""
     started: float = field(default_factory=time.time)
     ended: float | None = None
     interrupted: bool = False
@@ -142,13 +140,13 @@ class RunResult:
                     if attempt.ended is None:
                         attempt.status, attempt.ended = status, time.time()
 
-    def settle_jobs(self) -> None:
+    def update_job_statuses(self) -> None:
         for job in self.jobs:
             job.status = worst(stage.status for stage in job.stages)
 
-    def settle(self) -> None:
-        """Gives each job, and the run, its worst status."""
-        self.settle_jobs()
+    def update_status(self) -> None:
+        """Gives each job the worst status of its stages, and the run the worst status of its jobs."""
+        self.update_job_statuses()
         self.status = worst(job.status for job in self.jobs)
 
     @property

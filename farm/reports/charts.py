@@ -1,7 +1,5 @@
 """What a report draws of a stage: its curves, thinned, with what each was compared with."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 
@@ -15,7 +13,7 @@ _MAX_CHARTS = 6
 
 
 def thin(steps: Sequence[float], values: Sequence[float], points: int = _POINTS) -> list[tuple[float, float]]:
-    """Keeps each stretch's lowest and highest point, so that a spike survives."""
+    """Reduces a curve to about `points` points. Each stretch keeps its lowest and highest, so spikes survive."""
     size = -(-len(steps) // (points // 2))
     kept = {0, len(steps) - 1} if steps else set()
     for start in range(0, len(steps), size or 1):

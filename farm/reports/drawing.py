@@ -1,7 +1,5 @@
 """Lays charts out as coordinates, for the report's inline SVG."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +45,7 @@ class _Scale:
 
 
 def draw(name: str, chart: dict[str, Any], marks: Sequence[tuple[int, str]], as_gap: bool = False) -> Drawing | None:
-    """With `as_gap`, values are shown as their distance from what was expected, where a half percent can be seen."""
+    """With `as_gap`, it draws the percentage from the expected value, which makes a small shift visible."""
     band = chart["band"] or {"steps": [], "low": [], "high": []}
     lines = {key: chart[key] for key in ("earlier", "original", "points") if chart[key]}
     edges = [list(zip(band["steps"], band[edge], strict=True)) for edge in ("low", "high")]
@@ -89,7 +87,7 @@ class Bar:
 
 
 def timeline(result: RunResult, now: float) -> dict[str, list[Bar]]:
-    """A lane for each GPU, and as many as are needed for stages without one. Positions are percentages."""
+    """One lane for each GPU, and as many as the stages without a GPU need. Positions are percentages of the run."""
     span = max(now - result.started, 1e-3)
     attempts = [(each, job, stage) for job in result.jobs for stage in job.stages for each in stage.attempt_log]
     lanes: dict[str, list[Bar]] = {}

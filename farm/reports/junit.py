@@ -1,7 +1,5 @@
 """junit.xml: a test suite for each job, and a test case for each stage."""
 
-from __future__ import annotations
-
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from farm.model.paths import RunFolder, write_atomically

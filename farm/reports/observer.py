@@ -1,6 +1,4 @@
-"""What follows a run as it goes."""
-
-from __future__ import annotations
+"""The interface for displays and uploads that follow a run while it goes."""
 
 from pathlib import Path
 
@@ -8,19 +6,19 @@ from farm.model.result import StageResult
 
 
 class Observer:
-    """`changed` and `has_checkpoint` run on the driver's loop, and must return at once."""
+    """`changed` and `has_checkpoint` are called on the driver's event loop, so they must not block."""
 
     def changed(self, job: str, stage: StageResult) -> None:
-        """A stage has a new status, or a new reason for it."""
+        """Called when a stage has a new status, or a new reason for it."""
 
     def has_checkpoint(self, stage: StageResult, path: Path) -> None:
-        """A passing stage's final checkpoint can be read here."""
+        """Called when a passing stage's final checkpoint can be read at `path`."""
 
     def refresh(self) -> None:
         """Called a few times a second, on a thread of its own."""
 
     def close(self) -> None:
-        """The run has its final status."""
+        """Called when the run has its final status."""
 
     def published(self) -> None:
-        """The run ended without an error of the farm's, and its reports have been written."""
+        """Called last, once the reports are written, unless the run ended with an exception."""

@@ -1,4 +1,4 @@
-"""Keeps a run's files and displays current while it goes, and finishes them."""
+"""Keeps a run's reports and displays up to date while it goes, and writes their final versions."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from farm.history.store import History
 
 _REFRESH_SECONDS = 0.25
-# A file is rewritten no sooner than this many times what writing it took.
-_LEISURE = 30
+# A large report must not keep the driver busy, so the pause after writing a file is this many times what it took.
+_PAUSE_FACTOR = 30
 
 
 class _Rewriter(Observer):
@@ -36,10 +36,10 @@ class _Rewriter(Observer):
     def refresh(self) -> None:
         if time.monotonic() >= self._due:
             began = time.thread_time()
-            # The last write, which must succeed, reports what is wrong with the disk.
+            # An error here is left for the final write to report.
             with suppress(OSError):
                 self._write()
-            self._due = time.monotonic() + max(self._seconds, _LEISURE * (time.thread_time() - began))
+            self._due = time.monotonic() + max(self._seconds, _PAUSE_FACTOR * (time.thread_time() - began))
 
 
 class Publisher:
@@ -66,8 +66,8 @@ class Publisher:
         return self
 
     def _write_result(self) -> None:
-        self._result.settle_jobs()
-        # Until the end it never says `passed`, whatever becomes of the driver.
+        self._result.update_job_statuses()
+        # If the driver is killed, the file that it leaves must not say `passed`.
         self._folder.write_result(replace(self._result, status="running"))
 
     def _write_report(self) -> None:

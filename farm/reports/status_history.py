@@ -1,4 +1,4 @@
-"""How a suite's jobs fared in its last runs."""
+"""The status of each job in a suite's last runs."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ FAILED = ("regressed", "crashed", "error")
 @dataclass
 class StatusHistory:
     started: dict[str, float] = field(default_factory=dict)
-    """By run, oldest first."""
+    """When each run began, oldest first."""
     statuses: dict[str, dict[str, Status]] = field(default_factory=dict)
-    """By job and run. An accepted run counts as passed."""
+    """The status by job and then by run. An accepted run counts as passed."""
 
     def failing_since(self, job: str) -> str | None:
-        """The first run of the job's latest unbroken row of failures."""
+        """The run since which the job has always failed, or None if it passed last time."""
         since = None
         for run, status in self.statuses.get(job, {}).items():
             since = (since or run) if status in FAILED else None

@@ -1,6 +1,4 @@
-"""Sends finished stages to W&B from a process of its own, so that an outage can hold nothing up."""
-
-from __future__ import annotations
+"""Sends finished stages to W&B from a separate process, so that an outage cannot delay the sweep."""
 
 import json
 import os
@@ -21,8 +19,7 @@ from farm.reports.observer import Observer
 from farm.reports.summary import remarks
 
 _STAGE_SECONDS = 60
-_SLOWEST_UPLOAD = 1e6
-"""Bytes a second."""
+_SLOWEST_BYTES_A_SECOND = 1e6
 
 
 class WandbUploads(Observer):
@@ -73,8 +70,8 @@ class WandbUploads(Observer):
         if "wandb" in stage.links and not checkpoint:
             return None
         files = [checkpoint, *checkpoint.rglob("*")] if checkpoint else []
-        limit = _STAGE_SECONDS + sum(each.stat().st_size for each in files if each.is_file()) / _SLOWEST_UPLOAD
-        order: dict[str, Any] = {
+        limit = _STAGE_SECONDS + sum(each.stat().st_size for each in files if each.is_file()) / _SLOWEST_BYTES_A_SECOND
+        request: dict[str, Any] = {
             "plan": asdict(self._plan),
             "run": {"id": self._result.run, "suite": self._result.suite, "commit": self._result.commit},
             "job": job,
@@ -87,7 +84,7 @@ class WandbUploads(Observer):
         timer.start()
         answer = {"error": f"it did not answer within {limit:.0f} s"}
         with suppress(OSError, ValueError):
-            print(json.dumps(order), file=worker.stdin, flush=True)
+            print(json.dumps(request), file=worker.stdin, flush=True)
             answer = json.loads(worker.stdout.readline())
         timer.cancel()
         if "url" in answer:

@@ -1,6 +1,4 @@
-"""Makes one W&B run of each stage that it is told of on standard input, and answers with its address."""
-
-from __future__ import annotations
+"""Reads stages from standard input, uploads each as one W&B run, and answers with that run's URL."""
 
 import json
 import os
@@ -17,7 +15,7 @@ _QUIET = {"WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true", "WA
 
 
 def _rows(events: Path) -> dict[int, dict[str, float]]:
-    """In order of step, since W&B drops a value logged to an earlier one."""
+    """The stage's metrics in order of step, because W&B drops a value that is logged to an earlier step."""
     judge = Judge(Context(stage=StageInfo(kind="command")))
     if events.exists():
         judge.feed(read_events(events))
@@ -28,11 +26,11 @@ def _rows(events: Path) -> dict[int, dict[str, float]]:
     return dict(sorted(rows.items()))
 
 
-def upload(order: dict[str, Any]) -> str:
+def upload(request: dict[str, Any]) -> str:
     import wandb
 
-    plan, sweep, stage = order["plan"], order["run"], order["stage"]
-    name, logs_itself = f"{order['job']}/{stage['name']}", "wandb" in stage["links"]
+    plan, sweep, stage = request["plan"], request["run"], request["stage"]
+    name, logs_itself = f"{request['job']}/{stage['name']}", "wandb" in stage["links"]
     with wandb.init(
         project=plan["project"],
         entity=plan["entity"],
@@ -41,11 +39,16 @@ def upload(order: dict[str, Any]) -> str:
         name=name + "/checkpoint" * logs_itself,
         job_type="checkpoint" if logs_itself else stage["kind"],
         tags=[stage["status"]],
-        config={"suite": sweep["suite"], "commit": sweep["commit"], "job": order["job"], "hardware": stage["hardware"]},
+        config={
+            "suite": sweep["suite"],
+            "commit": sweep["commit"],
+            "job": request["job"],
+            "hardware": stage["hardware"],
+        },
         reinit="create_new",
         settings=wandb.Settings(init_timeout=10, console="off", silent=True, disable_git=True, x_disable_meta=True),
     ) as run:
-        for step, values in ({} if logs_itself else _rows(Path(order["events"]))).items():
+        for step, values in ({} if logs_itself else _rows(Path(request["events"]))).items():
             run.log(values, step=step)
         said = {
             key: [f"{each[label]}: {each['message']}" for each in stage[key]]
@@ -53,11 +56,11 @@ def upload(order: dict[str, Any]) -> str:
         }
         run.summary.update({"verdict": stage["status"], "last_step": stage["last_step"], **said})
         if said["findings"]:
-            text = "\n".join(said["findings"] + order["remarks"])
+            text = "\n".join(said["findings"] + request["remarks"])
             run.alert(title=f"{stage['status']}: {name}"[:64], text=text[:4000], level="ERROR")
-        if order["checkpoint"]:
-            artifact = wandb.Artifact(slug(f"{order['job']}-{stage['name']}"), type="model")
-            (artifact.add_dir if os.path.isdir(order["checkpoint"]) else artifact.add_file)(order["checkpoint"])
+        if request["checkpoint"]:
+            artifact = wandb.Artifact(slug(f"{request['job']}-{stage['name']}"), type="model")
+            (artifact.add_dir if os.path.isdir(request["checkpoint"]) else artifact.add_file)(request["checkpoint"])
             run.log_artifact(artifact, aliases=["final"])
         return f"offline run {run.id}" if run.offline else str(run.url)
 

@@ -1,10 +1,11 @@
 """Tells a Slack-compatible webhook of new failures and of recoveries."""
 
-from __future__ import annotations
-
 import html
+import http.client
 import json
 import os
+import urllib.error
+import urllib.request
 
 from farm.model.result import RunResult
 from farm.reports.status_history import FAILED, StatusHistory
@@ -39,11 +40,7 @@ def message(result: RunResult, status_history: StatusHistory) -> str | None:
 
 
 def notify(variable: str, result: RunResult, status_history: StatusHistory) -> str | None:
-    """Gives what went wrong, never with the URL, which is a secret."""
-    import http.client
-    import urllib.error
-    import urllib.request
-
+    """Posts the message, and returns what went wrong, if anything. That never includes the URL, which is a secret."""
     url = os.environ.get(variable, "")
     if not url.startswith(("http://", "https://")):
         return f"no webhook was called: {variable} does not hold an http(s) URL"

@@ -78,7 +78,7 @@ class Trials:
         finally:
             await asyncio.to_thread(shutil.rmtree, self.copies / name, ignore_errors=True)
         result.ended = time.time()
-        result.settle()
+        result.update_status()
         folder.write_result(result)
         self.done.append(trial)
         return trial

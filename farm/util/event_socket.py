@@ -1,10 +1,8 @@
-"""A plain connection from a runner to the monitor, for events and the answers to them.
+"""A TCP connection that carries a runner's events to the monitor, and its answers back.
 
-A Ray call costs both ends many times what judging one step does. The token comes through Ray, and nothing
-that arrives here is unpickled. Where the connection fails, the same call goes through Ray.
+A Ray call for each step would keep two cores busy at 64 stages, and delay their stops. A connection needs a token that
+is handed out through Ray, and nothing that arrives on it is unpickled. If it fails, the runner uses Ray calls.
 """
-
-from __future__ import annotations
 
 import secrets
 import socket
@@ -16,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 Answer = tuple[int, str | None]
-"""How far the events are judged, and an order."""
+"""How many bytes of events have been judged, and an instruction for the runner, if any."""
 Ingest = Callable[[int, bytes], Answer]
 
 _REQUEST, _ANSWER = struct.Struct("!qI"), struct.Struct("!q8p")
@@ -51,7 +49,7 @@ class EventSocketServer(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, args=[None], daemon=True).start()
 
     def admit(self, ingest: Ingest) -> Ticket:
-        """For one connection."""
+        """Returns a ticket that opens one connection, whose events go to `ingest`."""
         token = secrets.token_bytes(_TOKEN_BYTES)
         self._admitted[token] = ingest
         return Ticket(self._address, token)
@@ -69,7 +67,7 @@ class EventSocketServer(socketserver.ThreadingTCPServer):
 
 
 class EventSocket:
-    """Each method may raise OSError."""
+    """The runner's end. Every method may raise OSError."""
 
     def __init__(self, ticket: Ticket) -> None:
         self._connection = socket.create_connection(ticket.address, _CONNECT_SECONDS)

@@ -69,7 +69,7 @@ def test_a_baseline_is_the_last_ten_passing_runs_and_the_first_three(where):
     history = History(where)
     for level in range(14):
         store(history, level, "regressed" if level == 12 else "passed")
-    past = history.past(KEY)
+    past = history.look_up_baseline(KEY)
     assert levels(past.baseline.recent) == [3, 4, 5, 6, 7, 8, 9, 10, 11, 13]
     assert levels(past.baseline.anchor) == [0, 1, 2]
     assert past.last_good.packages == {"torch": "13"}
@@ -80,17 +80,17 @@ def test_accepting_starts_a_new_normal_and_distrust_takes_it_back(where):
     runs = [store(history, level, "passed" if level < 4 else "regressed") for level in range(5)]
     history.accept(runs[4])
     store(history, 5)
-    baseline = history.past(KEY).baseline
+    baseline = history.look_up_baseline(KEY).baseline
     assert (levels(baseline.recent), levels(baseline.anchor), levels(baseline.earlier)) == (
         [4, 5],
         [4, 5],
         [0, 1, 2, 3],
     )
     history.accept(store(history, 6, "regressed"))
-    assert levels(history.past(KEY).baseline.earlier) == [0, 1, 2, 3]
+    assert levels(history.look_up_baseline(KEY).baseline.earlier) == [0, 1, 2, 3]
     for run in ("last", runs[4], runs[0]):
         history.distrust(run)
-    assert levels(history.past(KEY).baseline.recent) == [1, 2, 3, 5]
+    assert levels(history.look_up_baseline(KEY).baseline.recent) == [1, 2, 3, 5]
 
 
 def test_what_cannot_be_accepted(where):
@@ -104,7 +104,7 @@ def test_what_cannot_be_accepted(where):
 def test_a_reset_names_its_cause(where):
     history = History(where)
     store(history, 1)
-    past = history.past(replace(KEY, hardware="H100 GPU", run="other"))
+    past = history.look_up_baseline(replace(KEY, hardware="H100 GPU", run="other"))
     assert (past.baseline.recent, past.reset) == (
         [],
         "the hardware changed from A100 GPU to H100 GPU and the command changed",
@@ -123,7 +123,7 @@ def test_writers_at_once_and_one_killed_lose_nothing(where):
     assert [writer.returncode for writer in writers[:2]] == [0, 0]
     history = History(where)
     assert {stage.run for stage in history.recent(10**6)} >= set(done)
-    assert len(history.past(KEY).baseline.recent) == 10
+    assert len(history.look_up_baseline(KEY).baseline.recent) == 10
 
 
 def test_the_migrations_make_the_tables_and_a_newer_store_is_refused_untouched(where):

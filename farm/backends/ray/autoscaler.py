@@ -1,10 +1,8 @@
-"""Which nodes the cluster's autoscaler may add.
+"""Finds out which nodes the cluster's autoscaler may add.
 
-Ray has no call for this, and a group that can never be placed looks just like one that waits for a node. But the
-autoscaler's process on the head names its configuration file.
+Ray has no API for this, and a placement group that can never be placed looks just like one that waits for a node. So
+this reads the configuration file that is named on the command line of the autoscaler's process on the head.
 """
-
-from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The cluster's nodes, those that an autoscaler could add, and what fits on them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -39,16 +37,16 @@ def bundle(resources: Resources) -> Amounts:
     return {name: float(amount) for name, amount in amounts.items() if amount}
 
 
-def fits(need: Mapping[str, float], free: Mapping[str, float]) -> bool:
-    return all(free.get(name, 0) + EPSILON >= amount for name, amount in need.items())
+def fits(amounts: Mapping[str, float], free: Mapping[str, float]) -> bool:
+    return all(free.get(name, 0) + EPSILON >= amount for name, amount in amounts.items())
 
 
-def survey(types: Iterable[NodeType]) -> list[Node]:
-    """The living nodes, and those that could be added."""
+def list_nodes(types: Iterable[NodeType]) -> list[Node]:
+    """The living nodes, and stand-ins for the nodes that the autoscaler could add."""
     nodes = [Node(each["NodeID"], each["Resources"]) for each in ray.nodes() if each["Alive"]]
     sizes = [_size(node.resources) for node in nodes if "node:__internal_head__" not in node.resources]
     for index, kind in enumerate(types):
-        # Ray learns a node's memory only once it runs.
+        # A node's memory is unknown until it runs, so any amount is assumed to fit.
         resources = {"memory": float(1 << 50)} | kind.resources
         room = min(kind.most - sizes.count(_size(resources)), 256)
         nodes += [Node(f"possible-{index}-{number}", resources, real=False) for number in range(room)]
@@ -60,14 +58,14 @@ def _size(resources: Amounts) -> tuple[float, float]:
 
 
 def shortage(resources: Resources, nodes: Iterable[Node]) -> str | None:
-    """Why a stage can never fit, if it cannot."""
-    need, nodes = bundle(resources), list(nodes)
-    fitting = sum(fits(need, node.resources) for node in nodes)
+    """Why a stage does not fit on these nodes even when they are empty, or None if it does."""
+    amounts, nodes = bundle(resources), list(nodes)
+    fitting = sum(fits(amounts, node.resources) for node in nodes)
     if fitting >= resources.nodes:
         return None
     if fitting:
         return f"it needs {resources}, and the cluster has {plural(fitting, 'such node')}"
-    for name, amount in need.items():
+    for name, amount in amounts.items():
         most = max((node.resources.get(name, 0) for node in nodes), default=0)
         if most + EPSILON >= amount:
             continue

@@ -1,6 +1,4 @@
-"""Hands crews to waiting stages: the most urgent first, reusing runners, and starving nobody."""
-
-from __future__ import annotations
+"""Gives worker groups to waiting stages in order of priority, and reuses idle runners."""
 
 import asyncio
 import bisect
@@ -11,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, shortage, survey
+from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, list_nodes, shortage
 from farm.backends.ray.worker_group import RayWorkerGroup
 from farm.driver.cluster import PlacementRequest
 from farm.model.plan import Resources
@@ -30,47 +28,45 @@ class _Waiter:
     priority: tuple[float, ...]
     future: asyncio.Future[RayWorkerGroup] = field(compare=False)
     explain: Callable[[str, bool], None] = field(compare=False)
-    short_since: float | None = field(default=None, compare=False)
+    lacking_since: float | None = field(default=None, compare=False)
 
 
 class RayPool:
     def __init__(self, wait_for_nodes: float | None, types: list[NodeType]) -> None:
         self._types = types
         self._wait_for_nodes = wait_for_nodes
-        self.nodes = {node.id: node for node in survey(types)}
+        self.nodes = {node.id: node for node in list_nodes(types)}
         for node in self.nodes.values():
             if node.real:
                 log.info("node %s has %s", node.id[:6], node.resources)
         self._waiting: dict[PlacementRequest, list[_Waiter]] = {}
         self._busy: set[RayWorkerGroup] = set()
         self._idle: list[RayWorkerGroup] = []
-        self._forming: dict[RayWorkerGroup, asyncio.Task[None]] = {}
+        self._starting: dict[RayWorkerGroup, asyncio.Task[None]] = {}
         self._taken_by_others: dict[tuple[str, Resources], float] = {}
         self._failures = 0
         self._serial = itertools.count()
-        self._pass: asyncio.Handle | None = None
-        self._housekeeping = asyncio.create_task(self._keep_house())
+        self._next_assignment: asyncio.Handle | None = None
+        self._maintenance = asyncio.create_task(self._maintain())
 
     def close(self) -> None:
-        self._housekeeping.cancel()
+        self._maintenance.cancel()
         self._waiting.clear()
-        for group in [*self._busy, *self._idle, *self._forming]:
+        for group in [*self._busy, *self._idle, *self._starting]:
             self._drop(group)
 
-    def refusal(self, need: PlacementRequest) -> str | None:
-        """Why waiting would be in vain."""
+    def refusal(self, request: PlacementRequest) -> str | None:
         if self._wait_for_nodes is not None:
             return None
-        if short := shortage(need.shape, self.nodes.values()):
-            return short
-        if not any(self._may_lead(need, node) for node in self.nodes.values()):
+        if lack := shortage(request.shape, self.nodes.values()):
+            return lack
+        if not any(self._can_be_first(request, node) for node in self.nodes.values()):
             return "no one node fits all of its job's stages; give the suite a `storage`, so that they can move"
         return None
 
     def slots(self, shape: Resources) -> int:
-        """How many stages of a shape the cluster can run at once."""
-        need = bundle(shape)
-        counts = (min(node.resources.get(name, 0) / need[name] for name in need) for node in self.nodes.values())
+        amounts = bundle(shape)
+        counts = (min(node.resources.get(name, 0) / amounts[name] for name in amounts) for node in self.nodes.values())
         return int(sum(int(count + 1e-6) for count in counts) // shape.nodes)
 
     def hardware(self, group: RayWorkerGroup) -> str:
@@ -80,10 +76,10 @@ class RayPool:
         return f"{first.accelerator if first and first.accelerator else 'unnamed'} GPU"
 
     async def acquire(
-        self, need: PlacementRequest, priority: tuple[float, ...], explain: Callable[[str, bool], None]
+        self, request: PlacementRequest, priority: tuple[float, ...], explain: Callable[[str, bool], None]
     ) -> RayWorkerGroup:
         waiter = _Waiter((*priority, next(self._serial)), asyncio.get_running_loop().create_future(), explain)
-        bisect.insort(self._waiting.setdefault(need, []), waiter)
+        bisect.insort(self._waiting.setdefault(request, []), waiter)
         self._schedule()
         try:
             return await waiter.future
@@ -106,180 +102,186 @@ class RayPool:
         self._busy.discard(group)
         if group in self._idle:
             self._idle.remove(group)
-        if task := self._forming.pop(group, None):
+        if task := self._starting.pop(group, None):
             task.cancel()
-        group.disband()
+        group.remove()
 
     def _schedule(self) -> None:
-        # A moment's delay lets a finished stage's successor queue before its crew is given away.
-        self._pass = self._pass or asyncio.get_running_loop().call_later(0.001, self._assign)
+        # The short delay lets a job's next stage ask for the group before it is given to another job.
+        self._next_assignment = self._next_assignment or asyncio.get_running_loop().call_later(0.001, self._assign)
 
     def _assign(self) -> None:
-        self._pass = None
+        self._next_assignment = None
         free = {node.id: dict(node.resources) for node in self.nodes.values()}
         for group in self._busy:
-            _take(free, group.nodes, group.need)
-        unclaimed = list(self._forming)
+            _take(free, group.nodes, group.amounts)
+        unclaimed = list(self._starting)
         wanted: list[tuple[PlacementRequest, list[Node]]] = []
-        queue = [(waiters[0], 0, need) for need, waiters in self._waiting.items() if waiters]
+        queue = [(waiters[0], 0, request) for request, waiters in self._waiting.items() if waiters]
         heapq.heapify(queue)
         while queue:
-            waiter, index, need = heapq.heappop(queue)
-            waiters = self._waiting[need]
-            if not waiter.future.done() and not self._serve(waiter, need, free, unclaimed, wanted):
-                # What it waits for is kept from those behind it, or small stages would starve a large one.
-                _take(free, [node.id for node in self._choose(need, free, must_fit=False)], bundle(need.shape))
+            waiter, index, request = heapq.heappop(queue)
+            waiters = self._waiting[request]
+            if not waiter.future.done() and not self._serve(waiter, request, free, unclaimed, wanted):
+                # Its resources are reserved, or a stream of small stages could keep a large one waiting for ever.
+                _take(free, [node.id for node in self._choose(request, free, must_fit=False)], bundle(request.shape))
                 continue
             if waiter.future.done():
                 del waiters[index]
             else:
                 index += 1
             if index < len(waiters):
-                heapq.heappush(queue, (waiters[index], index, need))
-        self._waiting = {need: waiters for need, waiters in self._waiting.items() if waiters}
+                heapq.heappush(queue, (waiters[index], index, request))
+        self._waiting = {request: waiters for request, waiters in self._waiting.items() if waiters}
         for group in unclaimed:
             if not group.is_placed() or any(set(group.nodes) & {node.id for node in nodes} for _, nodes in wanted):
                 self._drop(group)
-        for need, nodes in wanted:
-            self._form(need, nodes)
+        for request, nodes in wanted:
+            self._start_group(request, nodes)
 
     def _serve(
         self,
         waiter: _Waiter,
-        need: PlacementRequest,
+        request: PlacementRequest,
         free: dict[str, Amounts],
         unclaimed: list[RayWorkerGroup],
         wanted: list[tuple[PlacementRequest, list[Node]]],
     ) -> bool:
-        amounts = bundle(need.shape)
+        amounts = bundle(request.shape)
         for group in (*self._idle, *unclaimed):
             room = all(node in free and fits(amounts, free[node]) for node in group.nodes)
-            # A crew that waits for the autoscaler has no real node yet.
-            awaited = not group.formed and any(node.startswith("possible") for node in group.nodes) and not need.home
-            if group.shape == need.shape and (awaited or (room and self._lead_first(group, need))):
+            # A group that waits for the autoscaler has no real node yet.
+            awaited = (
+                not group.started and any(node.startswith("possible") for node in group.nodes) and not request.home
+            )
+            if group.shape == request.shape and (awaited or (room and self._put_home_first(group, request))):
                 _take(free, group.nodes, amounts)
-                if group.formed:
+                if group.started:
                     self._idle.remove(group)
                     self._busy.add(group)
                     waiter.future.set_result(group)
                 else:
                     unclaimed.remove(group)
                 return True
-        nodes = self._choose(need, free, must_fit=True)
+        nodes = self._choose(request, free, must_fit=True)
         if nodes:
             _take(free, [node.id for node in nodes], amounts)
-            wanted.append((need, nodes))
+            wanted.append((request, nodes))
         return bool(nodes)
 
-    def _may_lead(self, need: PlacementRequest, node: Node) -> bool:
-        shapes = (need.shape, *need.other_shapes)
-        return need.home in (None, node.id) and all(fits(bundle(shape), node.resources) for shape in shapes)
+    def _can_be_first(self, request: PlacementRequest, node: Node) -> bool:
+        shapes = (request.shape, *request.other_shapes)
+        return request.home in (None, node.id) and all(fits(bundle(shape), node.resources) for shape in shapes)
 
-    def _lead_first(self, group: RayWorkerGroup, need: PlacementRequest) -> bool:
-        """Whether one of the crew's nodes can be the stage's first; if so, it is put first."""
-        index = next((i for i, node in enumerate(group.nodes) if self._may_lead(need, self.nodes[node])), None)
-        if index and group.formed:
+    def _put_home_first(self, group: RayWorkerGroup, request: PlacementRequest) -> bool:
+        """If one of the group's nodes can be the stage's first node, moves it to the front and returns True."""
+        index = next((i for i, node in enumerate(group.nodes) if self._can_be_first(request, self.nodes[node])), None)
+        if index and group.started:
             group.nodes.insert(0, group.nodes.pop(index))
             group.runners.insert(0, group.runners.pop(index))
         return index is not None
 
-    def _choose(self, need: PlacementRequest, free: dict[str, Amounts], must_fit: bool) -> list[Node]:
-        amounts, now = bundle(need.shape), time.monotonic()
+    def _choose(self, request: PlacementRequest, free: dict[str, Amounts], must_fit: bool) -> list[Node]:
+        amounts, now = bundle(request.shape), time.monotonic()
 
         def preference(node: Node) -> tuple[float, ...]:
-            contested = self._taken_by_others.get((node.id, need.shape), 0) > now
+            contested = self._taken_by_others.get((node.id, request.shape), 0) > now
             spare = free[node.id].get("GPU", 0), free[node.id].get("CPU", 0)
             # Packing tightly leaves whole nodes for large stages, and idle ones for the autoscaler to remove.
             return (not node.real, contested, *(spare if must_fit else (-spare[0], -spare[1])))
 
         able = [node for node in self.nodes.values() if fits(amounts, free[node.id] if must_fit else node.resources)]
         able.sort(key=preference)
-        first = next((node for node in able if self._may_lead(need, node)), None)
-        if first is None or len(able) < need.shape.nodes:
+        first = next((node for node in able if self._can_be_first(request, node)), None)
+        if first is None or len(able) < request.shape.nodes:
             return []
-        return [first, *(node for node in able if node is not first)][: need.shape.nodes]
+        return [first, *(node for node in able if node is not first)][: request.shape.nodes]
 
-    def _form(self, need: PlacementRequest, nodes: list[Node]) -> None:
-        amounts = bundle(need.shape)
+    def _start_group(self, request: PlacementRequest, nodes: list[Node]) -> None:
+        amounts = bundle(request.shape)
         for node in nodes:
-            # Idle runners keep nothing from a stage that needs it.
+            # Idle runners still hold resources, so they are removed until the new group fits.
             while idle := [group for group in self._idle if node.id in group.nodes]:
                 free = {node.id: dict(node.resources)}
-                for group in (*self._busy, *self._forming, *idle):
-                    _take(free, group.nodes, group.need)
+                for group in (*self._busy, *self._starting, *idle):
+                    _take(free, group.nodes, group.amounts)
                 if fits(amounts, free[node.id]):
                     break
                 self._drop(idle[0])
-        group = RayWorkerGroup(need.shape, nodes, pin=len(self.nodes) > 1)
-        log.info("starting runners with %s on node %s", need.shape, ", ".join(node.id[:6] for node in nodes))
-        self._forming[group] = asyncio.create_task(self._await_forming(group, need))
+        group = RayWorkerGroup(request.shape, nodes, pin=len(self.nodes) > 1)
+        log.info("starting runners with %s on node %s", request.shape, ", ".join(node.id[:6] for node in nodes))
+        self._starting[group] = asyncio.create_task(self._await_start(group, request))
 
-    async def _await_forming(self, group: RayWorkerGroup, need: PlacementRequest) -> None:
+    async def _await_start(self, group: RayWorkerGroup, request: PlacementRequest) -> None:
         try:
-            await group.form()
+            await group.start()
             if not self.nodes.keys() >= set(group.nodes):
                 await self.refresh()
         except FarmError as error:
-            del self._forming[group]
-            group.disband()
+            del self._starting[group]
+            group.remove()
             await self.refresh()
             self._failures += 1
-            if self._failures > 3 * len(self.nodes) + len(self._forming):
+            if self._failures > 3 * len(self.nodes) + len(self._starting):
                 cause = str(error.__cause__).strip().splitlines()[-1]
-                self._refuse(need, FarmError(f"runners cannot start (is the farm installed on every node?): {cause}"))
+                self._refuse(
+                    request, FarmError(f"runners cannot start (is the farm installed on every node?): {cause}")
+                )
         else:
-            del self._forming[group]
+            del self._starting[group]
             self._failures = 0
             self._idle.append(group)
         self._schedule()
 
-    def _refuse(self, need: PlacementRequest, error: FarmError) -> None:
-        for waiter in self._waiting.pop(need, ()):
+    def _refuse(self, request: PlacementRequest, error: FarmError) -> None:
+        for waiter in self._waiting.pop(request, ()):
             if not waiter.future.done():
                 waiter.future.set_exception(error)
 
     async def refresh(self) -> None:
-        self.nodes = {node.id: node for node in await asyncio.to_thread(survey, self._types)}
-        for group in [*self._idle, *self._forming]:
+        self.nodes = {node.id: node for node in await asyncio.to_thread(list_nodes, self._types)}
+        for group in [*self._idle, *self._starting]:
             if any(node not in self.nodes and not node.startswith("possible") for node in group.nodes):
                 self._drop(group)
 
-    async def _keep_house(self) -> None:
+    async def _maintain(self) -> None:
         while True:
             await asyncio.sleep(1)
             await self.refresh()
             now = time.monotonic()
-            stuck = [group for group in self._forming if now - group.since > _PENDING_SECONDS and not group.is_placed()]
+            stuck = [
+                group for group in self._starting if now - group.since > _PENDING_SECONDS and not group.is_placed()
+            ]
             for group in [group for group in self._idle if stuck or now - group.since > _IDLE_SECONDS]:
                 self._drop(group)
             for group in stuck:
                 if len(self.nodes) > 1 and not any(node.startswith("possible") for node in group.nodes):
-                    # Other users of the cluster hold these nodes; the next pass prefers others.
+                    # Other users of the cluster hold these nodes, so the next assignment prefers other nodes.
                     self._taken_by_others |= {(node, group.shape): now + 2 * _PENDING_SECONDS for node in group.nodes}
                     self._drop(group)
-            for need in list(self._waiting):
-                self._review(need, now, any(group.shape == need.shape for group in stuck))
+            for request in list(self._waiting):
+                self._explain_wait(request, now, any(group.shape == request.shape for group in stuck))
             self._schedule()
 
-    def _review(self, need: PlacementRequest, now: float, stuck: bool) -> None:
-        if need.home is not None and need.home not in self.nodes:
-            self._refuse(need, Lost("the node that held the job's folder was lost"))
+    def _explain_wait(self, request: PlacementRequest, now: float, stuck: bool) -> None:
+        if request.home is not None and request.home not in self.nodes:
+            self._refuse(request, Lost("the node that held the job's folder was lost"))
             return
         real = [node for node in self.nodes.values() if node.real]
-        short = shortage(need.shape, real)
-        if short is None and not any(self._may_lead(need, node) for node in real):
-            short = "no one node fits all of its job's stages"
-        scalable = shortage(need.shape, self.nodes.values()) is None and len(real) < len(self.nodes)
+        lack = shortage(request.shape, real)
+        if lack is None and not any(self._can_be_first(request, node) for node in real):
+            lack = "no one node fits all of its job's stages"
+        scalable = shortage(request.shape, self.nodes.values()) is None and len(real) < len(self.nodes)
         limit = self._wait_for_nodes or (AUTOSCALER_WAIT if scalable else _REPLACEMENT_WAIT)
-        for waiter in self._waiting[need][: None if short else 64]:
-            waiter.short_since = (waiter.short_since or now) if short else None
-            if waiter.short_since is None:
-                waiter.explain(f"waiting for {need.shape}" + (", held by others" if stuck else ""), stuck)
-            elif now - waiter.short_since > limit and not waiter.future.done():
-                waiter.future.set_exception(FarmError(f"no node came within {show_duration(limit)}: {short}"))
+        for waiter in self._waiting[request][: None if lack else 64]:
+            waiter.lacking_since = (waiter.lacking_since or now) if lack else None
+            if waiter.lacking_since is None:
+                waiter.explain(f"waiting for {request.shape}" + (", held by others" if stuck else ""), stuck)
+            elif now - waiter.lacking_since > limit and not waiter.future.done():
+                waiter.future.set_exception(FarmError(f"no node came within {show_duration(limit)}: {lack}"))
             else:
                 what = "the autoscaler" if scalable else "a node"
-                waiter.explain(f"waiting up to {show_duration(limit)} for {what}: {need.shape}", True)
+                waiter.explain(f"waiting up to {show_duration(limit)} for {what}: {request.shape}", True)
 
 
 def _take(free: dict[str, Amounts], nodes: list[str], amounts: Amounts) -> None:

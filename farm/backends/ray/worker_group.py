@@ -1,6 +1,4 @@
-"""A placement group with a runner in each bundle: what one stage runs on."""
-
-from __future__ import annotations
+"""A placement group with one runner actor in each bundle. One stage runs on it at a time."""
 
 import asyncio
 import time
@@ -20,26 +18,26 @@ _RunnerActor: Any = ray.remote(Runner)
 
 class RayWorkerGroup:
     def __init__(self, shape: Resources, nodes: list[Node], pin: bool) -> None:
-        self.shape, self.need = shape, bundle(shape)
+        self.shape, self.amounts = shape, bundle(shape)
         self.nodes = [node.id for node in nodes]
-        """Until it is formed, where it is meant to go."""
+        """The ids of its nodes. Until it has started, these are the nodes that were chosen for it."""
         self.since = time.monotonic()
-        self.placed = self.formed = False
+        self.placed = self.started = False
         self.runners: list[RayActor] = []
         self.machines: dict[str, str] = {}
-        """Each node's kind of processor."""
+        """The processor architecture of each node."""
         selectors = [{"ray.io/node-id": node.id} if node.real else {} for node in nodes]
         self._group = placement_group(
-            [self.need] * shape.nodes,
+            [self.amounts] * shape.nodes,
             strategy="STRICT_SPREAD" if shape.nodes > 1 else "PACK",
             bundle_label_selector=selectors if pin and any(selectors) else None,
         )
 
-    async def form(self) -> None:
+    async def start(self) -> None:
         self.runners = [self._start_runner(index) for index in range(self.shape.nodes)]
         found = await asyncio.gather(*(runner.call_async("node") for runner in self.runners))
         self.nodes, self.machines = [node.id for node in found], {node.id: node.machine for node in found}
-        self.formed, self.since = True, time.monotonic()
+        self.started, self.since = True, time.monotonic()
 
     def _start_runner(self, bundle_index: int) -> RayActor:
         actor = _RunnerActor.options(
@@ -55,7 +53,7 @@ class RayWorkerGroup:
         self.placed = self.placed or ray.util.placement_group_table(self._group).get("state") == "CREATED"
         return self.placed
 
-    def disband(self) -> None:
+    def remove(self) -> None:
         for runner in self.runners:
             ray.kill(runner.handle)
         remove_placement_group(self._group)

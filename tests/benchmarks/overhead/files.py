@@ -109,7 +109,7 @@ def many_runs(folder):
             (
                 read_status_history(opened, KEY.suite),
                 opened.durations(KEY.suite, [(KEY.job, KEY.stage)]),
-                opened.past(KEY),
+                opened.look_up_baseline(KEY),
             )
         return time.perf_counter() - began
 
