@@ -112,7 +112,7 @@ class StageAttempt:
     async def _fetch_file(self, runner: Actor, path: Path) -> bool:
         while True:
             offset = self._fetched_bytes.get(path, 0)
-            chunk = await self._call(runner, "read_record", path.name, offset)
+            chunk = await self._call(runner, "read_stage_file", path.name, offset)
             if isinstance(chunk, Outcome):
                 return False
             with path.open("ab" if offset else "wb") as file:

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from farm.backends.ray.session import run_on_ray
+from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster
 from farm.driver.interruption import Interruption
 from farm.driver.options import Options
@@ -38,9 +38,9 @@ def bisect_job(plan: Plan, job: JobPlan, options: Options, history: "History | N
     folder.mkdir(parents=True, exist_ok=True)
 
     async def work(cluster: Cluster) -> Bisection:
-        with closing(Trials(cluster, options, repository, folder)) as trials:
+        with Trials(cluster, options, repository, folder) as trials:
             options.say(f"the trials' logs go to {folder}")
-            return await Bisector(trials, plan, job, history).run(*ends)
+            return await Bisector(trials, plan, job, BaselineProvider(history=history)).run(*ends)
 
     with logging_to(RunFolder(folder).log):
         return run_on_ray(plan, options, work)
@@ -80,10 +80,8 @@ async def bisect_new_failures(cluster: Cluster, run: Run, history: "History") ->
             raise InputError(stop.reason or "no good commit is on record")
         if good == bad:
             raise InputError("the commit is that of the last good run")
-        with closing(
-            Trials(cluster, options, Repository(run.plan.folder), run.folder.trials / slug(job.name))
-        ) as trials:
-            found = await Bisector(trials, run.plan, job, history).run(good, bad)
+        with Trials(cluster, options, Repository(run.plan.folder), run.folder.trials / slug(job.name)) as trials:
+            found = await Bisector(trials, run.plan, job, BaselineProvider(history=history)).run(good, bad)
         return found.first_bad, f"bisected: {found.message}"
 
     with run.options.interruption.calling(stop.request):

@@ -1,7 +1,6 @@
 """Judges one revision against another, with no history."""
 
 import asyncio
-from contextlib import closing
 from dataclasses import replace
 
 from farm.backends.ray.session import run_on_ray
@@ -25,9 +24,7 @@ def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int
 
         async def work(cluster: Cluster) -> None:
             # Warnings at the base must not keep it from being a baseline, so it is never run strictly.
-            with closing(
-                Trials(cluster, Options(interruption=options.interruption), repository, run.folder.trials)
-            ) as trials:
+            with Trials(cluster, Options(interruption=options.interruption), repository, run.folder.trials) as trials:
                 options.say(f"learning the base, {repository.describe(base)}")
                 learned = await trials.learn(plan, base, runs)
                 run.result.notices.append(f"judged against {len(learned)} runs of {repository.describe(base)}")

@@ -1,6 +1,4 @@
-"""The user's repository, read only, and clean copies of its revisions."""
-
-from __future__ import annotations
+"""Reads the user's repository, and makes clean copies of its revisions."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -48,7 +46,7 @@ class Repository:
 
 
 def _copy(source: Path, commit: str, target: Path) -> None:
-    """A clone that borrows the source's objects. Unlike a worktree, it leaves no trace there."""
+    """Makes a clone that shares the source's objects. Unlike a worktree, it writes nothing into the source."""
     git(source, "clone", "--quiet", "--shared", "--no-checkout", "--", ".", str(target))
     git(target, "-c", "core.hooksPath=/dev/null", "checkout", "--quiet", "--detach", commit)
     names = {}

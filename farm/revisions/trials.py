@@ -1,12 +1,11 @@
-"""One quiet run of a plan on a copy of one commit. Nothing of it goes into history."""
-
-from __future__ import annotations
+"""A trial is one run of a plan on a copy of one commit. Trials are not recorded in the history."""
 
 import asyncio
 import itertools
 import shutil
 import tempfile
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -33,10 +32,14 @@ class Trial:
     result: RunResult
     traces: dict[tuple[str, str], Trace] = field(default_factory=dict)
     sweep: Sweep | None = None
-    dropped: str = ""
+    cancel_reason: str = ""
+
+    @classmethod
+    def of(cls, plan: Plan, commit: str) -> "Trial":
+        return cls(commit, replace(pending_result(plan), commit=commit))
 
     def cancel(self, reason: str) -> None:
-        self.dropped = reason
+        self.cancel_reason = reason
         if self.sweep:
             self.sweep.cancel(reason)
 
@@ -46,31 +49,29 @@ def on_copy(plan: Plan, repository: Repository, root: Path) -> Plan:
     return replace(plan, folder=root / repository.subfolder, copy_of=copy, storage=plan.storage_location)
 
 
-class Trials:
+class Trials(AbstractContextManager["Trials"]):
     def __init__(self, cluster: Cluster, options: Options, repository: Repository, folder: Path) -> None:
         self.cluster, self.repository, self.folder = cluster, repository, folder
-        self.interruption, self.say, self._options = options.interruption, options.say, Options(strict=options.strict)
+        self.interruption, self.progress = options.interruption, options.say
+        self._options = Options(strict=options.strict)
         self.copies = Path(tempfile.mkdtemp(prefix=COPIES_PREFIX))
         self.done: list[Trial] = []
         self._numbers = itertools.count(1)
 
-    def close(self) -> None:
+    def __exit__(self, *error: object) -> None:
         shutil.rmtree(self.copies, ignore_errors=True)
 
-    def new(self, plan: Plan, commit: str) -> Trial:
-        return Trial(commit, replace(pending_result(plan), commit=commit))
-
-    async def run(self, plan: Plan, trial: Trial, records: BaselineProvider) -> Trial:
+    async def run(self, plan: Plan, trial: Trial, baselines: BaselineProvider) -> Trial:
         name = f"{next(self._numbers):03}-{trial.commit[:10]}"
         folder, result = RunFolder(self.folder / name), trial.result
         folder.path.mkdir(parents=True, exist_ok=True)
         try:
             await asyncio.to_thread(self.repository.copy, trial.commit, self.copies / name)
-            own = replace(records, traces=trial.traces)
+            own = replace(baselines, traces=trial.traces)
             copied = on_copy(plan, self.repository, self.copies / name)
             trial.sweep = Sweep(self.cluster, copied, self._options, folder, result, own)
-            if trial.dropped:
-                trial.sweep.cancel(trial.dropped)
+            if trial.cancel_reason:
+                trial.sweep.cancel(trial.cancel_reason)
             with self.interruption.calling(trial.cancel):
                 await trial.sweep.run()
         except InputError as error:
@@ -83,11 +84,11 @@ class Trials:
         self.done.append(trial)
         return trial
 
-    async def repeat(self, plan: Plan, commit: str, count: int, records: BaselineProvider) -> list[Trial]:
-        return list(await asyncio.gather(*(self.run(plan, self.new(plan, commit), records) for _ in range(count))))
+    async def repeat(self, plan: Plan, commit: str, count: int, baselines: BaselineProvider) -> list[Trial]:
+        return list(await asyncio.gather(*(self.run(plan, Trial.of(plan, commit), baselines) for _ in range(count))))
 
     async def learn(self, plan: Plan, commit: str, runs: int | None = None) -> list[Trial]:
-        """Three runs, and more of the jobs whose three differ."""
+        """Runs a commit three times to get a baseline. Jobs whose three curves differ are run more often."""
         trials = await self.repeat(plan, commit, runs or MIN_RUNS, BaselineProvider())
         noisy = {job for (job, _), baseline in baselines_of(trials).items() if is_noisy(baseline)}
         if noisy and runs is None and not self.interruption.reason:
@@ -112,6 +113,6 @@ def is_noisy(baseline: Baseline) -> bool:
 def why_not_passed(result: RunResult) -> str:
     for job, stage in result.all_stages():
         if stage.status != "passed" and (stage.findings or stage.status != "skipped"):
-            said = stage.findings[0].message if stage.findings else stage.reason
-            return f"{job.name} / {stage.name} {stage.status}: {said}"
+            reason = stage.findings[0].message if stage.findings else stage.reason
+            return f"{job.name} / {stage.name} {stage.status}: {reason}"
     return ""

@@ -1,12 +1,10 @@
-"""Moves a folder's files between nodes as tar archives, and puts a folder back as it was."""
-
-from __future__ import annotations
+"""Moves a folder's files between nodes as tar archives, and restores a folder after a failed attempt."""
 
 import os
-import shutil
 import stat
 import tarfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -20,12 +18,10 @@ def list_folder(folder: Path, enter: Callable[[Path], bool] = lambda subfolder: 
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if enter(Path(parent, name))]
         for name in (*folders, *files):
-            try:
+            with suppress(OSError):
                 status = os.lstat(path := os.path.join(parent, name))
-            except OSError:
-                continue
-            is_folder = stat.S_ISDIR(status.st_mode)
-            listing[os.path.relpath(path, folder)] = SUBFOLDER if is_folder else (status.st_size, status.st_mtime_ns)
+                entry = SUBFOLDER if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns)
+                listing[os.path.relpath(path, folder)] = entry
     return listing
 
 
@@ -34,20 +30,13 @@ def changed_since(folder: Path, before: Listing) -> list[str]:
 
 
 def roll_back(folder: Path, before: Listing) -> bool:
-    """Removes what was added. False if what was there has changed, too."""
+    """Removes the files that were added. Returns False, and removes nothing, if an older file has changed."""
     now = list_folder(folder)
     if any(now.get(name) != entry for name, entry in before.items()):
         return False
     for name in sorted(now.keys() - before.keys(), reverse=True):
-        _remove(folder / name)
+        (os.rmdir if now[name] == SUBFOLDER else os.unlink)(folder / name)
     return True
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def pack(folder: Path, names: Iterable[str], file: IO[bytes]) -> None:
@@ -61,13 +50,12 @@ def pack(folder: Path, names: Iterable[str], file: IO[bytes]) -> None:
             archive.add(folder / name, name, recursive=False, filter=relocatable)
 
 
-def unpack(file: IO[bytes], folder: Path, keep: Iterable[str] = ()) -> None:
-    """Files in `keep` stay as they are."""
-    kept = set(keep)
+def unpack(file: IO[bytes], folder: Path, keep: Container[str] = ()) -> None:
+    """Extracts an archive into the folder, except for the files named in `keep`."""
     folder.mkdir(parents=True, exist_ok=True)
     with tarfile.open(fileobj=file, mode="r|") as archive:
         for entry in archive:
-            if entry.name not in kept:
+            if entry.name not in keep:
                 target = folder / entry.name
                 if target.is_symlink() and target.parent.resolve().is_relative_to(folder.resolve()):
                     target.unlink()

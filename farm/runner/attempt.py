@@ -1,6 +1,4 @@
-"""One attempt at a stage on one node, from its folders to the files that it leaves."""
-
-from __future__ import annotations
+"""One attempt at a stage on one node, from preparing its folders to inspecting the files that it wrote."""
 
 import glob
 import os
@@ -16,8 +14,8 @@ from farm import channel
 from farm.events import Event
 from farm.readers.follower import FileFollower
 from farm.runner import archives
-from farm.runner.execution import Control, Execution, Sources
-from farm.runner.inbox import Inbox
+from farm.runner.channel_reader import ChannelReader
+from farm.runner.execution import EventSources, Execution, StopControl
 from farm.runner.interpreters import choose_interpreter, first_on_path, installed_packages
 from farm.runner.masking import Masker
 from farm.runner.messages import Actor, AttemptSpec, Listing, NodeInfo, Outcome, Prepared
@@ -25,7 +23,7 @@ from farm.runner.output import Log
 from farm.runner.ports import reserve_port
 from farm.runner.processes import Processes
 from farm.runner.sender import Sender
-from farm.runner.variables import inherited, placeholders, rank_variables, stage_variables
+from farm.runner.variables import Env, inherited, placeholders, rank_variables, stage_variables
 from farm.runner.workspace import Workspace, once
 from farm.suite.template import render_command, render_text
 from farm.util.errors import FarmError
@@ -35,34 +33,35 @@ if TYPE_CHECKING:
 
 
 class EndedEarly(Exception):
-    """A side command, such as `setup`, ended the attempt."""
+    """Raised when `setup`, pip or a repeated run fails or is cancelled, which ends the attempt."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
 
 class Attempt:
+    _sender: Sender
+
     def __init__(self, spec: AttemptSpec, processes: Processes, node: NodeInfo) -> None:
         self.spec, self._processes = spec, processes
-        self.control = Control(processes, spec.stage.grace)
+        self.control = StopControl(processes, spec.stage.grace)
         self.masker = Masker(spec.secrets.values())
         self.workspace = Workspace(spec, node.id)
         self.before: Listing = {}
-        self._held = ExitStack()
-        self._log = Log(self.workspace.records.log(spec.node_rank))
-        self._held.callback(self._log.close)
+        self.cleanup = ExitStack()
+        self._log = Log(self.workspace.stage_folder.log(spec.node_rank))
+        self.cleanup.callback(self._log.close)
         self._node = node
         self._python = Path(sys.executable)
         self._values: dict[str, str] = {}
-        self._sender: Sender | None = None
         self._inspection: Inspection | None = None
 
     def prepare(self) -> Prepared:
         spec, workspace = self.spec, self.workspace
-        if not workspace.receive():
+        if not workspace.fetch_files():
             return Prepared(clean=False)
-        port, claim = reserve_port()
-        self._held.enter_context(claim)
+        port, lock = reserve_port()
+        self.cleanup.enter_context(lock)
         address = self._node.address if spec.stage.resources.nodes > 1 else "127.0.0.1"
         self._values = placeholders(spec, workspace, address, port)
         self._set_up()
@@ -80,7 +79,7 @@ class Attempt:
         job, base = self.spec.job, inherited(self.spec)
 
         def build(script: str) -> bool:
-            outcome = self._execute("pip", script, base, [{}])
+            outcome = self._execute("pip", script, base, [{}], None)
             if outcome.how in ("cancelled", "timeout"):
                 raise EndedEarly(outcome)
             return outcome.how == "finished"
@@ -90,17 +89,15 @@ class Attempt:
             with once(self.workspace.marker("setup")) as needed:
                 script, env = self._render(job.setup)
                 del env[channel.FOLDER_VARIABLE]
-                if needed and (outcome := self._execute("`setup`", script, env, [{}])).how != "finished":
+                if needed and (outcome := self._execute("`setup`", script, env, [{}], None)).how != "finished":
                     raise EndedEarly(outcome)
 
-    def _render(self, command: str) -> tuple[str, dict[str, str]]:
+    def _render(self, command: str) -> tuple[str, Env]:
         script, variables = render_command(command, self._values)
         path = first_on_path(self._python, self.workspace)
         return script, stage_variables(self.spec, self.workspace, self._values, self._node.devices, path) | variables
 
-    def _execute(
-        self, name: str, script: str, env: dict[str, str], ranks: list[dict[str, str]], sources: Sources | None = None
-    ) -> Outcome:
+    def _execute(self, name: str, script: str, env: Env, ranks: list[Env], sources: EventSources | None) -> Outcome:
         execution = Execution(self.spec, self._processes, self.control, self._log, sources)
         return execution.run(name, script, env, self.workspace.cwd, ranks)
 
@@ -108,7 +105,7 @@ class Attempt:
         return self.workspace.cwd / os.path.expanduser(render_text(path, self._values))
 
     def _glob(self, pattern: str) -> str:
-        """Only what the user wrote may act as a wildcard."""
+        """Makes a pattern absolute. Folder names and placeholders are escaped, so that they are not wildcards."""
         if not glob.has_magic(pattern):
             return glob.escape(str(self._resolve(pattern)))
         filled = render_text(pattern, {name: glob.escape(value) for name, value in self._values.items()})
@@ -118,61 +115,54 @@ class Attempt:
         spec, info = self.spec, self.spec.stage.info
         self._values = placeholders(spec, self.workspace, address, port)
         self.before = archives.list_folder(self.workspace.job_dir)
-        events = self.workspace.records.events(spec.node_rank)
-        self._sender = Sender(events, monitor, spec, context, self.control.obey)
-        self._held.callback(self._sender.close)
-        inbox = Inbox(self.workspace.channel, info.series.get("step"))
-        self._held.callback(inbox.close)
+        events = self.workspace.stage_folder.events(spec.node_rank)
+        self._sender = Sender(events, monitor, spec, context, self.control.request)
+        self.cleanup.callback(self._sender.close)
+        reader = ChannelReader(self.workspace.channel, info.series.get("step"))
+        self.cleanup.callback(reader.close)
         files = None
         if spec.stage.metrics and not spec.node_rank:
             globs = [self._glob(pattern) for pattern in spec.stage.metrics]
             files = FileFollower(globs, step_name=info.series.get("step"), from_step=info.from_step)
         if not spec.node_rank and (info.checkpoint or info.outputs):
-            # Imported only now: numpy would slow every runner's start.
+            # The import is late because numpy would slow down every runner's start.
             from farm.artifacts.inspection import Inspection
 
             ranks = (spec.stage.processes or 1) * spec.stage.resources.nodes
             self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob, ranks)
-        sources = Sources(inbox, files, self._put, self._sender.start)
+        sources = EventSources(reader, files, self._put, self._sender.start)
         outcome = self._execute("the command", *self._render(spec.stage.run), rank_variables(spec), sources)
         outcome = replace(outcome, event_bytes=self._sender.drain())
-        if inbox.has(channel.ISOLATION_ERROR_FILE):
-            raise FarmError(
-                (self.workspace.channel / channel.ISOLATION_ERROR_FILE).read_text(errors="replace").splitlines()[0]
-            )
+        if (error := self.workspace.channel / channel.ISOLATION_ERROR_FILE).exists():
+            raise FarmError(error.read_text(errors="replace").splitlines()[0])
         return outcome
 
     def _put(self, events: list[Event]) -> None:
-        assert self._sender is not None
         self.masker.events(events)
         self._sender.put(events)
 
     def conclude(self) -> Outcome:
-        """On the first node, after the command has ended well everywhere."""
-        assert self._sender is not None
+        """Inspects and stores the stage's files. Called on the first node, once the command has succeeded on all."""
         stored, checkpoint = None, self.spec.stage.info.checkpoint
-        if self._inspection and "stop" not in self.control.orders:
+        if self._inspection and "stop" not in self.control.requests:
             self._put(self._inspection.inspect(self._repeat))
         size = self._sender.drain()
-        if self.spec.storage and "stop" not in self.control.orders:
+        if self.spec.storage and "stop" not in self.control.requests:
             stored = self.workspace.store(archives.changed_since(self.workspace.job_dir, self.before))
         checkpoint = checkpoint and str(self._resolve(checkpoint))
         return Outcome(how="finished", event_bytes=size, stored=stored, checkpoint=checkpoint)
 
     def _repeat(self) -> str:
-        """Runs the command again, and says what went wrong."""
+        """Runs the command again. Returns what went wrong, or an empty string."""
         if self.spec.stage.resources.nodes > 1:
             return "`repeat` works on one node only"
         script, env = self._render(self.spec.stage.run)
         del env[channel.FOLDER_VARIABLE]
-        outcome = self._execute("the second run", script, env, rank_variables(self.spec))
+        outcome = self._execute("the second run", script, env, rank_variables(self.spec), None)
         if outcome.how == "cancelled":
             raise EndedEarly(outcome)
         return outcome.message
 
-    def remove_later(self, path: Path) -> None:
-        self._held.callback(path.unlink, missing_ok=True)
-
     def close(self, passed: bool) -> None:
         self.workspace.close(passed)
-        self._held.close()
+        self.cleanup.close()

@@ -1,7 +1,5 @@
 """The Python that a job runs with: the farm's, another, or one with packages of its own."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -46,7 +44,7 @@ def choose_interpreter(job: JobPlan, workspace: Workspace, search_path: str, run
 
 
 def _digest(python: Path, packages: tuple[str, ...], workspace: Workspace) -> str:
-    """Names an environment by all that goes into it, so that it is built again only when some of that changes."""
+    """Hashes everything that goes into an environment, so that it is rebuilt only when something changes."""
     parts = [str(python.resolve()), *packages]
     for option, word in pairwise(("", *packages)):
         local = workspace.cwd / word.partition("[")[0]
@@ -63,7 +61,7 @@ def _digest(python: Path, packages: tuple[str, ...], workspace: Workspace) -> st
 
 
 def _source_digest(folder: Path, workspace: Workspace) -> str:
-    """The state of a source folder that pip copies. It is taken once a run, since stages may write files there."""
+    """Hashes a source folder that pip copies. This is done once a run, since stages may write files there."""
 
     def is_source(path: Path) -> bool:
         return not (is_generated(path) or path.suffix == ".egg-info" or path == folder / "build")
@@ -77,7 +75,7 @@ def _source_digest(folder: Path, workspace: Workspace) -> str:
 
 
 def first_on_path(python: Path, workspace: Workspace) -> list[str]:
-    """Folders that make `python` this interpreter, and bring its scripts."""
+    """The folders to put first on PATH, so that `python` and its scripts belong to this interpreter."""
     with suppress(OSError):
         if (python.parent / "python").samefile(python):
             return [str(python.parent)]
@@ -93,24 +91,15 @@ def first_on_path(python: Path, workspace: Workspace) -> list[str]:
 def _import_path(python: Path) -> list[str]:
     if python == Path(sys.executable):
         return sys.path
-    try:
-        script = "import json, sys; print(json.dumps(sys.path))"
-        printed = subprocess.run([python, "-E", "-c", script], capture_output=True, timeout=60, check=True).stdout
-        return list(json.loads(printed.splitlines()[-1]))
-    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
-        return []
+    with suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        command = [str(python), "-E", "-c", "import json, sys; print(json.dumps(sys.path))"]
+        return list(json.loads(subprocess.check_output(command, timeout=60).splitlines()[-1]))
+    return []
 
 
 def installed_packages(python: Path) -> dict[str, str]:
-    """From the names of their metadata folders, which is far quicker than reading them."""
-    packages: dict[str, str] = {}
-    for folder in _import_path(python):
-        if "thirdparty_files" not in folder and os.path.isdir(folder):
-            packages = _packages_in(folder, os.stat(folder).st_mtime_ns) | packages
-    return packages
-
-
-@cache
-def _packages_in(folder: str, changed: int) -> dict[str, str]:
-    entries = (each.removesuffix(".dist-info") for each in os.listdir(folder) if each.endswith(".dist-info"))
-    return {name.lower().replace("_", "-"): version for name, _, version in (each.partition("-") for each in entries)}
+    """Reads the versions from the names of the metadata folders, which is far quicker than opening them."""
+    # Ray puts its own copies of a few packages on the path. Where two folders have a package, the earlier one counts.
+    folders = [folder for folder in reversed(_import_path(python)) if folder and "thirdparty_files" not in folder]
+    entries = (each.stem.partition("-") for folder in folders for each in Path(folder).glob("*.dist-info"))
+    return {name.lower().replace("_", "-"): version for name, _, version in entries}

@@ -1,22 +1,19 @@
-"""How much of the node's processor a stage used, others used, and the stage waited for."""
-
-from __future__ import annotations
+"""Measures a stage's CPU use, the use by other processes, and how long the stage waited for a core."""
 
 import os
 import time
 from contextlib import suppress
 
+import psutil
+
 from farm.events import Tick
 
-_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _MAX_THREADS = 512
 
 
-def _node_seconds() -> tuple[float, int]:
-    with open("/proc/stat") as file:
-        lines = [line.split() for line in file if line.startswith("cpu")]
-    user, nice, system, _, _, interrupts, soft, stolen = map(int, lines[0][1:9])
-    return (user + nice + system + interrupts + soft + stolen) / _TICKS_A_SECOND, len(lines) - 1
+def _busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system + times.irq + times.softirq + times.steal)
 
 
 def oom_kills() -> int:
@@ -27,7 +24,7 @@ def oom_kills() -> int:
 
 class LoadMeter:
     def __init__(self) -> None:
-        self._time, self._node = time.monotonic(), _node_seconds()[0]
+        self._time, self._node = time.monotonic(), _busy_seconds()
         self._threads: dict[str, tuple[int, int]] = {}
 
     def tick(self, pids: list[int]) -> Tick:
@@ -38,7 +35,7 @@ class LoadMeter:
                     with open(f"/proc/{pid}/task/{thread}/schedstat", "rb", buffering=0) as file:
                         ran, waited, _ = file.read(100).split()
                     threads[thread] = int(ran), int(waited)
-        now, (node, cores) = time.monotonic(), _node_seconds()
+        now, node, cores = time.monotonic(), _busy_seconds(), os.cpu_count() or 1
         elapsed = max(now - self._time, 1e-3)
         used, waiting = (
             sum(max(times[part] - self._threads.get(name, (0, 0))[part], 0) for name, times in threads.items())

@@ -1,7 +1,5 @@
 """Keeps secrets out of logs and events."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import fields
@@ -15,7 +13,7 @@ MIN_LENGTH = 6
 
 
 class Masker:
-    """One for each stream, since it holds back an end that may be the start of a secret."""
+    """Each stream needs its own, because it holds back the last bytes if they could be the start of a secret."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         forms = {form for secret in secrets for form in (secret, repr(secret)[1:-1], *secret.splitlines())}

@@ -25,8 +25,6 @@ class Actor(Protocol):
 
 @dataclass(frozen=True)
 class NodeInfo:
-    """Where a runner is."""
-
     id: str
     address: str
     machine: str

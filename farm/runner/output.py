@@ -1,6 +1,4 @@
-"""A stage's pipes: into its log, and through the readers."""
-
-from __future__ import annotations
+"""Copies a stage's output into its log, and parses it for metrics."""
 
 import os
 import time
@@ -20,7 +18,7 @@ class Log:
     """Keeps the first MAX_LOG_BYTES and the end. What lies between is still read for metrics."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("wb", buffering=0)
+        self._file = path.open("wb")
         self._size = 0
         self.line = 1
         self.tail = b""
@@ -34,8 +32,8 @@ class Log:
         if not self.full:
             self._size += len(data)
             self.line += data.count(b"\n")
-            while data:
-                data = data[self._file.write(data) :]
+            self._file.write(data)
+            self._file.flush()
 
     def close(self) -> None:
         with self._file:
@@ -44,48 +42,48 @@ class Log:
 
 
 class Pipe:
-    def __init__(self, descriptor: int, log: Log, spec: AttemptSpec, rank: int | None, read: bool = True) -> None:
+    def __init__(self, descriptor: int, log: Log, spec: AttemptSpec, rank: int | None, parse: bool = True) -> None:
         self.descriptor, self._log = descriptor, log
         stage = spec.stage
         self._reader = LogReader(
             stage.patterns, step_name=stage.info.series.get("step"), rank=rank, from_step=stage.info.from_step
         )
-        self._reads = read
+        self._parses = parse
         self._masker = Masker(spec.secrets.values())
         self._prefix = b"[rank%d] " % rank if rank is not None and (stage.processes or 1) > 1 else b""
         self._node = spec.node_rank
         self._partial = b""
         self.closed = False
-        self.heard_at: float | None = None
-        """When it last gave bytes, if the reader waits to be told of the silence since."""
+        self.last_output_at: float | None = None
+        """Set while the reader holds back a line, which it gives up after a short silence."""
 
     def read(self) -> list[Event] | None:
-        """None where nothing waits."""
+        """Returns None if there is nothing to read yet."""
         try:
             data = os.read(self.descriptor, _READ)
         except BlockingIOError:
             return None
         if not data:
             return self.close()
-        events = self._take(self._masker.stream(data))
-        self.heard_at = time.monotonic() if self._reader.holds_back else None
+        events = self._log_and_parse(self._masker.stream(data))
+        self.last_output_at = time.monotonic() if self._reader.holds_back else None
         return events
 
     def idle(self) -> list[Event]:
-        self.heard_at = None
-        return self._placed(self._reader.idle())
+        self.last_output_at = None
+        return self._locate(self._reader.idle())
 
     def close(self) -> list[Event]:
         if self.closed:
             return []
-        self.closed, self.heard_at = True, None
+        self.closed, self.last_output_at = True, None
         os.close(self.descriptor)
-        events = self._take(self._masker.stream(b"", last=True))
+        events = self._log_and_parse(self._masker.stream(b"", last=True))
         if self._partial:
             self._log.write(self._prefix + self._partial + b"\n")
-        return events + self._placed(self._reader.close())
+        return events + self._locate(self._reader.close())
 
-    def _take(self, data: bytes) -> list[Event]:
+    def _log_and_parse(self, data: bytes) -> list[Event]:
         was_full = self._log.full
         self._reader.line = self._log.line
         if self._prefix:
@@ -96,19 +94,18 @@ class Pipe:
             self._log.write(b"".join(self._prefix + line + b"\n" for line in lines))
         else:
             self._log.write(data)
-        events = self._placed(self._reader.feed(data)) if self._reads else []
+        events = self._locate(self._reader.feed(data)) if self._parses else []
         if self._log.full and not was_full:
-            events.append(
-                Notice(message=f"the log keeps its first {MAX_LOG_BYTES >> 20} MiB and its end; all is judged")
-            )
+            kept = f"its first {MAX_LOG_BYTES >> 20} MiB and its end"
+            events.append(Notice(message=f"the log keeps only {kept}, but all of it is judged"))
         return events
 
-    def _placed(self, events: list[Event]) -> list[Event]:
+    def _locate(self, events: list[Event]) -> list[Event]:
         if not (self._node or self._log.full):
             return events
         for event in events:
             event.line = None
             if self._node and event.rank is None and isinstance(event, Metrics):
                 event.rank = self._node
-        # Untagged flags of two nodes cannot be told apart; the first node's speak for all.
+        # Sync events without a rank cannot be told apart between nodes, so only the first node's are kept.
         return [event for event in events if not (self._node and event.rank is None and isinstance(event, Sync))]

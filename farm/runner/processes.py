@@ -1,11 +1,8 @@
-"""The runner's side of the supervisor."""
-
-from __future__ import annotations
+"""Starts and stops a runner's commands, by sending messages to its supervisor process."""
 
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -24,10 +21,10 @@ class Processes:
     """Everything that one runner has started. `stop` may be called from any thread."""
 
     def __init__(self) -> None:
-        self.link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.connection, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             subprocess.run(
-                [sys.executable, "-I", "-S", supervisor.__file__, str(theirs.fileno())],
+                [sys.executable, supervisor.__file__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -35,13 +32,13 @@ class Processes:
                 cwd="/",
                 check=True,
             )
-        pid: int = json.loads(self.link.recv(4096))["supervisor"]
-        self._family = supervisor.Family(pid)
+        pid: int = json.loads(self.connection.recv(4096))["supervisor"]
+        self._supervisor = pid
         self._mark = f"{pid}-{os.urandom(8).hex()}"
         self._bash = shutil.which("bash") or "/bin/bash"
         self._started: list[int] = []
         self.exits: dict[int, int] = {}
-        """By the command's index, in the order in which they came."""
+        """The exit status of each command that has ended, by its index, in the order in which they ended."""
         self.empty = True
 
     def reset(self) -> None:
@@ -52,15 +49,15 @@ class Processes:
         return len(self.exits) == len(self._started)
 
     def start(self, script: str, env: dict[str, str], cwd: Path) -> int:
-        """Gives the pipe that carries its output and errors."""
+        """Starts a script, and returns the pipe that carries its stdout and stderr."""
         argv = [self._bash, "-o", "pipefail", "-c", script]
         message = json.dumps({"argv": argv, "env": env | {MARK_VARIABLE: self._mark}, "cwd": str(cwd)}).encode()
         output, theirs = os.pipe()
         try:
-            socket.send_fds(self.link, [message], [theirs])
+            socket.send_fds(self.connection, [message], [theirs])
             count = len(self._started)
             while len(self._started) == count:
-                self.listen()
+                self.receive()
         except BaseException:
             os.close(output)
             raise
@@ -69,11 +66,11 @@ class Processes:
         os.set_blocking(output, False)
         return output
 
-    def listen(self) -> None:
-        """Takes one message, and waits for it if need be."""
+    def receive(self) -> None:
+        """Waits for one message from the supervisor."""
         data = b""
         with suppress(ConnectionError):
-            data = self.link.recv(4096)
+            data = self.connection.recv(4096)
         if not data:
             self._kill_orphans()
             raise Lost("the stage's supervisor process was killed")
@@ -88,20 +85,20 @@ class Processes:
 
     def stop(self, grace: float) -> None:
         with suppress(OSError):
-            self.link.send(json.dumps({"grace": grace}).encode())
+            self.connection.send(json.dumps({"grace": grace}).encode())
 
     def clear(self) -> None:
-        """Returns once nothing is left."""
+        """Kills every process, and waits until they are gone."""
         self.stop(0)
         while not self.empty:
-            self.listen()
+            self.receive()
 
     def pids(self) -> list[int]:
-        return list(self._family.members())
+        return supervisor.descendants(self._supervisor)
 
     def _kill_orphans(self) -> None:
         self.empty = True
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
                 if process.environ().get(MARK_VARIABLE) == self._mark:
-                    process.send_signal(signal.SIGKILL)
+                    process.kill()

@@ -1,7 +1,5 @@
 """The runner actor. It holds one bundle of a placement group and serves one stage after another."""
 
-from __future__ import annotations
-
 import errno
 import tempfile
 import threading
@@ -39,45 +37,42 @@ class Runner:
         assert self._attempt is not None
         return self._attempt
 
-    def _guarded(self, work: Callable[[], T]) -> T | Outcome:
-        result: T | Outcome
+    def _catch_failures(self, work: Callable[[], T]) -> T | Outcome:
         try:
-            result = work()
+            return work()
         except EndedEarly as ended:
-            result = ended.outcome
+            return ended.outcome
         except FarmError as error:
-            result = Outcome(how="lost" if isinstance(error, Lost) else "error", message=str(error))
+            outcome = Outcome(how="lost" if isinstance(error, Lost) else "error", message=str(error))
         except OSError as error:
             cause = "the node's disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error)
-            result = Outcome(how="error", message=f"the stage's files could not be written: {cause}")
-        if isinstance(result, Outcome) and self._attempt:
-            return replace(result, message=self._attempt.masker.text(result.message))
-        return result
+            outcome = Outcome(how="error", message=f"the stage's files could not be written: {cause}")
+        return replace(outcome, message=self._attempt.masker.text(outcome.message)) if self._attempt else outcome
 
     def prepare(self, spec: AttemptSpec) -> Prepared | Outcome:
         def work() -> Prepared:
             self._attempt = attempt = Attempt(spec, self._processes, self._node)
             if self._cancelled == spec.key:
-                attempt.control.obey("cancel")
+                attempt.control.request("cancel")
             if not self._pruned:
                 self._pruned = True
                 threading.Thread(target=prune, args=[attempt.workspace.scratch], daemon=True).start()
             return attempt.prepare()
 
         self._attempt = None
-        return self._guarded(work)
+        return self._catch_failures(work)
 
     def run(self, address: str, port: int, monitor: Actor, context: bytes) -> Outcome:
-        return self._guarded(lambda: self._current().run(address, port, monitor, context))
+        return self._catch_failures(lambda: self._current().run(address, port, monitor, context))
 
     def cancel(self, key: str) -> None:
         # The key is remembered because this call may overtake the attempt's `prepare`.
         self._cancelled = key
         if (attempt := self._attempt) and attempt.spec.key == key:
-            attempt.control.obey("cancel")
+            attempt.control.request("cancel")
 
     def conclude(self) -> Outcome:
-        return self._guarded(lambda: self._current().conclude())
+        return self._catch_failures(lambda: self._current().conclude())
 
     def close(self, passed: bool) -> None:
         attempt, self._attempt = self._attempt, None
@@ -85,10 +80,10 @@ class Runner:
             with suppress(OSError):
                 attempt.close(passed)
 
-    def read_record(self, name: str, offset: int) -> bytes:
-        """A piece of the stage's log or events."""
+    def read_stage_file(self, name: str, offset: int) -> bytes:
+        """Returns a chunk of the stage's log or event file."""
         attempt = self._attempt
-        return self.read(str(attempt.workspace.records.path / name), offset) if attempt else b""
+        return self.read(str(attempt.workspace.stage_folder.path / name), offset) if attempt else b""
 
     def read(self, path: str, offset: int) -> bytes:
         with suppress(FileNotFoundError), open(path, "rb") as file:
@@ -105,12 +100,12 @@ class Runner:
             target = Path(within).resolve()
             folder, names = target.parent, [target.name, *(f"{target.name}/{n}" for n in archives.list_folder(target))]
         with tempfile.NamedTemporaryFile(dir=attempt.workspace.job_dir.parent, suffix=".tar", delete=False) as file:
-            attempt.remove_later(Path(file.name))
+            attempt.cleanup.callback(Path(file.name).unlink, missing_ok=True)
             archives.pack(folder, names, file)
         return file.name
 
     def pull(self, peer: Actor, only_changes: bool) -> Outcome | None:
-        """Takes a peer's copy of the job's folder. Where both have changed a file, this node's stays."""
+        """Copies the job's folder from another runner. If both changed a file, this node's version is kept."""
 
         def work() -> None:
             attempt = self._current()
@@ -119,6 +114,6 @@ class Runner:
                 while chunk := peer.call("read", remote, file.tell()):
                     file.write(chunk)
                 file.seek(0)
-                archives.unpack(file, folder, archives.changed_since(folder, attempt.before) if only_changes else ())
+                archives.unpack(file, folder, {*archives.changed_since(folder, attempt.before)} if only_changes else ())
 
-        return self._guarded(work)
+        return self._catch_failures(work)

@@ -1,16 +1,14 @@
-"""Takes a stage's events to the monitor, through the file that keeps them.
+"""Writes a stage's events to a file, and sends them from there to the monitor.
 
-One call is in flight at a time. A lone event so leaves at once, and a burst gathers into a batch by itself.
+One call is in flight at a time. So a single event is sent at once, and a burst is sent in batches.
 """
 
-from __future__ import annotations
-
-import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from farm.events import Event
 from farm.events.codec import encode
@@ -20,25 +18,24 @@ from farm.util.event_socket import Answer, EventSocket
 
 BATCH_BYTES = 64 << 10
 MAX_EVENT_BYTES = 2 << 30
-_MONITOR_PATIENCE = 60.0
+_MONITOR_TIMEOUT = 60.0
 
 
 class Sender:
     def __init__(
-        self, path: Path, monitor: Actor, spec: AttemptSpec, context: bytes, obey: Callable[[str], None]
+        self, path: Path, monitor: Actor, spec: AttemptSpec, context: bytes, on_request: Callable[[str], None]
     ) -> None:
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
-        self._monitor, self._context, self._obey = monitor, context, obey
+        self._file = path.open("wb")
+        self._monitor, self._context, self._on_request = monitor, context, on_request
         self._key, self._node, self._trains = spec.key, spec.node_rank, spec.stage.info.trains
         self._written, self._judged = 0, -1
         self._closed = False
         self._socket: EventSocket | None = None
         self._failure: FarmError | None = None
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        threading.Thread(target=self._serve, args=[open(self._file.name, "rb")], daemon=True).start()  # noqa: SIM115
 
     def put(self, events: list[Event]) -> None:
         if self._failure:
@@ -46,15 +43,14 @@ class Sender:
         data = encode(events)
         if self._written + len(data) > MAX_EVENT_BYTES:
             raise FarmError(f"the stage's metrics exceed the limit of {MAX_EVENT_BYTES >> 30} GiB; log fewer")
-        size = len(data)
-        while data:
-            data = data[os.write(self._file, data) :]
+        self._file.write(data)
+        self._file.flush()
         with self._changed:
-            self._written += size
+            self._written += len(data)
             self._changed.notify_all()
 
     def drain(self) -> int:
-        """Waits until the monitor has judged all, and gives how many bytes that is."""
+        """Waits until the monitor has judged every event, and returns their size in bytes."""
         with self._changed:
             self._changed.wait_for(lambda: self._judged == self._written or self._failure)
         if self._failure:
@@ -65,25 +61,22 @@ class Sender:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        if self._thread.ident is None:
-            os.close(self._file)
+        self._file.close()
 
-    def _serve(self) -> None:
+    def _serve(self, file: IO[bytes]) -> None:
         failing_since = None
         while self._wait_for_work():
             try:
-                self._send()
+                self._send(file)
                 failing_since = None
             except Lost:
                 failing_since = failing_since or time.monotonic()
-                if time.monotonic() - failing_since > _MONITOR_PATIENCE:
+                if time.monotonic() - failing_since > _MONITOR_TIMEOUT:
                     self._fail(Lost("the monitor did not come back"))
                 time.sleep(0.1)
             except (FarmError, OSError) as error:
                 self._fail(FarmError(f"the stage's events could not be sent: {error}"))
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed)
-        os.close(self._file)
+        file.close()
         if self._socket:
             self._socket.close()
 
@@ -96,17 +89,17 @@ class Sender:
         with self._changed:
             self._failure = failure
             self._changed.notify_all()
-        self._obey("stop")
+        self._on_request("stop")
 
-    def _send(self) -> None:
-        offset, size = max(self._judged, 0), BATCH_BYTES
-        data = b""
-        while offset < self._written and not data:
-            data = os.pread(self._file, min(size, self._written - offset), offset)
-            data, size = data[: data.rfind(b"\n") + 1], size * 4
-        judged, order = self._ingest(offset, data)
-        if order:
-            self._obey(order)
+    def _send(self, file: IO[bytes]) -> None:
+        offset = file.seek(max(self._judged, 0))
+        # What is written ends with a whole line, so a batch that stops short of that can be read to its line's end.
+        data = file.read(min(BATCH_BYTES, self._written - offset))
+        if data and not data.endswith(b"\n"):
+            data += file.readline()
+        judged, request = self._ingest(offset, data)
+        if request:
+            self._on_request(request)
         with self._changed:
             self._judged = judged
             self._changed.notify_all()
@@ -118,11 +111,11 @@ class Sender:
             except OSError:
                 self._socket.close()
                 self._socket = None
-        opens = self._judged < 0
-        context = self._context if opens else None
+        is_first = self._judged < 0
+        context = self._context if is_first else None
         answer: Answer = self._monitor.call("ingest", self._key, self._node, offset, data, context)
-        # Other stages say too little to need one.
-        if opens and self._trains and (ticket := self._monitor.call("event_socket", self._key, self._node)):
+        # Stages that do not train send too few events to need a socket.
+        if is_first and self._trains and (ticket := self._monitor.call("event_socket", self._key, self._node)):
             with suppress(OSError):
                 self._socket = EventSocket(ticket)
         return answer

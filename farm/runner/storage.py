@@ -1,11 +1,9 @@
 """The suite's `storage`: a path that all nodes share, or an S3 URI."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from farm.util.errors import FarmError
 
@@ -14,23 +12,19 @@ from farm.util.errors import FarmError
 def open_stored(storage: str, name: str, mode: str) -> Iterator[IO[bytes]]:
     try:
         if "://" in storage:
-            system, root = _file_system(storage)
-            with (system.open_output_stream if mode == "wb" else system.open_input_stream)(f"{root}/{name}") as file:
+            from pyarrow.fs import FileSystem
+
+            system, root = FileSystem.from_uri(storage)
+            opener = system.open_output_stream if mode == "wb" else system.open_input_stream
+            with opener(f"{root.rstrip('/')}/{name}") as file:
                 yield file
         else:
             path = Path(storage, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open(mode) as file:
                 yield file
+    except ImportError:
+        raise FarmError("S3 storage needs pyarrow on every node: pip install 'regression-farm[s3]'") from None
     except (OSError, ValueError) as error:
         verb = "write to" if mode == "wb" else "read from"
         raise FarmError(f"cannot {verb} the storage {storage.rpartition('@')[2]}: {error}") from None
-
-
-def _file_system(uri: str) -> tuple[Any, str]:
-    try:
-        from pyarrow.fs import FileSystem
-    except ImportError:
-        raise FarmError("S3 storage needs pyarrow on every node: pip install 'regression-farm[s3]'") from None
-    system, root = FileSystem.from_uri(uri)
-    return system, root.rstrip("/")

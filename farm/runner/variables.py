@@ -1,7 +1,5 @@
 """The environment that a stage's command sees."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -14,12 +12,13 @@ from farm.runner.workspace import Workspace
 from farm.suite.template import render_text
 from farm.util.environment import QUIET_RAY
 
+Env = dict[str, str]
 BOOT_FOLDER = Path(farm.__file__).with_name("probe") / "boot"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "CROSS_RANK")
 
 
-def inherited(spec: AttemptSpec) -> dict[str, str]:
-    """The driver's on its own node and the node's elsewhere, without what belongs to Ray, a launcher or the farm."""
+def inherited(spec: AttemptSpec) -> Env:
+    """The driver's variables, or on other nodes the node's, without those of Ray, a launcher or the farm."""
     source = spec.local.environment if spec.local else os.environ
     env = {
         name: value
@@ -43,9 +42,7 @@ def placeholders(spec: AttemptSpec, workspace: Workspace, address: str, port: in
     }
 
 
-def stage_variables(
-    spec: AttemptSpec, workspace: Workspace, values: dict[str, str], devices: list[str], path: list[str]
-) -> dict[str, str]:
+def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, devices: list[str], path: list[str]) -> Env:
     stage, resources = spec.stage, spec.stage.resources
     env = inherited(spec)
     # Thread pools would otherwise size themselves by the whole node.
@@ -80,8 +77,8 @@ def stage_variables(
     return env
 
 
-def rank_variables(spec: AttemptSpec) -> list[dict[str, str]]:
-    """One mapping a process. A lone command gets none: a stray LOCAL_RANK puts Accelerate into distributed mode."""
+def rank_variables(spec: AttemptSpec) -> list[Env]:
+    """Each process's variables. A single one gets none, since LOCAL_RANK puts Accelerate in distributed mode."""
     processes, nodes = spec.stage.processes, spec.stage.resources.nodes
     if processes is None and nodes == 1:
         return [{}]

@@ -1,6 +1,4 @@
-"""Every path of a stage on its node, and the rule by which old ones go."""
-
-from __future__ import annotations
+"""The paths of a stage on its node, and the removal of old job folders."""
 
 import fcntl
 import io
@@ -23,7 +21,7 @@ _PASSED = "passed"
 
 @contextmanager
 def once(marker: Path) -> Iterator[bool]:
-    """True for whoever must do the work; others wait for it. An error leaves it undone."""
+    """Yields True to the first caller, and makes the others wait for it. After an error, the next one gets True."""
     marker.parent.mkdir(parents=True, exist_ok=True)
     with marker.with_name(marker.name + ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -39,25 +37,26 @@ class Workspace:
         self._run = self.scratch / "jobs" / (spec.run if spec.local else f"{spec.run}.{node[:8]}")
         self._job = self._run / slug(spec.job.name)
         self.job_dir = self._job / f"dir{spec.generation or ''}"
-        self._marks = self._job / f"marks{spec.generation or ''}"
+        self._markers = self._job / f"marks{spec.generation or ''}"
         self.root = spec.local.folder if spec.local else self._run / ".suite"
         self.cwd = self.root / spec.subfolder
-        self.records = StageFolder(spec.local.stage_folder if spec.local else self._job / "stages" / slug(spec.key))
-        for folder in (self.job_dir, self.records.path):
+        stage_folder = spec.local.stage_folder if spec.local else self._job / "stages" / slug(spec.key)
+        self.stage_folder = StageFolder(stage_folder)
+        for folder in (self.job_dir, stage_folder):
             folder.mkdir(parents=True, exist_ok=True)
         (self._job / _PASSED).unlink(missing_ok=True)
-        # Short, since a private Ray's sockets go here; local, since it holds a named pipe.
+        # The path must be short, because a job's own Ray puts sockets here, and local, because it holds a named pipe.
         self.channel = Path(tempfile.mkdtemp(prefix="farm", dir="/tmp"))
 
     def marker(self, name: str) -> Path:
-        return self._marks / slug(name)
+        return self._markers / slug(name)
 
     def run_marker(self, name: str) -> Path:
         """A marker that all jobs of the run share on this node."""
         return self._run / f".{slug(name)}"
 
-    def receive(self) -> bool:
-        """Brings the suite's folder and the job's files. False if an earlier attempt has spoilt them."""
+    def fetch_files(self) -> bool:
+        """Fetches the suite's folder and the job's files. Returns False if a failed attempt overwrote some of them."""
         spec = self._spec
         if spec.local is None and spec.fetch_suite:
             with once(self._run / ".suite.done") as needed:
@@ -88,7 +87,7 @@ class Workspace:
 
 
 def prune(scratch: Path) -> None:
-    """Removes job folders by age, failed ones later, and environments that have not been used as long."""
+    """Removes old job folders and unused environments. The folders of failed jobs are kept longer."""
     now = time.time()
 
     def older(path: Path, days: float) -> bool:

@@ -8,9 +8,9 @@ from farm.api.sweeps import run_plan
 from farm.cli.app import app
 from farm.driver.options import Options
 from farm.history.store import History
+from farm.revisions.candidates import Candidates
 from farm.revisions.compare import compare
 from farm.revisions.repository import Repository as Opened
-from farm.revisions.suspects import Suspects
 from farm.suite.loader import load_plan
 from farm.util.errors import InputError
 from tests.helpers.commands import farm
@@ -126,21 +126,21 @@ def test_any_graph_of_sixty_four_needs_at_most_three_rounds_of_seven(seed):
     bad = {culprit}
     for commit, own in parents.items():
         bad |= {commit} if bad & set(own) else set()
-    suspects, rounds = Suspects(parents), 0
-    while chosen := suspects.choose(7):
+    candidates, rounds = Candidates(parents), 0
+    while chosen := candidates.choose(7):
         rounds += 1
         for commit in chosen:
-            suspects.note(commit, "skip" if commit == broken else "bad" if commit in bad else "good")
+            candidates.record(commit, "skip" if commit == broken else "bad" if commit in bad else "good")
     assert (
         rounds <= 3
-        and culprit in suspects.remaining()
-        and len(set(suspects.remaining()) - {broken, culprit}) <= (culprit == broken)
+        and culprit in candidates.remaining()
+        and len(set(candidates.remaining()) - {broken, culprit}) <= (culprit == broken)
     )
 
 
 def test_a_fluke_is_outvoted():
-    suspects = Suspects({"a": [], "b": ["a"], "c": ["b"]})
-    suspects.note("a", "bad")
-    assert suspects.remaining() == ["a"]
-    suspects.note("a", "good"), suspects.note("a", "good")
-    assert suspects.remaining() == ["b", "c"]
+    candidates = Candidates({"a": [], "b": ["a"], "c": ["b"]})
+    candidates.record("a", "bad")
+    assert candidates.remaining() == ["a"]
+    candidates.record("a", "good"), candidates.record("a", "good")
+    assert candidates.remaining() == ["b", "c"]

@@ -26,8 +26,8 @@ def test_a_ticket_opens_one_connection_and_a_wrong_token_none():
 def test_when_the_connection_breaks_each_event_is_still_judged_once(cluster, tmp_path):
     monitor, events = start_monitor(), steps(loss=falling())
     context = pickle.dumps(Context(checks={"progress": {"values": 40}}))
-    order = SimpleNamespace(key="k", node_rank=0, stage=StagePlan(name="train", run=""))
-    sender = Sender(tmp_path / "events", monitor, order, context, obey=pytest.fail)
+    spec = SimpleNamespace(key="k", node_rank=0, stage=StagePlan(name="train", run=""))
+    sender = Sender(tmp_path / "events", monitor, spec, context, on_request=pytest.fail)
     sender.start()
     for part in (events[:10], events[10:20]):
         sender.put(part)

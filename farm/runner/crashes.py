@@ -1,6 +1,4 @@
-"""Says how a command died."""
-
-from __future__ import annotations
+"""Works out why a command crashed, from its exit status and the end of its log."""
 
 import re
 import signal
@@ -15,7 +13,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can(?:'
 _EXCEPTION = re.compile(r"^(?:\[\w+\]:? )*((?:[\w.]+(?:Error|Exception)|error): .*)$", re.MULTILINE)
 
 
-def describe_death(who: str, code: int, tail: bytes, oom_killed: bool) -> Outcome:
+def describe_crash(who: str, code: int, tail: bytes, oom_killed: bool) -> Outcome:
     text = printable(tail[-16_000:].decode(errors="replace").replace("\r", "\n"))
     if _PORT_CLASH.search(text):
         return Outcome(how="lost", message="its port was taken (if the command names one, use ${{ stage.port }})")

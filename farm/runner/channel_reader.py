@@ -1,8 +1,7 @@
-"""The runner's end of `farm.channel`."""
-
-from __future__ import annotations
+"""Reads what `farm.report()` and the probe write through `farm.channel`."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,47 +11,41 @@ from farm.events import Event, Metrics, Stacks, Unreadable
 from farm.events.codec import decode
 from farm.readers.records import MAX_RECORD, MAX_STEP, record_event
 
-_READ = 256 << 10
+_READ_BYTES = 256 << 10
 _STACKS_WAIT = 0.3
 _LIBRARY = ("site-packages", "dist-packages", "/lib/python", "<frozen", "/farm/probe/")
 
 
-class Inbox:
+class ChannelReader:
     def __init__(self, folder: Path, step_name: str | None) -> None:
         self._folder, self._step_name = folder, step_name
         (folder / channel.STACKS_FOLDER).mkdir(exist_ok=True)
         os.mkfifo(folder / channel.WAKEUP_PIPE)
-        self.bell = os.open(folder / channel.WAKEUP_PIPE, os.O_RDWR | os.O_NONBLOCK)
+        self.wakeup = os.open(folder / channel.WAKEUP_PIPE, os.O_RDWR | os.O_NONBLOCK)
         self._events = os.open(folder / channel.EVENTS_FILE, os.O_RDONLY | os.O_CREAT, 0o600)
-        self._rest = b""
-        self.more = self.rang = False
+        self._partial_line = b""
+        self.has_more = False
 
     def close(self) -> None:
-        os.close(self.bell)
+        os.close(self.wakeup)
         os.close(self._events)
 
-    def has(self, name: str) -> bool:
-        return (self._folder / name).exists()
-
-    def ask_to_stop(self) -> None:
+    def ask_to_stop(self) -> bool:
+        """Returns True if the script calls `farm.should_stop()`, and so will stop by itself."""
         (self._folder / channel.STOP_FILE).touch()
+        return (self._folder / channel.POLLS_STOP_FILE).exists()
+
+    def expect_more(self) -> None:
+        self.has_more = True
 
     def read(self) -> list[Event]:
-        with suppress(BlockingIOError):
-            self.rang = bool(os.read(self.bell, 65536))
-        data = os.read(self._events, _READ)
-        self.more = len(data) == _READ
-        whole, _, self._rest = (self._rest + data).rpartition(b"\n")
-        self._rest = self._rest[: 4 * MAX_RECORD]
-        if not whole:
-            return []
-        try:
-            events = decode(whole)
-        except (ValueError, TypeError, KeyError):
-            events = [event for line in whole.split(b"\n") for event in _decode_line(line)]
-        return [each for event in events for each in self._understood(event)]
+        data = os.read(self._events, _READ_BYTES)
+        self.has_more = len(data) == _READ_BYTES
+        whole, _, self._partial_line = (self._partial_line + data).rpartition(b"\n")
+        self._partial_line = self._partial_line[: 4 * MAX_RECORD]
+        return [each for event in _decode(whole) for each in self._normalize(event)] if whole else []
 
-    def _understood(self, event: Event) -> list[Event]:
+    def _normalize(self, event: Event) -> list[Event]:
         if type(event) is not Metrics:
             return [event]
         if event.source == "wandb":
@@ -68,34 +61,36 @@ class Inbox:
 
     def stacks(self, pids: list[int]) -> list[Event]:
         """Makes each Python process write its stacks; `faulthandler` does so even where it hangs in C."""
-        files = {pid: self._folder / channel.STACKS_FOLDER / str(pid) for pid in pids}
-        files = {pid: file for pid, file in files.items() if file.exists() and _catches(pid, channel.STACKS_SIGNAL)}
-        for pid in files:
+        files = []
+        for pid in pids:
+            file = self._folder / channel.STACKS_FOLDER / str(pid)
             with suppress(OSError):
-                os.kill(pid, channel.STACKS_SIGNAL)
+                if file.exists() and _has_handler(pid, channel.STACKS_SIGNAL):
+                    os.kill(pid, channel.STACKS_SIGNAL)
+                    files.append(file)
         time.sleep(_STACKS_WAIT if files else 0)
-        found = [_stacks_in(file.read_text(errors="replace")) for file in files.values()]
-        # Launchers and helpers have no frame of the user's.
+        found = [_parse_stacks(file.read_text(errors="replace")) for file in files]
+        # Launchers and helpers run none of the user's code, so their stacks are shown only if there are no others.
         chosen = [each for each in found if each.top] or [each for each in found if each.text]
         return sorted(chosen, key=lambda each: (each.rank is None, each.rank or 0))
 
 
-def _decode_line(line: bytes) -> list[Event]:
+def _decode(lines: bytes) -> list[Event]:
     try:
-        return decode(line)
+        return decode(lines)
     except (ValueError, TypeError, KeyError):
-        return [Unreadable(message=f"a report from the job could not be read: {line[:80]!r}")]
+        if b"\n" in lines:
+            return [event for line in lines.split(b"\n") for event in _decode(line)]
+        return [Unreadable(message=f"a report from the job could not be read: {lines[:80]!r}")]
 
 
-def _catches(pid: int, number: int) -> bool:
-    with suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
-            if line.startswith("SigCgt:"):
-                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
-    return False
+def _has_handler(pid: int, number: int) -> bool:
+    status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+    caught = re.search(r"SigCgt:\s*(\w+)", status)
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
 
 
-def _stacks_in(text: str) -> Stacks:
+def _parse_stacks(text: str) -> Stacks:
     lines = text.splitlines()
     ranks = [line[5:] for line in lines if line.startswith("rank=") and line[5:].isdecimal()]
     threads = "\n".join(line for line in lines if not line.startswith("rank=")).strip().split("\n\n")

@@ -1,15 +1,13 @@
 """Which commits may still be the first bad one, and which to try next."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Literal
 
 Answer = Literal["good", "bad", "skip"]
 
 
-class Suspects:
-    """Sets of commits are bit masks, in the order of `parents`, which ends with the bad commit."""
+class Candidates:
+    """Sets of commits are kept as bit masks. The last key of `parents` must be the bad commit."""
 
     def __init__(self, parents: dict[str, list[str]]) -> None:
         self._commits, self.parents = list(parents), parents
@@ -21,11 +19,11 @@ class Suspects:
                 self._ancestry[commit] |= self._ancestry.get(parent, 0)
         self.answers: dict[str, list[Answer]] = {self._commits[-1]: ["bad"]}
 
-    def note(self, commit: str, answer: Answer) -> None:
+    def record(self, commit: str, answer: Answer) -> None:
         self.answers.setdefault(commit, []).append(answer)
 
     def answer(self, commit: str) -> Answer | None:
-        """By majority, where it was tried more than once."""
+        """The commit's result, by majority if it was tried more than once."""
         votes = Counter(each for each in self.answers.get(commit, ()) if each != "skip")
         return votes.most_common(1)[0][0] if votes else "skip" if commit in self.answers else None
 
@@ -43,7 +41,7 @@ class Suspects:
         return [commit for commit in self._commits if self._bits[commit] & mask]
 
     def choose(self, count: int) -> list[str]:
-        """Those that split the suspects most evenly."""
+        """Picks the untried commits that split the remaining ones most evenly."""
         untried = [commit for commit in self.remaining() if commit not in self.answers]
         parts = [self._mask()]
         chosen: list[str] = []
