@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from typing_extensions import Unpack
 
 from farm.events import Event
-from farm.model.context import Context, Ending, StageKind
+from farm.model.context import Context, Ending, StageKind, Waiver
 from farm.model.verdict import Finding
 from farm.series.stream import Listener, Series, Stream
 
@@ -17,8 +17,8 @@ Need = Literal[
     "whole-run", "past-runs", "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads",
     "fingerprints", "script_metrics", "quiet-machine",
 ]  # fmt: skip
-Reporter = Callable[[Finding, bool], None]
-"""Takes a finding, and whether it is a warning."""
+Reporter = Callable[[Finding, bool], bool]
+"""Takes a finding and whether it is a warning, and returns True if it fails the stage."""
 _MAX_WARNINGS = 20
 
 
@@ -82,6 +82,11 @@ class Check(Generic[SettingsT]):
     needs: ClassVar[tuple[Need, ...]] = ("steps", "script_metrics")
     """The probe's signals that it reads; `whole-run` if it cannot judge a run that is cut short; `past-runs` if
     the stage has no baseline while this check is learning; and `quiet-machine` if other work can change its verdict."""
+    history_codes: ClassVar[tuple[str, ...]] = ()
+    """Patterns for the codes that come from a comparison with past runs. `farm accept` waives none of these,
+    because it gives the comparison a new level."""
+    nan_codes: ClassVar[tuple[str, ...]] = ("not-finite",)
+    """Patterns for the codes that mean a NaN. A stage with such a finding cannot be accepted."""
     looks_for: str = "anything to judge"
     """Ends the sentence "the stage never gave ...", for a check that the suite names and that judged nothing."""
 
@@ -108,6 +113,13 @@ class Check(Generic[SettingsT]):
     def signature(cls, finding: Finding) -> object:
         """`farm bisect` takes two findings of this check for the same fault if their signatures are equal."""
         return finding.series or finding.stall
+
+    @classmethod
+    def is_no_worse(cls, finding: Finding, accepted: Waiver) -> bool:
+        """True if accepting an earlier finding of the same kind also covers this one. Names must be among its names."""
+        return not isinstance(finding.observed, list) or (
+            isinstance(accepted.observed, list) and set(finding.observed) <= set(accepted.observed)
+        )
 
     @classmethod
     def series_named_in(cls, settings: SettingsT) -> dict[str, str]:
@@ -147,13 +159,11 @@ class Check(Generic[SettingsT]):
     def fail(self, message: str, *, code: str = "failed", **fields: Unpack[FindingFields]) -> None:
         """Reports a regression, which stops the stage. The message gives the step, the value and what was expected."""
         if self.keeps_going or not self.failed:
-            self.failed = True
-            self.__report(Finding(check=self.name, code=code, message=message, **fields), False)
+            self.failed |= self.__report(Finding(check=self.name, code=code, message=message, **fields), False)
 
     def warn(self, message: str, *, code: str = "warning", **fields: Unpack[FindingFields]) -> None:
         """Reports something suspicious, once for each code and series. It fails the stage only under `--strict`."""
         key = str(code), str(fields.get("series"))
         if key not in self.__warned and len(self.__warned) < _MAX_WARNINGS:
             self.__warned.add(key)
-            self.failed = self.failed or self.context.strict
-            self.__report(Finding(check=self.name, code=code, message=message, **fields), True)
+            self.failed |= self.__report(Finding(check=self.name, code=code, message=message, **fields), True)

@@ -43,6 +43,7 @@ class BaselineSettings(Settings):
 class BaselineCheck(Check[BaselineSettings]):
     name = "baseline"
     settings_model = BaselineSettings
+    history_codes = ("*",)
     default_kinds = ("train", "resume")
     needs = ("past-runs", "steps", "loss", "grad_norm", "script_metrics")
     order = 55

@@ -33,6 +33,7 @@ class InferenceSettings(Settings):
 class Inference(Check[InferenceSettings]):
     name = "inference"
     settings_model = InferenceSettings
+    history_codes = ("*-changed",)
     needs = ("whole-run",)
     events = (Output, Difference)
     kinds = ("infer",)

@@ -30,6 +30,7 @@ class MemorySettings(Settings):
 class Memory(Check[MemorySettings]):
     name = "memory"
     settings_model = MemorySettings
+    history_codes = ("high-peak",)
     default_kinds = ("train", "resume")
     needs = ("steps", "memory")
     events = (Metrics,)

@@ -46,6 +46,7 @@ class _Count:
 class Progress(Check[ProgressSettings]):
     name = "progress"
     settings_model = ProgressSettings
+    nan_codes = ("loss-vanished",)
     needs = ("steps", "script_metrics")
     events = (Tick, Unreadable)
     order = 20

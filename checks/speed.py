@@ -46,6 +46,7 @@ class _StepTimes:
 class Speed(Check[SpeedSettings]):
     name = "speed"
     settings_model = SpeedSettings
+    history_codes = ("*",)
     default_kinds = ("train", "resume")
     needs = ("whole-run", "steps", "quiet-machine")
     events = (Metrics, Tick)

@@ -27,6 +27,7 @@ class WeightsSettings(Settings):
 class Weights(Check[WeightsSettings]):
     name = "weights"
     settings_model = WeightsSettings
+    history_codes = ("*-changed",)
     default_kinds = ("train", "resume")
     needs = ("steps", "backwards", "parameters")
     events = (Parameters, Unstepped)

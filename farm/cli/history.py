@@ -9,8 +9,10 @@ from typer import Argument, Option
 
 from farm.api.run_lookup import run_id
 from farm.cli import arguments
+from farm.cli.terminal import say
 from farm.history import open_history
 from farm.history.records import StoredStage
+from farm.judging.waivers import needs_waiver
 from farm.reports.summary import sparkline
 from farm.util.excerpts import printable
 from farm.util.text import show_names
@@ -25,11 +27,19 @@ def accept(
 ) -> None:
     """Make a run the new normal: the jobs named, else those that regressed, else all."""
     with open_history(history) as store:
-        for stage in store.accept(run_id(run), jobs or ()):
-            reach = "" if stage.last_step is None else f", up to step {stage.last_step}"
-            print(printable(f"accepted {stage.job} / {stage.stage} of run {stage.run}{reach}"))
-            if stage.status == "regressed" and reach:
-                print("    any later steps are learned afresh; `farm run SUITE --repeat 3` does so at once")
+        done = store.accept(run_id(run), jobs or ())
+    for stage in done.stages:
+        reach = "" if stage.last_step is None else f", up to step {stage.last_step}"
+        say(f"accepted {stage.job} / {stage.stage} of run {stage.run}{reach}")
+        for finding in done.findings[stage.job, stage.stage]:
+            if needs_waiver(finding):
+                say(f"    waived for as long as runs repeat it: {finding.check}: {finding.message}")
+            elif not finding.code:
+                say(f"    an older farm stored its {finding.check} finding; if that comes again, accept the new run")
+        if stage.status == "regressed" and reach:
+            say("    any later steps are judged and learned afresh; `farm run SUITE --repeat 3` does so at once")
+    for refusal in done.refused:
+        say(f"not accepted: {refusal}")
 
 
 def history(

@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from farm.model.context import Baseline, Trace
 from farm.model.curve import Curve
 from farm.model.plan import JobPlan, StagePlan
-from farm.model.verdict import Status
+from farm.model.verdict import Finding, Status
 
 _KEY_PARTS = {
     "suite": "the suite's name",
@@ -112,6 +112,17 @@ class StoredStage:
     seconds: float
     last_step: int | None
     final_loss: float | None
+
+
+@dataclass
+class Acceptance:
+    """What `farm accept` did."""
+
+    stages: list[StoredStage] = field(default_factory=list)
+    findings: dict[tuple[str, str], list[Finding]] = field(default_factory=dict)
+    """The accepted findings, by job and stage."""
+    refused: list[str] = field(default_factory=list)
+    """Each stage that cannot be accepted, with the reason."""
 
 
 def pack(value: object) -> bytes:

@@ -7,13 +7,25 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
+from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Connection, Row, Select, func, insert, select, true, update
 
 from farm.history.database import Database
-from farm.history.records import BaselineLookup, Provenance, StageKey, StoredStage, pack, unpack_packages, unpack_trace
+from farm.history.records import (
+    Acceptance,
+    BaselineLookup,
+    Provenance,
+    StageKey,
+    StoredStage,
+    pack,
+    unpack_packages,
+    unpack_trace,
+)
 from farm.history.tables import runs, stages
-from farm.model.context import MIN_RUNS, RECENT_RUNS, Baseline, Trace
+from farm.judging.waivers import FACT, needs_waiver, waiver_for, why_unacceptable
+from farm.model.context import MIN_RUNS, RECENT_RUNS, Baseline, Trace, Waiver
 from farm.model.result import RunResult, StageResult
+from farm.model.verdict import Finding
 from farm.util.errors import InputError, did_you_mean
 
 _TRUSTED = stages.c.trusted == true()
@@ -84,6 +96,7 @@ class History:
                 anchor=[traces[each] for each in anchor],
                 accepted=traces.get(accepted),
                 earlier=[traces[each] for each in earlier],
+                waivers=_waivers(connection, traces[recent[-1]], recent[-1], accepted),
             )
             return BaselineLookup(baseline=baseline, last_good=_provenance(connection, stages.c.id == recent[-1]))
 
@@ -154,18 +167,29 @@ class History:
             last_good = _provenance(connection, stages.c.id == good[0]) if good else None
             return _provenance(connection, stages.c.id == own), last_good
 
-    def accept(self, run: str, jobs: Sequence[str] = ()) -> list[StoredStage]:
+    def accept(self, run: str, jobs: Sequence[str] = ()) -> Acceptance:
         """Accepts these jobs of the run. With none named, it accepts those that regressed, or all if none did."""
         with self._database.transaction(write=True) as connection:
             rows = _rows_of(connection, run, jobs)
-            chosen = [row for row in rows if row.status in ("passed", "regressed")]
-            failed_jobs = {row.job for row in chosen if row.status == "regressed"}
-            chosen = [row for row in chosen if jobs or not failed_jobs or row.job in failed_jobs]
-            if not chosen:
-                raise InputError(f"nothing in run {run} can be accepted: its stages crashed or were not judged")
+            regressed = {row.job for row in rows if row.status == "regressed"}
+            done, chosen = Acceptance(), []
+            for row in rows:
+                findings = _findings(row.findings)
+                refusal = next(filter(None, map(why_unacceptable, findings)), None)
+                if row.status == "crashed" or refusal:
+                    done.refused.append(
+                        f"{row.job} / {row.stage}: {refusal or 'it crashed, and a crash is never waived'}"
+                    )
+                elif row.status in ("passed", "regressed") and (jobs or not regressed or row.job in regressed):
+                    chosen.append(row)
+                    done.findings[row.job, row.stage] = findings
+            if not chosen or (regressed and not any(row.status == "regressed" for row in chosen)):
+                why = "; ".join(done.refused) or "its stages were not judged"
+                raise InputError(f"nothing in run {run} can be accepted: {why}")
             where = stages.c.id.in_([row.id for row in chosen])
             connection.execute(update(stages).where(where), {"trusted": True, "accepted": time.time()})
-            return _stored(connection, where)
+            done.stages = _stored(connection, where)
+            return done
 
     def distrust(self, run: str, jobs: Sequence[str] = ()) -> list[StoredStage]:
         with self._database.transaction(write=True) as connection:
@@ -193,6 +217,22 @@ def _runs_before_acceptance(
         if len(found) >= MIN_RUNS:
             return found
     return []
+
+
+def _waivers(connection: Connection, latest: Trace, latest_id: int, accepted: int | None) -> list[Waiver]:
+    """Those that the latest trusted run needed, and the accepted run's findings if no run has been trusted since."""
+    waivers = [Waiver(**fields) for fields in latest.facts.get(FACT, ())]
+    began = select(runs.c.started).join_from(stages, runs).where(stages.c.id == latest_id)
+    row = connection.execute(
+        select(stages.c.run, stages.c.accepted, stages.c.findings).where(stages.c.id == accepted)
+    ).first()
+    if row and (latest_id == accepted or connection.scalar(began) < row.accepted):
+        waivers += [waiver_for(finding, row.run) for finding in _findings(row.findings) if needs_waiver(finding)]
+    return waivers
+
+
+def _findings(stored: str) -> list[Finding]:
+    return TypeAdapter(list[Finding]).validate_python(json.loads(stored))
 
 
 def _reset_cause(connection: Connection, key: StageKey) -> str:
@@ -233,7 +273,9 @@ def _find_run(connection: Connection, run: str) -> str:
 
 
 def _rows_of(connection: Connection, run: str, jobs: Sequence[str]) -> list[Row[Any]]:
-    query = select(stages.c.id, stages.c.job, stages.c.status).where(stages.c.run == _find_run(connection, run))
+    query = select(stages.c.id, stages.c.job, stages.c.stage, stages.c.status, stages.c.findings).where(
+        stages.c.run == _find_run(connection, run)
+    )
     rows: list[Row[Any]] = list(connection.execute(query))
     for job in jobs:
         if not any(job in (row.job, row.job.partition("[")[0]) for row in rows):

@@ -9,6 +9,7 @@ from farm.checks.base import Check
 from farm.checks.registry import choose_checks, needs_of
 from farm.events import Event, Metrics, Notice, Stacks, Tick
 from farm.events.probe import Fingerprint, HookFailed, Link
+from farm.judging import waivers
 from farm.judging.plain_values import make_plain
 from farm.model.context import Context, Ending, Trace
 from farm.model.verdict import CheckReport, Finding, Status, Verdict
@@ -27,7 +28,7 @@ class Judge:
         self.stage = context.stage
         self.findings: list[Finding] = []
         self.warnings: list[Finding] = []
-        self._strict = context.strict
+        self._strict, self._waivers = context.strict, waivers.Waivers(context.baseline.waivers)
         self.notices: list[str] = []
         chosen = choose_checks(context)
         named = dict(self.stage.series)
@@ -88,13 +89,17 @@ class Judge:
         listeners = ((check, check.follow(series)) for check in self.checks if _is_active(check))
         return [partial(_call_if_active, check, listener) for check, listener in listeners if listener is not None]
 
-    def _record(self, finding: Finding, is_warning: bool = False) -> None:
+    def _record(self, finding: Finding, is_warning: bool = False) -> bool:
+        """Returns True if the finding fails the stage."""
         make_plain(finding)
         finding.line = self._line
+        if self._waivers.waive(finding):
+            return False
         if is_warning:
             self.warnings.append(finding)
         if self._strict or not is_warning:
             self.findings.append(finding)
+        return self._strict or not is_warning
 
     def _notify(self, message: str) -> None:
         if message not in self.notices and len(self.notices) < MAX_NOTICES:
@@ -121,6 +126,8 @@ class Judge:
         facts = {each.name: fact for each in self.checks if (fact := each.remember()) is not None}
         if self._fingerprints:
             facts["fingerprints"] = self._fingerprints
+        if kept := self._waivers.to_store(ran_to_the_end=ending.how == "finished"):
+            facts[waivers.FACT] = kept
         reports = [_report(each) for each in self.checks]
         for failure in self._failed_hooks.values():
             self._note_lost_signals(failure, reports)
@@ -133,6 +140,7 @@ class Judge:
             step_seconds=self.stream.clock.step_seconds,
             findings=self.findings,
             warnings=self.warnings,
+            waived=self._waivers.waived,
             checks=reports,
             series={lead.kind.value: lead.name for lead in shown},
             series_reasons=[self.stream.explain_choice(lead) for lead in shown],

@@ -61,6 +61,21 @@ class Trace:
         return self.curves.get(self.leads.get("loss") or self.leads.get("eval_loss", ""))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Waiver:
+    """A finding of an accepted run, which later runs may repeat. The history stores these fields by name."""
+
+    run: str
+    check: str
+    code: str
+    series: str | None = None
+    step: int | None = None
+    observed: Any = None
+    expected: Any = None
+    is_new: bool = False
+    """True until a run has been trusted since the acceptance."""
+
+
 @dataclass(kw_only=True)
 class Baseline:
     """A stage's trusted runs. Each list goes from oldest to newest."""
@@ -73,6 +88,7 @@ class Baseline:
     """The latest accepted run. It may have been stopped part-way."""
     earlier: list[Trace] = field(default_factory=list)
     """Up to ten runs from before the acceptance. They still show how much runs vary, but no longer the level."""
+    waivers: list[Waiver] = field(default_factory=list)
 
     @classmethod
     def of(cls, traces: list[Trace]) -> Baseline:

@@ -49,6 +49,8 @@ class StageResult:
     findings: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
     """What is usually wrong but may be meant. Under `--strict`, each is a finding too."""
+    waived: list[Finding] = field(default_factory=list)
+    """Findings that did not fail the stage, because `farm accept` was given a run that had them too."""
     causes: list[Cause] = field(default_factory=list)
     """What may explain the findings and warnings, likeliest first."""
     checks: list[CheckReport] = field(default_factory=list)
@@ -98,7 +100,7 @@ class StageResult:
         self.status, self.last_step, self.series = verdict.status, verdict.last_step, verdict.series
         self.bounded, self.no_baseline = verdict.bounded, verdict.no_baseline
         self.findings, self.checks = verdict.findings, verdict.checks
-        self.warnings, self.causes = verdict.warnings, verdict.causes
+        self.warnings, self.waived, self.causes = verdict.warnings, verdict.waived, verdict.causes
         self.links = self.links | verdict.links
         self.sketch = loss.sketch() if (loss := verdict.trace.loss) else []
         self.notices += [notice for notice in verdict.notices if notice not in self.notices]

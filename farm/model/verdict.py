@@ -43,6 +43,8 @@ class Finding:
     line: int | None = None
     log: list[str] = field(default_factory=list)
     """The lines of the stage's log around `line`."""
+    accepted_in: str | None = None
+    """For a waived finding, the run whose acceptance waives it."""
 
 
 @dataclass(kw_only=True)
@@ -75,6 +77,7 @@ class Verdict:
     """The mean time of a step, or 0 if the steps had no times."""
     findings: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
+    waived: list[Finding] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
     checks: list[CheckReport] = field(default_factory=list)
     series: dict[str, str] = field(default_factory=dict)

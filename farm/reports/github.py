@@ -3,7 +3,7 @@
 import re
 
 from farm.model.result import RunResult
-from farm.reports.summary import progress, remarks, totals
+from farm.reports.summary import describe_cause, progress, remarks, totals
 from farm.util.excerpts import printable
 
 _MAX_ROWS, _MAX_ANNOTATIONS = 500, 50
@@ -21,7 +21,7 @@ def _escaped(text: str, also: str = "") -> str:
 def job_summary(result: RunResult) -> str:
     lines = [f"## {_as_text(result.suite)}: {result.status}", "", f"{totals(result)}; run `{result.run}`", ""]
     lines += ["| Job | Stage | Verdict | Progress | Finding |", "|---|---|---|---|---|"]
-    rows = sorted(result.all_stages(), key=lambda row: (row[1].status == "passed", not row[1].warnings))
+    rows = sorted(result.all_stages(), key=lambda row: (row[1].status == "passed", not remarks(row[1])))
     for job, stage in rows[:_MAX_ROWS]:
         said = [f"{each.check}: {each.message}" for each in stage.findings[:3]] or [stage.reason]
         said += remarks(stage)[:5]
@@ -36,7 +36,7 @@ def annotations(result: RunResult) -> list[str]:
     """Workflow commands that mark each finding as an error, and each warning as a warning."""
     commands: dict[str, list[str]] = {"error": [], "warning": []}
     for job, stage in result.all_stages():
-        causes = remarks(stage)[len(stage.warnings_to_show) :]
+        causes = list(map(describe_cause, stage.causes))
         for level, findings in (("error", stage.findings), ("warning", stage.warnings_to_show)):
             for finding in findings:
                 title = _escaped(f"{job.name} / {stage.name}: {finding.check}", also=":,")

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from farm.judging.waivers import why_unacceptable
 from farm.model.paths import RunFolder, write_atomically
 from farm.model.result import JobResult, RunResult, StageResult
 from farm.reports import drawing
@@ -66,7 +67,7 @@ def _commands(result: RunResult, job: JobResult, stage: StageResult) -> dict[str
     commands = {}
     if result.suite_path:
         commands["Run it again"] = ["farm", "run", result.suite_path, "-k", job.name]
-    if result.recorded and stage.status == "regressed":
+    if result.recorded and stage.status == "regressed" and not any(map(why_unacceptable, stage.findings)):
         commands["If the change is meant"] = ["farm", "accept", result.run, job.name]
     if result.suite_path and result.recorded and stage.last_good_commit not in (None, result.commit):
         commands["Find the commit"] = ["farm", "bisect", result.suite_path, "-k", job.name, "--run", result.run]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from farm.model.result import RunResult, StageResult
+from farm.model.verdict import Cause
 from farm.util.excerpts import printable
 from farm.util.text import plural, show_names
 
@@ -39,17 +40,22 @@ def headline(job: str, stage: StageResult) -> str:
 
 
 def remarks(stage: StageResult) -> list[str]:
-    """A stage's warnings and then its causes, one line each."""
+    """A stage's warnings, waived findings and causes, one line each."""
     lines = [f"warning ({each.check}): {each.message}" for each in stage.warnings_to_show]
-    for cause in stage.causes:
-        lines.append(f"cause ({', '.join(filter(None, (cause.part, cause.where)))}): {cause.message}")
-    return lines
+    lines += [f"waived ({each.check}, accepted in run {each.accepted_in}): {each.message}" for each in stage.waived]
+    return lines + list(map(describe_cause, stage.causes))
+
+
+def describe_cause(cause: Cause) -> str:
+    return f"cause ({', '.join(filter(None, (cause.part, cause.where)))}): {cause.message}"
 
 
 def totals(result: RunResult) -> str:
     counts = ", ".join(f"{count} {status}" for status, count in Counter(job.status for job in result.jobs).items())
     warnings = sum(len(stage.warnings_to_show) for _, stage in result.all_stages())
-    return counts + (f"; {plural(warnings, 'warning')}" if warnings else "")
+    waived = sum(len(stage.waived) for _, stage in result.all_stages())
+    extras = [plural(count, noun) for count, noun in ((warnings, "warning"), (waived, "waived finding")) if count]
+    return "; ".join([counts, *extras])
 
 
 def _stage_lines(stage: StageResult) -> Iterator[Line]:

@@ -52,7 +52,7 @@ def upload(request: dict[str, Any]) -> str:
             run.log(values, step=step)
         said = {
             key: [f"{each[label]}: {each['message']}" for each in stage[key]]
-            for key, label in (("findings", "check"), ("warnings", "check"), ("causes", "part"))
+            for key, label in (("findings", "check"), ("warnings", "check"), ("waived", "check"), ("causes", "part"))
         }
         run.summary.update({"verdict": stage["status"], "last_step": stage["last_step"], **said})
         if said["findings"]:

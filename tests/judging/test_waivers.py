@@ -1,0 +1,111 @@
+"""Nights of one stage, through the real judge and a real history."""
+
+from math import nan
+
+import pytest
+
+from farm.events import Load
+from farm.history.records import StageKey
+from farm.history.store import History
+from farm.model.result import RunResult, StageResult
+from farm.reports.summary import remarks
+from farm.util.errors import InputError
+from tests.helpers.judging import falling, judge, steps
+
+KEY = StageKey(suite="s", job="j", stage="train", hardware="CPU", run="x", processes=1, gpus=0)
+FLAT = [2.0, 2.1] * 20
+
+
+@pytest.fixture
+def history():
+    return History()
+
+
+@pytest.fixture
+def night(history):
+    def night(events, checks=None, **options):
+        result, stage = RunResult(suite="s"), StageResult(name="train")
+        verdict = judge(events, checks, baseline=history.look_up_baseline(KEY).baseline, **options)
+        stage.apply_verdict(verdict)
+        history.start_run(result)
+        history.record(result.run, KEY, stage, verdict.trace, {}, 1.0)
+        return stage
+
+    return night
+
+
+def test_the_accepted_run_passes_night_after_night_and_says_what_was_waived(night, history):
+    assert night(steps(loss=FLAT)).status == "regressed"
+    (accepted,) = history.accept("last").stages
+    for _ in range(12):
+        stage = night(steps(loss=FLAT))
+        assert (stage.status, [each.code for each in stage.waived]) == ("passed", ["no-drop"])
+    assert remarks(stage)[0].startswith(f"waived (loss_drop, accepted in run {accepted.run}): loss went from")
+    assert night(steps(loss=[1.3 * value for value in FLAT])).findings[0].check == "baseline"
+
+
+def test_a_waiver_ends_when_a_run_no_longer_needs_it(night, history):
+    faulty, healthy = ([Load(missing=missing), *steps(loss=falling())] for missing in (["head.bias"], []))
+    night(faulty)
+    history.accept("last")
+    assert [night(events).status for events in (faulty, healthy, faulty)] == ["passed", "passed", "regressed"]
+
+
+def test_only_the_accepted_names_are_waived_and_acceptances_add_up(night, history):
+    def loading(*missing, loss=None):
+        return [Load(missing=list(missing)), *steps(loss=loss or falling())]
+
+    night(loading("a", loss=FLAT)[:3], ending="stopped")
+    history.accept("last")
+    assert night(loading("a", "b", loss=FLAT)).findings[0].code == "keys-differ"
+    assert [each.check for each in night(loading("a", loss=FLAT)).findings] == ["loss_drop"]
+    history.accept("last")
+    stage = night(loading("a", loss=FLAT))
+    assert stage.status == "passed" and len(stage.waived) == 2
+
+
+def test_an_assertion_is_waived_only_about_as_far_as_it_was_missed(night, history):
+    def scoring(score, bound="score >= 0.7"):
+        return night(steps(loss=falling(), score=[score] * 40), {"assert": [bound]}).status
+
+    assert scoring(0.66) == "regressed"
+    history.accept("last")
+    assert [scoring(0.655), scoring(0.3), scoring(0.66, "score >= 0.68")] == ["passed", "regressed", "regressed"]
+    assert scoring(nan) == "regressed"
+
+
+def test_a_run_that_was_stopped_passes_what_the_same_check_says_later(night, history):
+    rising = [1.5**step for step in range(40)]
+    stopped = night(steps(loss=rising[:12]), ending="stopped")
+    assert stopped.findings[0].code == "diverged"
+    history.accept("last")
+    for _ in range(2):
+        stage = night(steps(loss=rising))
+        assert stage.status == "passed" and {each.code for each in stage.waived} == {"diverged", "no-drop"}
+
+
+def test_accepting_a_shift_does_not_waive_the_next_one(night, history):
+    for _ in range(3):
+        night(steps(loss=falling()))
+    shifted = [steps(loss=[factor * value for value in falling()]) for factor in (1.1, 1.3)]
+    assert night(shifted[0]).status == "regressed"
+    history.accept("last")
+    assert [night(events).status for events in shifted] == ["passed", "regressed"]
+
+
+@pytest.mark.parametrize(
+    ("losses", "ending", "says"), [([*falling(), nan], "stopped", "NaN"), (falling(), "crashed", "a crash is never")]
+)
+def test_a_nan_or_a_crash_cannot_be_accepted(night, history, losses, ending, says):
+    night(steps(loss=losses), ending=ending)
+    with pytest.raises(InputError, match=says):
+        history.accept("last")
+    assert not history.look_up_baseline(KEY).baseline.recent
+
+
+def test_a_waiver_never_hides_a_nan_and_distrust_takes_it_back(night, history):
+    night(steps(loss=FLAT))
+    (accepted,) = history.accept("last").stages
+    assert night(steps(loss=[*FLAT, nan])).findings[0].check == "finite"
+    history.distrust(accepted.run)
+    assert night(steps(loss=FLAT)).status == "regressed"
