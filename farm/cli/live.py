@@ -15,6 +15,7 @@ from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
 from farm.reports.summary import headline, progress, sparkline
 from farm.util.excerpts import printable
+from farm.util.text import plural
 
 _MOST_URGENT_FIRST = ("regressed", "crashed", "error", "running", "pending", "cancelled", "skipped", "passed")
 _HEARTBEAT_SECONDS = 60
@@ -40,7 +41,7 @@ class StatusLines(Display):
     """One line for each change of status, for logs and pipes."""
 
     def __init__(self, result: RunResult, folder: RunFolder) -> None:
-        say(f"run {result.run}: {len(result.jobs)} of {result.suite}'s jobs")
+        say(f"run {result.run} of {result.suite}: {plural(len(result.jobs), 'job')}")
         super().__init__(result, folder)
         self._heartbeat = time.monotonic()
 
