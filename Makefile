@@ -1,7 +1,8 @@
 PYTHON ?= python3
+FIELD_VENV ?= .venv-field
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-field lint
 # An editable install has no bytecode, and where Python may write none, every actor would compile the farm again.
 setup: .venv/installed farm/checks farm/jobs
 	$(BIN)/python -m compileall -q farm checks jobs
@@ -20,6 +21,15 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The field tests' programs run in an environment of their own, which does not have the farm.
+$(FIELD_VENV)/installed: tests/field/requirements.txt
+	test -x $(FIELD_VENV)/bin/python || $(PYTHON) -m venv $(FIELD_VENV)
+	$(FIELD_VENV)/bin/python -m pip install --quiet --compile --requirement $<
+	touch $@
+
+test-field: setup $(FIELD_VENV)/installed
+	FIELD_VENV=$(FIELD_VENV) $(BIN)/python -m pytest tests/field $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -62,3 +62,26 @@ jobs:
       - name: Cluster down
         if: always()
         run: ray down --yes cluster.yaml
+
+  field:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Field tests
+        env:
+          # Two environments with torch leave little room on a hosted runner's disk.
+          PIP_NO_CACHE_DIR: "1"
+        run: make test-field ARGS="--basetemp $RUNNER_TEMP/field"
+      - name: Publish the run folders
+        if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: field-runs
+          path: ${{ runner.temp }}/field/field0/.farm/runs
+          include-hidden-files: true
