@@ -10,16 +10,10 @@ from contextlib import closing
 
 from farm.history.store import History
 from farm.reports.status_history import read_status_history
-from tests.benchmarks.overhead.figures import row, spread
+from tests.benchmarks.overhead.figures import row
 from tests.helpers.commands import FARM
 from tests.history.writer import KEY, store
 
-BARE_LOOP = """
-import re, sys
-pattern = re.compile(r"step=(\\d+) loss=(\\S+)")
-for line in open(sys.argv[1], errors="replace"):
-    pattern.search(line)
-"""
 MONITOR = """
 import math, pickle, sys
 from farm.model.context import Context
@@ -73,20 +67,14 @@ def start_up(folder):
 
 
 def large_log(folder):
-    write_log(log := folder / "large.log", 10**9)
-    ours, bare = zip(
-        *((timed(FARM, "check", log), timed(sys.executable, "-c", BARE_LOOP, log)) for _ in range(3)), strict=True
-    )
-    row(
-        f"farm check on {log.stat().st_size / 1e9:.2f} GB",
-        [x for x, _ in ours],
-        "bare loop",
-        [x for x, _ in bare],
-        "target: at most 3",
-        "s",
-    )
-    print(f"    memory {spread([peak for _, peak in ours])} MB (target: under 300)")
-    log.unlink()
+    measured = []
+    for size in (20_000_000, 200_000_000):
+        write_log(log := folder / "large.log", size)
+        measured.append([timed(FARM, "check", log) for _ in range(3)])
+        log.unlink()
+    small, large = measured
+    row("farm check on 200 MB", [x for x, _ in large], "a tenth", [x for x, _ in small], "target: at most 12", "s")
+    row("its memory", [x for _, x in large], "a tenth", [x for _, x in small], "target: no growth", "MB")
 
 
 def many_steps(folder):

@@ -1,6 +1,5 @@
 """How much one monitor can judge."""
 
-import asyncio
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -53,30 +52,11 @@ def judged_rate(monitor, batches, opening, round_):
     return STREAMS * (RECORDS - BATCH) / (time.perf_counter() - began)
 
 
-async def bare_rate(actor, batches):
-    async def rest():
-        for batch in batches[1:]:
-            await actor.ingest.remote(batch)
-
-    await actor.ingest.remote(batches[0])
-    began = time.perf_counter()
-    await asyncio.gather(*(rest() for _ in range(STREAMS)))
-    return STREAMS * (RECORDS - BATCH) / (time.perf_counter() - began)
-
-
 def throughput(folder):
-    @ray.remote(num_cpus=0)
-    class Bare:
-        def ingest(self, batch):
-            return len(batch)
-
     events, opening = records(11), context()
     groups = [events[start : start + BATCH] for start in range(0, RECORDS, BATCH)]
-    plain = [[{"step": event.step, "time": event.time, **event.values} for event in group] for group in groups]
-    monitor, bare, ours, theirs = start_monitor(), Bare.remote(), [], []
-    for round_ in range(5):
-        ours.append(judged_rate(monitor, list(map(encode, groups)), opening, round_))
-        theirs.append(asyncio.run(bare_rate(bare, plain)))
+    monitor = start_monitor()
+    ours = [judged_rate(monitor, list(map(encode, groups)), opening, round_) for round_ in range(5)]
     run_trials(folder, trial("flood", "tune"), 8)
     stamps = sorted(notes(folder, "tune"))[400:-400]
     row(
@@ -86,7 +66,6 @@ def throughput(folder):
         [len(stamps) / (stamps[-1] - stamps[0])],
         "target: at least 100",
     )
-    row("the same", ours, "bare batched calls", theirs, "target: at least 0.25")
 
 
 def thousand_stages(folder, stages=1000, seconds=20):

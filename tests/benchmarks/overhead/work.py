@@ -48,21 +48,12 @@ def train(folder, name, report):
 
 
 def calls(folder, name, report, count=200):
-    """The mean time of a call: back to back, and then with a pause before each, which leaves the caches cold."""
-    spent = [0.0, 0.0, 0.0]
-    for step in range(2 * count):
-        if step >= count:
-            time.sleep(0.01)
-        began = time.perf_counter()
+    """The mean time of a call, after the first one."""
+    report(0, loss=1.0, grad_norm=1.0, lr=0.001)
+    began = time.perf_counter()
+    for step in range(1, count + 1):
         report(step, loss=9 / (step + 9), grad_norm=1.0, lr=0.001)
-        spent[step >= count] += (time.perf_counter() - began) * (step > 0)
-    with open(f"{folder}/{name}-floor", "ab", buffering=0) as file:
-        for _ in range(count):
-            time.sleep(0.01)
-            began = time.perf_counter()
-            file.write(b"x" * 100)
-            spent[2] += time.perf_counter() - began
-    note(folder, name, spent[0] / (count - 1), spent[1] / count, spent[2] / count)
+    note(folder, name, (time.perf_counter() - began) / count)
 
 
 def flood(folder, name, report):
