@@ -15,7 +15,7 @@ from farm.series.stream import Listener, Series, Stream
 
 Need = Literal[
     "whole-run", "past-runs", "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads",
-    "fingerprints", "script_metrics", "quiet-machine",
+    "fingerprints", "saves", "script_metrics", "quiet-machine",
 ]  # fmt: skip
 Reporter = Callable[[Finding, bool], bool]
 """Takes a finding and whether it is a warning, and returns True if it fails the stage."""

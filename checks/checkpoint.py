@@ -4,8 +4,11 @@ from pydantic import Field
 
 from farm.checks.base import ArtifactRequest, Check, Patterns, Settings, matches
 from farm.events.artifacts import Checkpoint, Difference
+from farm.events.probe import Saved
 from farm.model.context import Context, Ending
 from farm.util.text import plural, show_names
+
+_MAX_LABELS = 10_000
 
 
 class CheckpointSettings(Settings):
@@ -30,8 +33,8 @@ def describe(difference: Difference, ignore: list[str]) -> str:
 class CheckpointCheck(Check[CheckpointSettings]):
     name = "checkpoint"
     settings_model = CheckpointSettings
-    needs = ("whole-run",)
-    events = (Checkpoint, Difference)
+    needs = ("whole-run", "saves")
+    events = (Checkpoint, Difference, Saved)
     kinds = ("train", "resume", "convert")
     looks_for = "a checkpoint (name it with the stage's `checkpoint` key)"
 
@@ -43,8 +46,17 @@ class CheckpointCheck(Check[CheckpointSettings]):
     def artifact_request(cls, settings: CheckpointSettings) -> ArtifactRequest:
         return ArtifactRequest("checkpoint", [settings.source] if settings.source else [], settings.tolerance)
 
-    def on_event(self, event: Checkpoint | Difference) -> None:
+    def start(self) -> None:
+        self._saved_after: dict[int, int] = {}
+        """For each number that a checkpoint was labelled with, the last update after which one was."""
+
+    def on_event(self, event: Checkpoint | Difference | Saved) -> None:
         step = self.stream.clock.step
+        if isinstance(event, Saved):
+            if len(self._saved_after) > _MAX_LABELS:
+                self._saved_after.clear()
+            self._saved_after |= dict.fromkeys(event.labels, (self.stage.from_step or 0) + event.update)
+            return
         if isinstance(event, Difference):
             if event.of == "checkpoint" and (faults := describe(event, self.settings.ignore)):
                 message = f"the checkpoint differs from its source, {event.against}: {faults}; expected the same"
@@ -65,12 +77,22 @@ class CheckpointCheck(Check[CheckpointSettings]):
                 said = f"the checkpoint {event.path} has {plural(len(kept), f'{what} tensor')}{when}"
                 message = f"{said}: {show_names(kept)}{hint}; expected none"
                 self.fail(message, code="empty-tensors" if what == "empty" else "not-finite", step=step, observed=kept)
-        # A script that counts from 0 saves a step that is one lower. One that logs micro-batches saves its updates.
-        updates = self.stream.series.get("probe/backwards")
-        last = min(step or 0, updates.last_step if updates else step or 0)
-        if event.step is not None and self.stage.trains and 0 < event.step < last - 1:
-            message = f"the checkpoint {event.path} is of step {event.step}; expected the last, {step}"
-            self.fail(message, code="stale-step", step=step, observed=event.step, expected=step)
+        if event.step and self.stage.trains and step is not None:
+            self._judge_step(event.path, event.step, step)
+
+    def _judge_step(self, path: str, saved: int, step: int) -> None:
+        """One step less than the last is allowed, for scripts that count from 0 or save before their update."""
+        if self.stream.clock.basis == "script" and step - 1 <= saved <= step + 1:
+            return
+        said = f"the checkpoint {path} is of step {saved}"
+        updates = self.stream.series.get("probe/backwards") or self.stream.series.get("probe/lr")
+        if updates and saved in self._saved_after:
+            # The probe saw it being saved, so it does not matter what the script's number counts.
+            if (later := updates.last_step - self._saved_after[saved]) > 1:
+                message = f"{said}, and {later} more updates followed it; expected the last"
+                self.fail(message, code="stale-step", step=step, observed=saved, expected=step)
+        elif 0 < saved < min(step, updates.last_step if updates else step) - 1:
+            self.fail(f"{said}; expected the last, {step}", code="stale-step", step=step, observed=saved, expected=step)
 
     def finish(self, ending: Ending) -> None:
         if ending.how == "bounded" and not self.judged:

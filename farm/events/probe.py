@@ -67,6 +67,23 @@ class Fingerprint(Event):
     inputs: int | None = None
     lr: float | None = None
     """None where the run ended at `step`."""
+    magnitude: float | None = None
+    """The sum of the weights' magnitudes, which rounding them hardly changes."""
+    adaptive_lr: bool = False
+    """True if the learning rate depends on a metric, as with ReduceLROnPlateau."""
+    backwards: int = 0
+    """Backward passes since the process began."""
+    labels: list[int] | None = None
+    """As in `Saved`. None unless a checkpoint was saved at `step`."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Saved(Event):
+    """A checkpoint, or one of its files, was written after this update."""
+
+    update: int
+    labels: list[int] = field(default_factory=list)
+    """The numbers in its name, and the counters in it, such as `epoch` and `global_step`."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -84,5 +101,5 @@ class HookFailed(Event):
     hook: str
     signals: list[str]
     """What can no longer be relied on: any of `steps` (every probe/* series), `loss`, `grad_norm`,
-    `backwards`, `memory`, `parameters`, `replicas`, `loads`, `fingerprints` and `script_metrics`."""
+    `backwards`, `memory`, `parameters`, `replicas`, `loads`, `fingerprints`, `saves` and `script_metrics`."""
     error: str

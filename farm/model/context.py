@@ -32,6 +32,8 @@ class StageInfo:
     outputs: tuple[str, ...] = ()
     series: dict[str, str] = field(default_factory=dict)
     """The user's names for `loss`, `eval_loss`, `grad_norm`, `lr` and `step`."""
+    is_resumed: bool = False
+    """True if a later stage resumes this one."""
     resumed_at: tuple[int, ...] = ()
     """The `from_step` of each later stage that resumes this one."""
 

@@ -1,7 +1,14 @@
-"""Summarises the training state at the step where a run is resumed, in both the original and the resumed run."""
+"""Summarises the training state wherever a run may be resumed, and where the resumed run begins.
+
+A run can only be resumed where it saved, and saving waits for the device anyway. So the original is summarised after
+each save, whatever the script calls that step, and an ordinary update costs nothing.
+"""
 
 from __future__ import annotations
 
+import random
+import sys
+import time
 import zlib
 from typing import Any
 
@@ -15,20 +22,44 @@ from .stage import STAGE
 
 HOOK = Hook("fingerprints", "fingerprints")
 
+# After its first saves, a script that saves very often is summarised only within this share of its time.
+_FIRST_SAVES, _TIME_SHARE, _MAX_SAVES = 32, 0.005, 200
+
 
 class Fingerprints:
     def __init__(self) -> None:
+        self.adaptive_lr = False
         self._origin: int = STAGE["from_step"] or 0
-        self._steps = {*STAGE["resumed_at"], STAGE["from_step"]}
+        self._is_resumed: bool = STAGE["is_resumed"]
+        # These serve a script that saves in a way that the probe does not see, and may count from 0.
+        self._steps = {step + offset for step in STAGE["resumed_at"] for offset in (-1, 0, 1)}
+        self._steps |= {self._origin} if STAGE["resumes"] else set()
+        self._saved_at: int | None = None
+        self._labels: set[int] = set()
+        self._saves = self._backwards = 0
+        self._began, self._seconds = time.monotonic(), 0.0
         self._inputs: Any = None
         self._forward_hook: Any = None
         self._watches_inputs = True
         failure_listeners.append(lambda: None if HOOK.on else self.ignore_inputs())
-        HOOK.run(self.after_update, 0)
+        HOOK.run(self.after_update, 0, 0)
 
-    def after_update(self, update: int) -> None:
-        if self._origin + update in self._steps and self._watches_inputs and self._forward_hook is None:
-            self._inputs = None
+    def note_save(self, done: int, labels: list[int]) -> None:
+        affordable = self._saves < _FIRST_SAVES or self._seconds < _TIME_SHARE * (time.monotonic() - self._began)
+        if self._saved_at == done:
+            self._labels.update(labels)
+        elif self._is_resumed and ((affordable and self._saves < _MAX_SAVES) or self._origin + done in self._steps):
+            self._saved_at, self._labels = done, set(labels)
+            self._saves += 1
+            self._watch_inputs()
+
+    def after_update(self, update: int, backwards: int) -> None:
+        self._backwards += backwards
+        if self._origin + update in self._steps:
+            self._watch_inputs()
+
+    def _watch_inputs(self) -> None:
+        if self._watches_inputs and self._forward_hook is None and self._inputs is None:
             register = torch.nn.modules.module.register_module_forward_pre_hook
             self._forward_hook = register(lambda _, inputs: HOOK.run(self._on_forward, inputs))
 
@@ -50,24 +81,42 @@ class Fingerprints:
 
     def before_update(self, done: int, model: Model, optimizers: list[Any], lr: float | None) -> None:
         """`lr` is None when training has ended, so that what the next update would have used is unknown."""
-        if self._origin + done not in self._steps:
+        saved, is_first_or_last = self._saved_at == done, done == 0 or lr is None
+        if not (saved or self._origin + done in self._steps or (self._is_resumed and is_first_or_last)):
             return
+        began = time.monotonic()
         self._unhook()
+        inputs, self._inputs = self._inputs, None
         state: dict[str, float] = {}
         for name, value in state_of(optimizers):
             if torch.is_tensor(value) or isinstance(value, (int, float)):
-                size = tensors.local(value).abs().sum(dtype=torch.float32) if torch.is_tensor(value) else value
-                state[str(name)] = state.get(str(name), 0.0) + float(size)
-        generators = {"torch": torch.get_rng_state()}
-        if torch.cuda.is_initialized():
-            generators["torch.cuda"] = torch.cuda.get_rng_state()
+                state[str(name)] = state.get(str(name), 0.0) + _magnitude(value)
         send(
             "Fingerprint",
             step=self._origin + done,
             world=world_size(),
             weights=sum(int(tensors.checksum(each)) for each in model.trainable.values()),
+            magnitude=sum(map(_magnitude, model.trainable.values())),
             optimizer=state,
-            rng={name: zlib.crc32(bytes(bits.tolist())) for name, bits in generators.items() if lr is not None},
-            inputs=None if self._inputs is None or lr is None else int(self._inputs),
+            rng={} if lr is None else _generator_states(),
+            inputs=None if inputs is None or lr is None else int(inputs),
             lr=lr,
+            adaptive_lr=self.adaptive_lr,
+            backwards=self._backwards,
+            labels=sorted(self._labels) if saved else None,
         )
+        self._seconds += time.monotonic() - began
+
+
+def _magnitude(value: Any) -> float:
+    return float(tensors.local(value).abs().sum(dtype=torch.float32) if torch.is_tensor(value) else value)
+
+
+def _generator_states() -> dict[str, int]:
+    states = {"torch": bytes(torch.get_rng_state().tolist()), "random": repr(random.getstate()).encode()}
+    if torch.cuda.is_initialized():
+        states["torch.cuda"] = bytes(torch.cuda.get_rng_state().tolist())
+    if numpy_random := sys.modules.get("numpy.random"):
+        with sys.modules["numpy"].printoptions(threshold=sys.maxsize):
+            states["numpy"] = repr(numpy_random.get_state(legacy=False)).encode()
+    return {name: zlib.crc32(state) for name, state in states.items()}

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import channel
 
-# The signals that are measured at optimizer steps. The others are `loads` and `script_metrics`.
+# The signals that are measured at optimizer steps. The others are `loads`, `saves` and `script_metrics`.
 STEP_SIGNALS = ("steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "fingerprints")
 # Several hooks contribute to each step signal. Once one has failed the value would be wrong, so it is not sent.
 lost: set[str] = set()

@@ -89,6 +89,11 @@ class TrainingTracker:
         if self._discarded in (3, 20):
             self._send_unstepped()
 
+    def note_save(self, labels: list[int]) -> None:
+        if self.updates and labels and "steps" not in lost:
+            send("Saved", update=self.updates, labels=labels)
+        fingerprints.HOOK.run(self.fingerprints.note_save, self.updates, labels)
+
     def _send_unstepped(self) -> None:
         if "backwards" not in lost:
             send("Unstepped", update=self.updates, backwards=self.backwards, cleared=self._discarded)
@@ -123,7 +128,7 @@ class TrainingTracker:
         if update.leads:
             if self.updates <= 4 or self.updates % _REPLICA_INTERVAL == 0:
                 _REPLICAS.run(self._send_replica, self.model)
-            fingerprints.HOOK.run(self.fingerprints.after_update, self.updates)
+            fingerprints.HOOK.run(self.fingerprints.after_update, self.updates, self.backwards)
         self._losses, self.backwards, self._discarded = [], 0, 0
 
     def _send_metrics(self, update: Update) -> None:

@@ -63,6 +63,8 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
         {
             "probe": stage.probe and (info.kind not in ("command", "convert") or bool(stage.checks or info.steps)),
             "from_step": info.from_step if info.kind == "resume" else None,
+            "resumes": stage.resumes is not None,
+            "is_resumed": info.is_resumed,
             "resumed_at": info.resumed_at,
             "devices": devices,
             "cpus": resources.cpus,

@@ -31,9 +31,10 @@ def plan_stages(job: Job, defaults: Defaults, key_path: KeyPath, sources: dict[s
             raise SuiteError((*key_path, index, "steps"), message)
         planned[name] = _plan(name, stage, _inherit(stage, [defaults, job], sources), needs[name], earlier)
     for stage_plan in list(planned.values()):
-        if stage_plan.resumes and stage_plan.info.from_step is not None:
+        if stage_plan.resumes:
             original = planned[stage_plan.resumes]
-            info = replace(original.info, resumed_at=(*original.info.resumed_at, stage_plan.info.from_step))
+            from_steps = () if stage_plan.info.from_step is None else (stage_plan.info.from_step,)
+            info = replace(original.info, is_resumed=True, resumed_at=original.info.resumed_at + from_steps)
             planned[original.name] = replace(original, info=info)
     return tuple(planned.values())
 

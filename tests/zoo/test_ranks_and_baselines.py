@@ -1,6 +1,7 @@
 """The zoo's cases that need two ranks, in one sweep, and those that need a baseline."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -41,7 +42,9 @@ def run_night(run_suite, case, planted):
 def test_verdict_against_a_baseline(case, run_suite, results, tmp_path, monkeypatch):
     def seed():
         monkeypatch.setenv("FARM_HISTORY", str(tmp_path / "seeded.db"))
-        nights = [run_night(run_suite, case, planted=False) for _ in range(3)]
+        # One trusted resume is enough to show that the script resumes exactly.
+        cases = [replace(case, stages=stages) for stages in ("train", "train", "train resume")]
+        nights = [run_night(run_suite, each, planted=False) for each in cases]
         assert [night["status"] for night in nights] == ["passed"] * 3, nights
         return tmp_path / "seeded.db"
 

@@ -9,15 +9,20 @@ from ..script_metrics import send_logged
 
 _PER_EPOCH = re.compile(r"(^|[/_])(val|valid|validation|test|eval)([/_]|$)|_epoch$")
 _BATCH, _EPOCH = Hook("Lightning batch end", "script_metrics"), Hook("Lightning epoch end", "script_metrics")
-_last_step = -1
+_step_before_batch = 0
+
+
+def _on_batch_start(_: Any, connector: Any, *__: Any, **___: Any) -> None:
+    global _step_before_batch
+    _step_before_batch = connector.trainer.global_step
 
 
 def _on_batch_end(_: Any, connector: Any, *__: Any) -> None:
-    global _last_step
+    """A batch that only accumulates gradients is left out: it would be numbered as the update before it."""
     trainer, metrics = connector.trainer, connector._callback_metrics
-    if trainer.training and trainer.global_step not in (_last_step, 0):
-        _last_step = trainer.global_step
-        send_logged(_BATCH, "framework", _last_step, {k: v for k, v in metrics.items() if not _PER_EPOCH.search(k)})
+    if trainer.training and trainer.global_step != _step_before_batch:
+        per_step = {name: value for name, value in metrics.items() if not _PER_EPOCH.search(name)}
+        send_logged(_BATCH, "framework", trainer.global_step, per_step)
 
 
 def _on_epoch_end(_: Any, connector: Any) -> None:
@@ -28,6 +33,7 @@ def _on_epoch_end(_: Any, connector: Any) -> None:
 
 
 def _wrap_connector(module: Any) -> None:
+    _BATCH.after(module, "_LoggerConnector.on_batch_start", _on_batch_start)
     _BATCH.after(module, "_LoggerConnector.on_batch_end", _on_batch_end)
     _EPOCH.after(module, "_LoggerConnector.on_epoch_end", _on_epoch_end)
 

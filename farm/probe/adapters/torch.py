@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 
-from .. import loads, models, tensors
+from .. import loads, models, saves, tensors
 from ..hooks import STEP_SIGNALS, Hook, lost
 from ..imports import when_imported
 from ..parameters import groups_of
@@ -27,6 +27,7 @@ _CLIP = Hook("gradient clipping", "grad_norm")
 _NEW_OPTIMIZER = Hook("optimizer creation", "parameters", "fingerprints")
 _ZERO_GRAD = Hook("zero_grad", "backwards")
 _COMPILE = Hook("torch.compile", "fingerprints")
+_PLATEAU = Hook("ReduceLROnPlateau", "fingerprints")
 
 # The probe's own gradient norm may take this share of a step, or this long, before it is taken less often.
 _NORM_SHARE, _NORM_SECONDS, _LONGEST_NORM_INTERVAL = 0.002, 0.0001, 16
@@ -241,14 +242,48 @@ def _attach_to_fsdp(module: Any) -> None:
     MODEL.after(module, "FullyShardedDataParallel.__init__", lambda _, model, *__, **___: models.note_module(model))
 
 
+def _on_save(_: Any, obj: Any, f: Any, *__: Any, **___: Any) -> None:
+    # Pickling a tensor calls torch.save on its storage, which is no checkpoint.
+    if isinstance(obj, (dict, list, tuple, torch.nn.Module)):
+        tracker.note_save(saves.labels_of(obj, f))
+
+
+def _on_distributed_save(_: Any, state_dict: Any, *__: Any, **options: Any) -> None:
+    folder = options.get("checkpoint_id") or getattr(options.get("storage_writer"), "path", "")
+    tracker.note_save(saves.labels_of(state_dict, folder))
+
+
+def _on_safetensors_save(_: Any, tensors: Any, filename: Any, *__: Any, **___: Any) -> None:
+    tracker.note_save(saves.labels_of(None, filename))
+
+
+def _attach_to_saves() -> None:
+    # Both names must be the same function, or it could not be pickled for a process that saves in the background.
+    saves.HOOK.after(torch.serialization, "save", _on_save)
+    torch.save = torch.serialization.save
+    when_imported("safetensors.torch", lambda module: saves.HOOK.after(module, "save_file", _on_safetensors_save))
+    when_imported("torch.distributed.checkpoint.state_dict_saver", _attach_to_distributed_saves)
+
+
+def _attach_to_distributed_saves(module: Any) -> None:
+    for name in {"save", "async_save"} & set(vars(module)):
+        saves.HOOK.after(module, name, _on_distributed_save)
+
+
+def _note_plateau(*_: Any, **__: Any) -> None:
+    tracker.fingerprints.adaptive_lr = True
+
+
 def attach(_: Any) -> None:
     _STEP.run(_attach_to_steps)
     _CLIP.run(_attach_to_clipping)
+    saves.HOOK.run(_attach_to_saves)
     MODEL.run(models.track_modules)
     _BACKWARD.wrap(torch, "autograd.backward", _disable_dynamo(_backward, recursive=False))
     _NEW_OPTIMIZER.after(torch, "optim.Optimizer.__init__", _observer.note_optimizer)
     _ZERO_GRAD.after(torch, "optim.Optimizer.zero_grad", _observer.note_zero_grad)
     _COMPILE.after(torch, "compile", _note_compile)
+    _PLATEAU.after(torch, "optim.lr_scheduler.ReduceLROnPlateau.__init__", _note_plateau)
     scaler = "amp.GradScaler" if hasattr(torch.amp, "GradScaler") else "cuda.amp.GradScaler"
     _SCALING.after(torch, f"{scaler}.scale", _observer.note_scaling)
     _SCALING.wrap(torch, f"{scaler}.step", _scaler_step)

@@ -1,0 +1,132 @@
+"""Finds which update of the original a resumed run continues, and what of that state it restored."""
+
+from dataclasses import dataclass, field
+from math import isclose
+
+from farm.events.probe import Fingerprint
+from farm.series.numbering import Numbering
+from farm.util.text import show_names
+
+# Loose enough for state that was saved in half precision.
+_STATE_TOLERANCE, _MAGNITUDE_TOLERANCE = 0.01, 0.001
+
+
+@dataclass
+class Restored:
+    """How the state before the first resumed update compares with the original's."""
+
+    update: int
+    """The original's update that the run continues."""
+    lost: list[str] = field(default_factory=list)
+    """Which of the weights, the optimizer and the scheduler differ."""
+    random: list[str] = field(default_factory=list)
+    """Which of the data order and the random generators differ."""
+    is_broken: bool = False
+    """True if what is `lost` cannot be put down to a checkpoint in lower precision."""
+    starts_over: bool = False
+    weights_equal: bool = False
+    is_placed: bool = False
+    """True if its weights or its optimizer show that it continues `update`, and not just `from_step`."""
+    lr_compared: bool = False
+    adaptive_lr: bool = False
+
+
+class Checkpoints:
+    """The original's fingerprints: where it began, saved and ended, and at each `from_step`."""
+
+    def __init__(self, fingerprints: list[Fingerprint], from_step: int | None) -> None:
+        self._all, self._from_step = fingerprints, from_step
+        self._saves = [each for each in fingerprints if each.labels is not None]
+        self._initial = next((each for each in fingerprints if each.step == 0), None)
+
+    def _labels(self, save: Fingerprint) -> set[int]:
+        """A number that every checkpoint has belongs to the job, as in run2/last.pt."""
+        shared = set.intersection(*(set(each.labels or ()) for each in self._saves)) if self._saves[1:] else set()
+        return set(save.labels or ()) - shared
+
+    def named(self) -> Fingerprint | None:
+        """The state that `from_step` most plainly means."""
+        labelled = (each for each in self._saves if self._from_step in self._labels(each))
+        return next(labelled, None) or next((each for each in self._all if each.step == self._from_step), None)
+
+    def find(self, now: Fingerprint) -> Fingerprint | None:
+        """The state that the run loaded, known by its weights or else by its optimizer."""
+        named, best, best_score = self.named(), None, (False, False, False)
+        for each in self._all:
+            same_optimizer = _same_optimizer(each, now)
+            same_weights = each.weights == now.weights and (each is not self._initial or each is named)
+            score = same_weights, same_optimizer, each is named
+            if (same_weights or (same_optimizer and each.world == now.world)) and score > best_score:
+                best, best_score = each, score
+        if best is None and named is not None and named.world == now.world:
+            # The weights are not the original's. Without a save there, that may only mean that it counts otherwise.
+            other_update = _unequal(named.optimizer, now.optimizer, _STATE_TOLERANCE) and any(now.optimizer.values())
+            return named if named.labels is not None or self._is_fresh(now) or not other_update else None
+        return best or (self._initial if self._is_fresh(now) else None)
+
+    def _is_fresh(self, now: Fingerprint) -> bool:
+        return self._initial is not None and self._initial.weights == now.weights
+
+    def is_named_rightly(self, found: Fingerprint, printed: Numbering | None, rl: bool) -> bool:
+        """True if `from_step` is that state's number in any unit that the script may count in."""
+        step, labels = self._from_step, self._labels(found)
+        if step is None or step == found.step or step in labels:
+            return True
+        if any(step in self._labels(each) for each in self._saves):
+            return False
+        if any(abs(step - each) <= 1 for each in (found.step, *labels)):
+            return True
+        if printed and not printed.counts_updates:
+            if abs(step - found.step * printed.per_update) <= printed.interval + printed.per_update:
+                return True
+        elif not printed and step == found.backwards and all(each.step != step for each in self._saves):
+            return True
+        if labels:
+            return False
+        if rl and not (printed and printed.counts_updates):
+            # Environment steps need not grow in proportion to updates, so only the nearest checkpoint can be told.
+            scale = printed.per_update if printed else 0
+            return all(abs(step - found.step * scale) <= abs(step - each.step * scale) for each in self._saves)
+        return found in self._saves and step - self._saves.index(found) in (0, 1)
+
+    def compare(self, then: Fingerprint, now: Fingerprint, lr_tolerance: float | None) -> Restored:
+        """With no `lr_tolerance`, the learning rate may differ unless it is back at its first value."""
+        fresh = self._is_fresh(now) and (then.weights != now.weights or (then.step == 0 and self._from_step != 0))
+        state = Restored(then.step, weights_equal=then.weights == now.weights and not fresh)
+        state.adaptive_lr = then.adaptive_lr or now.adaptive_lr
+        is_empty = not any(now.optimizer.values())
+        state.starts_over, state.is_broken = fresh and is_empty, fresh
+        state.is_placed = state.weights_equal or _same_optimizer(then, now)
+        if not state.weights_equal:
+            state.lost.append("the weights")
+        if then.world == now.world and (unequal := _unequal(then.optimizer, now.optimizer, _STATE_TOLERANCE)):
+            state.lost.append(f"the optimizer ({'its state is empty' if is_empty else f'{unequal} differ'})")
+            state.is_broken |= state.weights_equal or is_empty
+        if then.lr is not None and now.lr is not None:
+            first_lr = self._initial.lr if self._initial else None
+            state.lr_compared = lr_tolerance is not None or now.lr == first_lr
+            if state.lr_compared and not isclose(then.lr, now.lr, rel_tol=max(lr_tolerance or 0, 1e-6)):
+                state.lost.append(f"the scheduler (the learning rate is {now.lr:.6g}, and was {then.lr:.6g})")
+                state.is_broken |= state.weights_equal
+        if None not in (then.inputs, now.inputs) and then.inputs != now.inputs:
+            state.random.append("the data order (the first batch differs)")
+        # A generator that the original never drew from explains nothing.
+        unused = self._initial.rng if self._initial and then is not self._initial else {}
+        if names := [name for name, was in then.rng.items() if was not in (now.rng.get(name, was), unused.get(name))]:
+            state.random.append(f"the RNG ({show_names(names)})")
+        return state
+
+
+def are_other_weights(then: Fingerprint, now: Fingerprint) -> bool:
+    """True if the weights differ by more than rounding."""
+    if then.magnitude is None or now.magnitude is None or then.weights == now.weights:
+        return False
+    return not isclose(then.magnitude, now.magnitude, rel_tol=_MAGNITUDE_TOLERANCE)
+
+
+def _same_optimizer(then: Fingerprint, now: Fingerprint) -> bool:
+    return any(then.optimizer.values()) and not _unequal(then.optimizer, now.optimizer, 1e-6)
+
+
+def _unequal(then: dict[str, float], now: dict[str, float], tolerance: float) -> str:
+    return show_names([name for name in then if not isclose(then[name], now.get(name, 0), rel_tol=tolerance)])
