@@ -1,7 +1,10 @@
 """Finds which update of the original a resumed run continues, and what of that state it restored."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import reduce
 from math import isclose
+from operator import and_
 
 from farm.events.probe import Fingerprint
 from farm.series.numbering import Numbering
@@ -38,11 +41,12 @@ class Checkpoints:
         self._all, self._from_step = fingerprints, from_step
         self._saves = [each for each in fingerprints if each.labels is not None]
         self._initial = next((each for each in fingerprints if each.step == 0), None)
+        # A number that every checkpoint has belongs to the job, as in run2/last.pt.
+        counts = [Counter(each.labels) for each in self._saves]
+        self._shared: Counter[int] = reduce(and_, counts) if counts[1:] else Counter()
 
     def _labels(self, save: Fingerprint) -> set[int]:
-        """A number that every checkpoint has belongs to the job, as in run2/last.pt."""
-        shared = set.intersection(*(set(each.labels or ()) for each in self._saves)) if self._saves[1:] else set()
-        return set(save.labels or ()) - shared
+        return set(Counter(save.labels) - self._shared)
 
     def named(self) -> Fingerprint | None:
         """The state that `from_step` most plainly means."""

@@ -74,7 +74,7 @@ class Fingerprint(Event):
     backwards: int = 0
     """Backward passes since the process began."""
     labels: list[int] | None = None
-    """As in `Saved`. None unless a checkpoint was saved at `step`."""
+    """As in `Saved`, for all of its files together. None unless a checkpoint was saved at `step`."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -24,6 +24,7 @@ HOOK = Hook("fingerprints", "fingerprints")
 
 # After its first saves, a script that saves very often is summarised only within this share of its time.
 _FIRST_SAVES, _TIME_SHARE, _MAX_SAVES = 32, 0.005, 200
+_MAX_LABELS = 64
 
 
 class Fingerprints:
@@ -35,7 +36,7 @@ class Fingerprints:
         self._steps = {step + offset for step in STAGE["resumed_at"] for offset in (-1, 0, 1)}
         self._steps |= {self._origin} if STAGE["resumes"] else set()
         self._saved_at: int | None = None
-        self._labels: set[int] = set()
+        self._labels: list[int] = []
         self._saves = self._backwards = 0
         self._began, self._seconds = time.monotonic(), 0.0
         self._inputs: Any = None
@@ -47,9 +48,9 @@ class Fingerprints:
     def note_save(self, done: int, labels: list[int]) -> None:
         affordable = self._saves < _FIRST_SAVES or self._seconds < _TIME_SHARE * (time.monotonic() - self._began)
         if self._saved_at == done:
-            self._labels.update(labels)
+            self._labels = (self._labels + labels)[:_MAX_LABELS]
         elif self._is_resumed and ((affordable and self._saves < _MAX_SAVES) or self._origin + done in self._steps):
-            self._saved_at, self._labels = done, set(labels)
+            self._saved_at, self._labels = done, labels
             self._saves += 1
             self._watch_inputs()
 

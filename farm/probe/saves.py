@@ -10,7 +10,7 @@ from .hooks import Hook
 
 HOOK = Hook("checkpoint saving", "saves")
 _COUNTER = re.compile(r"step|iter|epoch|update|batches|samples|tokens")
-_SETTING = re.compile(r"max|per_|size|interval|every|warm|accum|best")
+_SETTING = re.compile(r"^_|max|total|per_|size|interval|every|warm|accum|best")
 _SHARD = re.compile(r"rank_?\d+|states_\d+|\d+-of-\d+")
 _MAX_KEYS = 64
 
@@ -20,7 +20,8 @@ def labels_of(contents: Any, target: Any) -> list[int]:
     path = target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", "")
     name = "/".join(str(path).split(os.sep)[-2:]) if isinstance(path, (str, os.PathLike)) else ""
     labels = {int(number) for number in re.findall(r"(?<![0-9.])[0-9]{1,15}(?![0-9]|\.[0-9])", _SHARD.sub("", name))}
-    if isinstance(contents, dict) and len(contents) <= _MAX_KEYS:
+    # A scheduler's state, which has `last_epoch`, holds numbers that nobody calls a checkpoint by.
+    if isinstance(contents, dict) and len(contents) <= _MAX_KEYS and "last_epoch" not in contents:
         for key, value in contents.items():
             if type(value) is int and _COUNTER.search(str(key)) and not _SETTING.search(str(key)):
                 labels.add(value)

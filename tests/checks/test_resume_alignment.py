@@ -29,6 +29,7 @@ HEALTHY = {
     "named by epoch": (BY_EPOCH, 0),
     "named by epoch, given in updates": (BY_EPOCH, 20),
     "named by micro-batch": (MICRO_BATCHES, 40),
+    "named by a number that every save also holds": (replace(MICRO_BATCHES, label=lambda n: [40, 2 * n]), 40),
     "prints micro-batches": (replace(UNLABELLED, printed=lambda update: 4 * update), 80),
     "environment steps": (ENVIRONMENT_STEPS, 2000),
     "the first of unnamed checkpoints": (UNLABELLED, 1),
