@@ -145,6 +145,14 @@ class Check(Generic[SettingsT]):
     def on_event(self, event: Any) -> None:
         """Gets each event of the types in `events`."""
 
+    def needs_more_steps(self) -> bool:
+        """True if the trial of `farm init` should go on, because a run of this length is too short to judge."""
+        return False
+
+    def concerns_this_stage(self) -> bool:
+        """False leaves the check out of the stage's results, as for `reward` in a supervised run."""
+        return True
+
     def finish(self, ending: Ending) -> None:
         """Judges what only the end can show. Most checks should fail here only if `ending.complete`."""
 

@@ -68,7 +68,7 @@ class BaselineCheck(Check[BaselineSettings]):
             return direction(series.name)
         if not series.leads:
             return None
-        if self.stage.profile == "rl":
+        if self.stream.family.rl:
             return "higher" if kind is Kind.REWARD else "both" if kind is Kind.LR else None
         return "lower" if kind is Kind.LOSS else "both" if kind in (Kind.GRAD_NORM, Kind.LR) else None
 

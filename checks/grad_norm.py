@@ -17,7 +17,7 @@ _HIGH_IN_A_ROW = 5
 
 class GradNormSettings(Settings):
     zeros: int | None = Field(None, ge=1)
-    """This many zeros in a row fail. The default is 3, and under `profile: rl` zeros never fail."""
+    """This many zeros in a row fail. The default is 3, except in RL and GANs, where zeros are normal."""
     growth: float = Field(50, gt=1)
     """The norm has exploded if it stays this many times above its usual level."""
     max: float | None = Field(None, gt=0)
@@ -32,8 +32,11 @@ class GradNorm(Check[GradNormSettings]):
     order = 30
     looks_for = "a gradient norm"
 
-    def start(self) -> None:
-        self.zeros_to_fail = self.settings.zeros or (None if self.stage.profile == "rl" else 3)
+    @property
+    def zeros_to_fail(self) -> int | None:
+        """Rewards that tie give no gradient, and neither does a hinge loss whose margins are met."""
+        family = self.stream.family
+        return self.settings.zeros or (None if family.rl or family.adversarial else 3)
 
     def follow(self, series: Series) -> Listener | None:
         return _NormTracker(self, series).add if series.leads and series.kind is Kind.GRAD_NORM else None
@@ -41,9 +44,10 @@ class GradNorm(Check[GradNormSettings]):
     def finish(self, ending: Ending) -> None:
         series = self.stream.lead(Kind.GRAD_NORM)
         never_moved = series is not None and series.curve.values and not any(series.curve.values)
-        if series and never_moved and ending.complete and self.zeros_to_fail and not self.settings.zeros:
+        if series and never_moved and ending.complete and not self.settings.zeros:
             message = f"{series.name} is 0 at every step up to {series.last_step}; expected a norm above 0"
-            self.fail(message, code="zero-norm", step=series.last_step, series=series.name, observed=0)
+            report = self.warn if self.stage.profile == "rl" else self.fail
+            report(message, code="zero-norm", step=series.last_step, series=series.name, observed=0)
 
 
 class _NormTracker:
@@ -97,4 +101,10 @@ class _NormTracker:
         if self._highs >= _HIGH_IN_A_ROW and self._last:
             now = f"it is {value:.3g} at step {step}, and its usual level was {self._level:.3g}"
             message = f"{self._series.name} has exploded since step {self._since}: {now}"
-            self._fail(message, code="exploded", step=step, observed=value, expected=[None, self._growth * self._level])
+            limit = self._growth * self._level
+            # A critic's gradients start near 0, and grow by this much in a healthy run.
+            may_be_healthy = self._check.stream.family.adversarial and value < self._growth * limit
+            report = self._check.warn if may_be_healthy else self._check.fail
+            report(
+                message, code="exploded", step=step, series=self._series.name, observed=value, expected=[None, limit]
+            )

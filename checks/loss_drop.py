@@ -1,24 +1,26 @@
-"""The loss falls by more than its own noise, and does not diverge."""
+"""The loss falls by more than its own noise, and does not diverge. RL and GANs have losses that need not fall."""
 
 from collections import deque
-from collections.abc import Sequence
 from functools import partial
-from math import isfinite, sqrt
-from statistics import fmean, median
+from math import isfinite
+from statistics import median
 
 from pydantic import Field
+from typing_extensions import Unpack
 
-from farm.checks.base import Check, Settings
+from farm.checks.base import Check, FindingFields, Settings
 from farm.model.context import Context, Ending
-from farm.series.names import Kind
+from farm.series.adversaries import starting_size, troubles
+from farm.series.family import signs_of
+from farm.series.names import Kind, is_whole_loss
 from farm.series.stream import Listener, Series
+from farm.series.trend import MIN_VALUES, falls, measure_fall
 from farm.util.text import plural, show_number
 
-MIN_VALUES = 5
-_MAX_BLOCKS = 200
-_LEAST_SHARE = 1e-4
 _FAR_FROM_ZERO, _ZEROS_IN_A_ROW = 0.1, 3
 _PATIENCE, _LONGEST_PATIENCE = 10, 200
+_BLOWN_UP = 1000
+_TRIAL_VALUES, _LONGEST_TRIAL = 10, 400
 
 
 class LossDropSettings(Settings):
@@ -44,20 +46,74 @@ class LossDrop(Check[LossDropSettings]):
     def series_named_in(cls, settings: LossDropSettings) -> dict[str, str]:
         return {"loss": settings.metric} if settings.metric else {}
 
+    def _is_rl(self) -> bool:
+        return bool(self.stream.family.rl) and not self.asked
+
+    def _is_adversarial(self) -> bool:
+        return bool(self.stream.family.adversarial) and not self.settings.metric
+
     def follow(self, series: Series) -> Listener | None:
-        if not series.leads or series.kind is not Kind.LOSS or self.settings.metric not in (None, series.name):
+        if series.kind is not Kind.LOSS or self.settings.metric not in (None, series.name):
             return None
-        return _Divergence(self, series).add
+        divergence = _Divergence(self, series) if series.leads else None
+        if divergence is None and not _is_adversary(series):
+            return None
+
+        def add(step: int, value: float) -> None:
+            if divergence:
+                divergence.add(step, value)
+            if abs(value) > _BLOWN_UP:
+                self._stop_a_gan_that_blows_up(series, step)
+
+        return add
+
+    def fail_if_it_must_fall(self, message: str, *, code: str, **fields: Unpack[FindingFields]) -> None:
+        """The family is asked only now, because the evidence for it may come later than the first loss."""
+        must_fall = not self._is_adversarial() or fields["series"] in [each.name for each in self._reconstructions()]
+        if must_fall and not self._is_rl():
+            self.fail(message, code=code, **fields)
+
+    def _stop_a_gan_that_blows_up(self, series: Series, step: int) -> None:
+        if not self._is_adversarial() or series not in (losses := self._adversaries()):
+            return
+        values, limit = series.curve.values, _BLOWN_UP * starting_size(losses)
+        if min(map(abs, values[-MIN_VALUES:])) > limit:
+            went = f"{series.name} has diverged: it is {show_number(values[-1])} at step {step}"
+            message = f"{went}; expected a GAN's losses to stay near their starting size"
+            self.fail(message, code="diverged", step=step, series=series.name, observed=values[-1])
+
+    def needs_more_steps(self) -> bool:
+        series = self._series()
+        if series is None or self._is_rl():
+            return False
+        lead = self.stream.lead(Kind.LOSS) or series
+        if len(series.curve.values) >= MIN_VALUES and max(self.stream.updates, lead.count) >= _LONGEST_TRIAL:
+            return False
+        if len(lead.curve.values) < _TRIAL_VALUES:
+            return True
+        if self._is_adversarial() and (losses := self._adversaries()) and any(troubles(losses)):
+            return True
+        must_fall = self._reconstructions() if self._is_adversarial() else [series]
+        # The margin is for later runs with another seed.
+        return bool(must_fall) and not any(falls(each.curve.values, 1.5 * self.settings.sigmas) for each in must_fall)
 
     def finish(self, ending: Ending) -> None:
         series = self._series()
-        if series is None or not ending.complete:
-            return
+        if self._is_rl():
+            self.note = f"the loss need not fall: this is taken for an RL run, since {self.stream.family.rl}"
+        elif series is not None and ending.complete:
+            if self._is_adversarial():
+                self._judge_gan(series)
+            else:
+                self._judge_fall(series)
+
+    def _judge_fall(self, series: Series, excuse: str = "") -> None:
+        """With an `excuse`, a loss that does not fall is only a warning."""
         values, steps = series.curve.values, series.curve.steps
-        fail = partial(self.fail, series=series.name)
+        report = partial(self.warn if excuse else self.fail, series=series.name)
         if 1 < len(values) < MIN_VALUES and values[-1] > 10 * abs(values[0]) > 0:
             said = f"{series.name} rose from {show_number(values[0])} to {show_number(values[-1])} by step {steps[-1]}"
-            fail(f"{said}; expected it to fall", code="diverged", step=steps[-1], observed=values[-1])
+            report(f"{said}; expected it to fall{excuse}", code="diverged", step=steps[-1], observed=values[-1])
         if len(values) < MIN_VALUES and (len(values) < 3 or len(set(values)) > 1):
             self.note = f"{plural(len(values), 'value')} of {series.name} cannot show a fall beyond noise"
             return
@@ -65,9 +121,38 @@ class LossDrop(Check[LossDropSettings]):
         start, end, needed = measure_fall(values, self.settings.sigmas)
         if start - end <= needed:
             went = f"{series.name} went from {show_number(start)} to {show_number(end)} (smoothed)"
-            wanted = f"expected it to fall by more than its noise, {needed:.3g}"
+            wanted = f"expected it to fall by more than its noise, {needed:.3g}{excuse}"
             message = f"{went} between steps {steps[0]} and {steps[-1]}; {wanted}"
-            fail(message, code="no-drop", step=steps[-1], observed=end, expected=[None, start - needed])
+            report(message, code="no-drop", step=steps[-1], observed=end, expected=[None, start - needed])
+
+    def _judge_gan(self, main: Series) -> None:
+        family, losses = self.stream.family, self._adversaries()
+        for series, code, message, certain in troubles(losses) if losses else ():
+            report = self.fail if certain else self.warn
+            report(message, code=code, step=series.last_step, series=series.name, observed=series.curve.values[-1])
+        if others := self._reconstructions():
+            self._judge_fall(
+                next((each for each in others if falls(each.curve.values, self.settings.sigmas)), others[0])
+            )
+        elif not family.names_an_adversary or (is_whole_loss(main.name) and not main.probe):
+            self._judge_fall(main, excuse=", unless it is a GAN's")
+        self.judged += sum(len(series.curve.values) for series in losses)
+        self.note = f"adversarial losses need not fall: this is taken for a GAN, since {family.adversarial}"
+
+    def _losses(self) -> list[Series]:
+        losses = (each for each in self.stream.series.values() if each.kind is Kind.LOSS)
+        return [each for each in losses if len(each.curve.values) >= MIN_VALUES]
+
+    def _adversaries(self) -> list[Series]:
+        """The discriminator's and the generator's losses, or the main loss if their names do not tell."""
+        losses = self._losses()
+        return [each for each in losses if _is_adversary(each)] or [each for each in losses if each.leads]
+
+    def _reconstructions(self) -> list[Series]:
+        """The losses that must fall even in a GAN. If the suite names such a loss, it is the only one."""
+        losses = self._losses()
+        named = [each for each in losses if each.name == self.stage.series.get("loss") and not _is_adversary(each)]
+        return named or [each for each in losses if "reconstruction" in signs_of(each.name)]
 
     def _series(self) -> Series | None:
         stream = self.stream
@@ -78,46 +163,9 @@ class LossDrop(Check[LossDropSettings]):
         return next((each for each in present if len(each.curve.values) >= MIN_VALUES), next(iter(present), None))
 
 
-def measure_fall(values: Sequence[float], sigmas: float) -> tuple[float, float, float]:
-    """Returns the smoothed first and last values, and the largest fall that noise could explain."""
-    size = -(-len(values) // _MAX_BLOCKS)
-    # A long run is judged by block medians, whose scatter includes the noise that neighbouring steps share.
-    blocks = [median(values[index : index + size]) for index in range(0, len(values) - size + 1, size)]
-    noise = max(_noise(blocks), _scatter(blocks[len(blocks) // 4 :]))
-    # Noise that was measured on few values is itself uncertain.
-    sigmas *= 1 + 3 / len(blocks)
-    quarter = max(len(blocks) // 4, 2)
-    tail = _mean_without_spikes(blocks[-quarter:], noise)
-    # A loss may do all its falling in its first few steps, so shorter starts are tried with a higher threshold.
-    trials = []
-    for count, factor in ((quarter, 1.0), (max(quarter // 4, 2), 1.4), (1, 1.8)):
-        start = _mean_without_spikes(blocks[:count], noise) if count == quarter else min(blocks[:count])
-        error = noise * sqrt(1 / count + 1 / quarter)
-        trials.append((start, tail, max(sigmas * factor * error, _LEAST_SHARE * abs(start))))
-    if size > 1:
-        trials.append((min(values[:2]), tail, max(2 * sigmas * _noise(values), _LEAST_SHARE * abs(values[0]))))
-    return next((trial for trial in trials if trial[0] - trial[1] > trial[2]), trials[0])
-
-
-def _noise(values: Sequence[float]) -> float:
-    """Estimates noise from second differences, which ignore a trend. The largest are clipped."""
-    differences = [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
-    cap = 4 * (median(differences) or fmean(differences))
-    return sqrt(fmean(min(each, cap, 1e150) ** 2 for each in differences) / 6)
-
-
-def _scatter(values: Sequence[float]) -> float:
-    """Estimates noise around a straight line, because second differences miss slow wandering."""
-    half = len(values) // 2
-    slope = median(later - earlier for earlier, later in zip(values, values[half:], strict=False)) / half
-    residuals = [value - slope * index for index, value in enumerate(values)]
-    centre = median(residuals)
-    return 1.4 * median(abs(each - centre) for each in residuals)
-
-
-def _mean_without_spikes(values: Sequence[float], noise: float) -> float:
-    ceiling = (median(values) if len(values) > 2 else max(values)) + 3 * noise
-    return sum(min(value, ceiling) / len(values) for value in values)
+def _is_adversary(series: Series) -> bool:
+    signs = signs_of(series.name)
+    return "reconstruction" not in signs and not signs.isdisjoint(("discriminator", "generator", "gan only"))
 
 
 class _Divergence:
@@ -125,7 +173,7 @@ class _Divergence:
 
     def __init__(self, check: LossDrop, series: Series) -> None:
         self._series = series
-        self._fail = partial(check.fail, series=series.name)
+        self._fail = partial(check.fail_if_it_must_fall, series=series.name)
         self._step, self._count = -1, 0
         self._start = self._smooth = self._best = self._threshold = self._noise = self._previous = 0.0
         self._high: deque[float] = deque(maxlen=_PATIENCE)

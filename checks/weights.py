@@ -8,13 +8,13 @@ from pydantic import Field
 
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.events.probe import Parameters, Unstepped
-from farm.model.context import Ending
+from farm.model.context import MIN_RUNS, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
 from farm.util.text import plural, show_names
 
 _ROUTED = re.compile(r"expert|moe|router", re.IGNORECASE)
-_UPDATES_FOR_ROUTED, _UPDATES_FOR_BRANCHES, _UPDATES_AT_THE_END = 50, 20, 3
+_UPDATES_FOR_LAYERS, _UPDATES_FOR_BRANCHES, _UPDATES_AT_THE_END = 50, 20, 3
 
 
 class WeightsSettings(Settings):
@@ -38,6 +38,9 @@ class Weights(Check[WeightsSettings]):
         self._latest: dict[int, Parameters] = {}
         self._model: dict[str, Any] | None = None
         self._unstepped: Unstepped | None = None
+        self._past = [trace.facts[self.name] for trace in self.context.baseline.recent if self.name in trace.facts]
+        self._idle: dict[str, Any] = {}
+        """What had no gradient at the latest report, for later runs to compare with."""
         self._most_backwards, self._losses_at_update = 1.0, 0
 
     def follow(self, series: Series) -> Listener | None:
@@ -81,10 +84,9 @@ class Weights(Check[WeightsSettings]):
         return (self.stage.from_step or 0) + update
 
     def _compare_model(self, event: Parameters) -> None:
-        past = next((t.facts[self.name] for t in reversed(self.context.baseline.recent) if self.name in t.facts), None)
-        if past is None:
+        if not self._past:
             return
-        step = self._step(event.update)
+        past, step = self._past[-1], self._step(event.update)
         if (before := past["trainable"]) != event.trainable:
             counts = f"{event.trainable:,} trainable values at step {step}; its baseline has {before:,}"
             then, now = set(past["frozen"]), set(event.frozen)
@@ -109,11 +111,22 @@ class Weights(Check[WeightsSettings]):
             return [name for name in names_of(event) if name in common and not matches(name, self.settings.ignore)]
 
         idle = everywhere(lambda rank: rank.no_gradient)
-        if not (at_the_end and updates >= _UPDATES_FOR_ROUTED):
+        unpicked = {name: expert for rank in ranks for name, expert in rank.unpicked.items()}
+        experts = list(dict.fromkeys(unpicked[name] for name in idle if name in unpicked))
+        heads = everywhere(lambda rank: rank.unused_heads)
+        if not event.rank:
+            self._idle = {"unused_heads": event.unused_heads, "idle_experts": len(experts), "updates": updates}
+        # A head that every trusted run trained has been cut off since.
+        if self._past:
+            heads = [name for name in heads if any(name in past.get("unused_heads", ()) for past in self._past)]
+        idle = unexplained = [name for name in idle if name not in unpicked and name not in heads]
+        if not (at_the_end and updates >= _UPDATES_FOR_LAYERS):
             intermittent = [name for rank in ranks for name in rank.intermittent]
             idle = _not_conditional(idle, intermittent, branches_taken=at_the_end and updates >= _UPDATES_FOR_BRANCHES)
+        if at_the_end and not event.rank:
+            self._report_unjudged(experts, heads, [name for name in unexplained if name not in idle], updates, event)
         settled = min(rank.settled_for for rank in ranks)
-        if self.stage.profile == "rl" and settled >= updates:
+        if self.stream.family.rl and settled >= updates:
             # No parameter has had a gradient yet, which in RL means that all rewards were equal.
             idle = []
         if updates >= (_UPDATES_AT_THE_END if at_the_end else self.settings.patience) and settled >= 2:
@@ -129,6 +142,34 @@ class Weights(Check[WeightsSettings]):
             self._fail_for(
                 stuck, f"never moved in {updates} updates: {event.stuck[stuck[0]]}", event, code="never-moved"
             )
+
+    def _report_unjudged(
+        self, experts: list[str], heads: list[str], waiting: list[str], updates: int, event: Parameters
+    ) -> None:
+        """Says which parameters had no gradient without failing for it, and why."""
+        step, notes = self._step(event.update), []
+        if experts:
+            notes.append(f"{plural(len(experts), 'expert')} that the router never picked")
+            said = f"the router never picked {plural(len(experts), 'expert')} in {updates} updates"
+            said = f"{said}: {show_names(experts)}"
+            usual = [past["idle_experts"] for past in self._past if 0 < past.get("updates", 0) <= 1.25 * updates]
+            # Which experts stay idle varies from run to run, so only a clear rise in their number fails.
+            if len(usual) >= MIN_RUNS and len(experts) > 2 * max(usual) + 1:
+                message = f"{said}; trusted runs left at most {max(usual)} idle"
+                self.fail(message, code="idle-experts", step=step, observed=experts, expected=[None, max(usual)])
+            else:
+                self.warn(f"{said}; the others train", code="idle-experts", step=step, observed=experts)
+        if heads:
+            notes.append("a pretrained model's head that the loss does not use")
+            said = f"the loss does not use a pretrained model's head, so it never trains: {show_names(heads)}"
+            advice = "if that is meant, freeze it or list it under `weights: {ignore: [...]}`"
+            self.warn(f"{said} ({advice})", code="unused-head", step=step, observed=heads)
+        if waiting:
+            notes.append(f"{show_names(waiting)}, which may be used only now and then, in so short a run")
+        self.note = f"not judged: {'; '.join(notes)}" if notes else ""
+
+    def needs_more_steps(self) -> bool:
+        return 0 < self.stream.updates < _UPDATES_FOR_BRANCHES
 
     def _fail_for(self, names: list[str], what: str, event: Parameters, code: str) -> None:
         if names:
@@ -156,7 +197,7 @@ class Weights(Check[WeightsSettings]):
         return updates is not None and updates.last_step == self._step(event.update) and self._is_still_training(event)
 
     def remember(self) -> Any:
-        return self._model
+        return self._model and self._model | self._idle
 
 
 def _not_conditional(idle: list[str], intermittent: list[str], branches_taken: bool) -> list[str]:
@@ -164,4 +205,9 @@ def _not_conditional(idle: list[str], intermittent: list[str], branches_taken: b
     kinds = {re.sub(r"\d+", "", name) for name in intermittent}
     if not branches_taken and any(not re.search(r"\d", name) and not _ROUTED.search(name) for name in intermittent):
         return []
-    return [name for name in idle if not _ROUTED.search(name) and re.sub(r"\d+", "", name) not in kinds]
+    routed = {name for name in idle if _ROUTED.search(name)}
+    if branches_taken:
+        # The probe has excused the experts of every layer that trains, so these belong to a dead one.
+        kinds -= {re.sub(r"\d+", "", name) for name in routed}
+        routed = set()
+    return [name for name in idle if name not in routed and re.sub(r"\d+", "", name) not in kinds]

@@ -4,16 +4,16 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 from farm.checks.asserts import parse_bound
-from farm.model.context import StageInfo
+from farm.model.context import Profile, StageInfo
 from farm.readers.log import check_pattern
 from farm.suite.checks import parse_checks
 from farm.util.errors import InputError
 
 PathLike = str | os.PathLike[str]
-_SERIES = ("loss", "eval_loss", "grad_norm", "lr", "step")
+_SERIES = ("loss", "eval_loss", "reward", "grad_norm", "lr", "step")
 
 
 def texts(given: PathLike | Sequence[PathLike] | None) -> list[str]:
@@ -24,9 +24,9 @@ def texts(given: PathLike | Sequence[PathLike] | None) -> list[str]:
 def stage_info(series: Mapping[str, str] | None, profile: str, **others: Any) -> StageInfo:
     if not all(kind in _SERIES and name for kind, name in (series or {}).items()):
         raise InputError(f"--series takes KIND=NAME, where KIND is one of {', '.join(_SERIES)}")
-    if profile not in ("supervised", "rl"):
-        raise InputError(f"--profile takes supervised or rl, not {profile!r}")
-    return StageInfo(series=dict(series or {}), profile="rl" if profile == "rl" else "supervised", **others)
+    if profile not in get_args(Profile):
+        raise InputError(f"--profile takes auto, supervised or rl, not {profile!r}")
+    return StageInfo(series=dict(series or {}), profile=cast(Profile, profile), **others)
 
 
 def valid_patterns(patterns: Sequence[str] | None) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ def check(
     asserts: Sequence[str] | None = None,
     checks: Mapping[str, Any] | str | None = None,
     steps: int | None = None,
-    profile: str = "supervised",
+    profile: str = "auto",
     series: Mapping[str, str] | None = None,
     patterns: Sequence[str] | None = None,
     kind: str | None = None,

@@ -40,7 +40,7 @@ SeriesNames = Annotated[
     list[str] | None, Option("--series", metavar="KIND=NAME", help="Which metric is the loss, grad_norm, lr or step.")
 ]
 Steps = Annotated[int | None, Option("--steps", min=1, metavar="N", help="The last step that it must reach.")]
-Profile = Annotated[str, Option("--profile", metavar="NAME", help="supervised or rl.")]
+Profile = Annotated[str, Option("--profile", metavar="NAME", help="supervised, rl, or auto to recognise the run.")]
 Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="The training command.", show_default=False)]
 RunName = Annotated[
     str, Argument(metavar="[RUN]", help="A run's id or folder. Default: the latest.", show_default=False)

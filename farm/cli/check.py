@@ -25,7 +25,7 @@ def check(
     asserts: arguments.Asserts = None,
     checks: arguments.Checks = None,
     steps: arguments.Steps = None,
-    profile: arguments.Profile = "supervised",
+    profile: arguments.Profile = "auto",
     series: arguments.SeriesNames = None,
     patterns: arguments.Patterns = None,
     kind: Annotated[str | None, Option(metavar="KIND", help="train, resume, infer or command.")] = None,

@@ -112,7 +112,7 @@ def watch(
     stall: Annotated[str | None, Option(metavar="TIME", help="The longest wait for the next step.")] = None,
     asserts: arguments.Asserts = None,
     checks: arguments.Checks = None,
-    profile: arguments.Profile = "supervised",
+    profile: arguments.Profile = "auto",
     series: arguments.SeriesNames = None,
     patterns: arguments.Patterns = None,
     strict: arguments.Strict = False,

@@ -15,6 +15,8 @@ class Parameters(Event):
     """True if this rank holds only a shard, so that a parameter is idle only if every rank says so."""
     trainable: int = 0
     """The number of trainable values."""
+    optimizers: int = 0
+    """How many optimizers the process has."""
     frozen: list[str] = field(default_factory=list)
     dtypes: dict[str, list[str]] = field(default_factory=dict)
     """The dtypes of the `parameters` and of the `optimizer state`."""
@@ -25,6 +27,10 @@ class Parameters(Event):
     intermittent: list[str] = field(default_factory=list)
     """Parameters that get a gradient only now and then, as experts do."""
     no_gradient: list[str] = field(default_factory=list)
+    unpicked: dict[str, str] = field(default_factory=dict)
+    """Those of `no_gradient` that belong to an expert whose fellow experts train, each with that expert's name."""
+    unused_heads: list[str] = field(default_factory=list)
+    """Those of `no_gradient` that belong to a pretrained model's head, whose output the loss does not use."""
     no_optimizer: list[str] = field(default_factory=list)
     """Parameters that get gradients but are in no optimizer."""
     unmoved: list[str] = field(default_factory=list)
@@ -84,6 +90,18 @@ class Saved(Event):
     update: int
     labels: list[int] = field(default_factory=list)
     """The numbers in its name, and the counters in it, such as `epoch` and `global_step`."""
+
+
+@dataclass(slots=True, kw_only=True)
+class RlTrainer(Event):
+    """The job trains with a framework's class for reinforcement learning."""
+
+    name: str
+
+
+@dataclass(slots=True, kw_only=True)
+class OpposedOptimizers(Event):
+    """Two optimizers take turns, each with a loss of its own, and one's loss runs through the other's parameters."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -10,9 +10,11 @@ from farm.checks.registry import choose_checks, needs_of
 from farm.events import Event, Metrics, Notice, Stacks, Tick
 from farm.events.probe import Fingerprint, HookFailed, Link
 from farm.judging import waivers
+from farm.judging.length import StageLength
 from farm.judging.plain_values import make_plain
 from farm.model.context import Context, Ending, Trace
 from farm.model.verdict import CheckReport, Finding, Status, Verdict
+from farm.series.family import Family
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series, Stream
 from farm.util.errors import did_you_mean
@@ -34,7 +36,12 @@ class Judge:
         named = dict(self.stage.series)
         for each in chosen.values():
             named = each.check.series_named_in(each.settings) | named
-        self.stream = Stream(self._subscribe, self._notify, self.stage.from_step, named, self.stage.resumed_at)
+        family = Family(self.stage)
+        # The probe's values come before the script's first line, so earlier runs tell what to expect until then.
+        for trace in filter(None, [*context.baseline.recent[-1:], context.original]):
+            family.note_names(trace.curves)
+        self.stream = Stream(self._subscribe, self._notify, self.stage.from_step, named, self.stage.resumed_at, family)
+        self._length = StageLength(self.stage, self.stream.clock)
         self._line: int | None = None
         self._failed_hooks: dict[str, HookFailed] = {}
         self._links: dict[str, str] = {}
@@ -45,7 +52,11 @@ class Judge:
 
     @property
     def reached_bound(self) -> bool:
-        return self.stage.is_cut_short(self.stream.clock.step, self.stream.clock.steps_run)
+        return self._length.reached
+
+    @property
+    def exit_after(self) -> int | None:
+        return self._length.exit_after
 
     def feed(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -54,7 +65,9 @@ class Judge:
                 source_key = self.stream.assign_step(event)
                 self._dispatch(event)
                 self.stream.deliver(event, source_key)
+                self._length.extend_if_needed(self.checks)
             else:
+                self.stream.family.note_event(event)
                 self._on_other(event)
                 self._dispatch(event)
 
@@ -109,7 +122,7 @@ class Judge:
         self._line = None
         self.stream.release()
         failed_live = bool(self.findings)
-        if ending.how == "finished" and self.reached_bound:
+        if ending.how == "finished" and self._length.ended_at_its_bound():
             ending = Ending("bounded")
         if ending.how in ("crashed", "timeout"):
             check = "exit" if ending.how == "crashed" else "timeout"
@@ -132,16 +145,18 @@ class Judge:
         for failure in self._failed_hooks.values():
             self._note_lost_signals(failure, reports)
         learning = [each for each in self.checks if each.learning and not each.failed]
-        shown = [lead for kind in _SHOWN_KINDS if (lead := self.stream.lead(kind))]
+        kinds = (Kind.REWARD, *_SHOWN_KINDS) if self.stream.family.rl or "reward" in self.stage.series else _SHOWN_KINDS
+        shown = [lead for kind in kinds if (lead := self.stream.lead(kind))]
         return Verdict(
             status=self._status(ending, failed_live),
             last_step=self.stream.clock.step,
             bounded=ending.how == "bounded",
+            exit_after=self.exit_after,
             step_seconds=self.stream.clock.step_seconds,
             findings=self.findings,
             warnings=self.warnings,
             waived=self._waivers.waived,
-            checks=reports,
+            checks=[report for each, report in zip(self.checks, reports, strict=True) if each.concerns_this_stage()],
             series={lead.kind.value: lead.name for lead in shown},
             series_reasons=[self.stream.explain_choice(lead) for lead in shown],
             notices=self.notices,
@@ -180,18 +195,20 @@ class Judge:
                 message = f"the stage never gave {name!r}, named as its {kind}; {saw}{did_you_mean(name, names)}"
                 self._record(Finding(check="progress", code="series-missing", series=name, message=message))
         if self.stage.trains and not self._saw_training() and "loss" not in self.stage.series:
-            wanted = "per-step metric" if self.stage.profile == "rl" else "loss"
+            wanted = "per-step metric" if self.stream.family.rl else "loss"
             advice = "Name it with `series: {loss: NAME}`, or give a `patterns` regex"
             message = f"the stage gave no {wanted}; {saw}. {advice}"
             self._record(Finding(check="progress", code="no-loss", message=message))
 
     def _saw_training(self) -> bool:
-        if self.stage.profile == "rl":
+        if self.stream.family.rl:
             return self.stream.clock.step is not None and bool(self.stream.series)
         return bool(self.stream.lead(Kind.LOSS) or self.stream.lead(Kind.EVAL_LOSS))
 
     def _notify_of_ties(self) -> None:
-        for kind in (Kind.LOSS, Kind.GRAD_NORM, Kind.LR):
+        family = self.stream.family
+        main = () if family.adversarial else (Kind.REWARD,) if family.rl else (Kind.LOSS,)
+        for kind in (*main, Kind.GRAD_NORM, Kind.LR):
             lead = self.stream.lead(kind)
             if lead is not None and (ties := self.stream.tied_with(lead)):
                 doubt = f"took {lead.name!r} for the {kind.value}, but it could be {' or '.join(map(repr, ties[:8]))}"

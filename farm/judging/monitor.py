@@ -145,5 +145,5 @@ def _instruction(stage: _Stage) -> str | None:
     if judge.findings:
         return "stall" if judge.findings[0].stall else "stop"
     if judge.reached_bound:
-        return "overrun" if judge.stream.clock.steps_run > (judge.stage.exit_after or 0) + _OVERRUN else "bound"
+        return "overrun" if judge.stream.clock.steps_run > (judge.exit_after or 0) + _OVERRUN else "bound"
     return None

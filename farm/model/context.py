@@ -8,6 +8,7 @@ from typing import Any, Literal
 from farm.model.curve import Curve
 
 StageKind = Literal["train", "resume", "convert", "infer", "command"]
+Profile = Literal["auto", "supervised", "rl"]
 MIN_RUNS = 3
 """How many trusted runs make a baseline."""
 RECENT_RUNS = 10
@@ -19,10 +20,13 @@ class StageInfo:
     """What the suite expects of a stage. Paths may still hold `${{ job.dir }}`."""
 
     kind: StageKind = "train"
-    profile: Literal["supervised", "rl"] = "supervised"
+    profile: Profile = "auto"
+    """What the suite says. Checks ask `stream.family`, which also recognises a run from what it does."""
     steps: int | None = None
     from_step: int | None = None
     exit_after: int | None = None
+    open_ended: bool = False
+    """True if `exit_after` may grow until the checks have enough to judge, as in the trial of `farm init`."""
     stall: float | None = None
     """In seconds. If the suite gives none, DEFAULT_STALL applies to stages that train."""
     startup: float | None = None
@@ -31,7 +35,7 @@ class StageInfo:
     """For a convert stage, the checkpoint of the nearest earlier stage that names one."""
     outputs: tuple[str, ...] = ()
     series: dict[str, str] = field(default_factory=dict)
-    """The user's names for `loss`, `eval_loss`, `grad_norm`, `lr` and `step`."""
+    """The user's names for `loss`, `eval_loss`, `reward`, `grad_norm`, `lr` and `step`."""
     is_resumed: bool = False
     """True if a later stage resumes this one."""
     resumed_at: tuple[int, ...] = ()

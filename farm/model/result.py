@@ -37,6 +37,7 @@ class StageResult:
     stopped_early: bool = False
     bounded: bool = False
     """True if `exit_after` ended it."""
+    exit_after: int | None = None
     steps_saved: int = 0
     gpus: float = 0
     """The number of GPUs, over all its nodes."""
@@ -74,7 +75,7 @@ class StageResult:
     """The checkpoint's path on the stage's first node."""
     links: dict[str, str] = field(default_factory=dict)
     sketch: list[float] = field(default_factory=list)
-    """A few values of the loss, for a sparkline."""
+    """A few values of the loss, or in RL of the reward, for a sparkline."""
 
     @property
     def seconds(self) -> float:
@@ -101,8 +102,10 @@ class StageResult:
         self.bounded, self.no_baseline = verdict.bounded, verdict.no_baseline
         self.findings, self.checks = verdict.findings, verdict.checks
         self.warnings, self.waived, self.causes = verdict.warnings, verdict.waived, verdict.causes
+        self.exit_after = verdict.exit_after
         self.links = self.links | verdict.links
-        self.sketch = loss.sketch() if (loss := verdict.trace.loss) else []
+        curve = verdict.trace.curves.get(verdict.series.get("reward", "")) or verdict.trace.loss
+        self.sketch = curve.sketch() if curve else []
         self.notices += [notice for notice in verdict.notices if notice not in self.notices]
 
 

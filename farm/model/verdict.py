@@ -73,6 +73,8 @@ class Verdict:
     last_step: int | None = None
     bounded: bool = False
     """True if `exit_after` ended the stage."""
+    exit_after: int | None = None
+    """The stage's `exit_after`, which may have grown in a trial."""
     step_seconds: float = 0.0
     """The mean time of a step, or 0 if the steps had no times."""
     findings: list[Finding] = field(default_factory=list)

@@ -19,6 +19,8 @@ _quiet = 0
 _partial: tuple[Any, set[str]] | None = None
 # The module of the latest load that raised an error.
 _refused: Any = None
+# The modules that a state dict was loaded into, by their ids.
+loaded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @contextmanager
@@ -43,6 +45,7 @@ def load_state_dict(original: Any, module: Any, /, *args: Any, **kwargs: Any) ->
     except RuntimeError as error:
         HOOK.run(_note_refusal, module, error)
         raise
+    HOOK.run(loaded.setdefault, id(module), module)
     HOOK.run(_note_load, result, module, args[0] if args else kwargs.get("state_dict", ()))
     return result
 

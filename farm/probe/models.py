@@ -3,7 +3,7 @@
 import gc
 import re
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ class Model:
     """The ids of the parameters that the wrapper keeps equal."""
     managed: bool = False
     """True if an engine keeps master weights, and takes `.grad` away before the step."""
+    roots: list[Any] = field(default_factory=list)
+    """Weak references to the outermost modules."""
 
     def __post_init__(self) -> None:
         self.trainable = {name: each for name, each in self.named.items() if each.requires_grad}
@@ -72,7 +74,7 @@ def find_model(optimizer: Any, held: set[int]) -> Model:
     modules = [module for root in roots for module in root.modules()]
     flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
     sharded = flat or any(hasattr(each, "_local_tensor") or hasattr(each, "ds_tensor") for each in named.values())
-    return Model(named, sharded, *_replica_group(modules))
+    return Model(named, sharded, *_replica_group(modules), roots=list(map(weakref.ref, roots)))
 
 
 def _roots_among(modules: list[Any], held: set[int]) -> list[Any]:

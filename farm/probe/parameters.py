@@ -9,6 +9,7 @@ import torch
 
 from . import tensors
 from .hooks import Hook, send
+from .idle import IdleParts
 from .models import Model, world_size
 
 HOOK = Hook("parameter watch", "parameters")
@@ -43,6 +44,8 @@ class _Watched:
     first_checksum: Any
     max_gradient: Any = None
     has_gradient: bool = False
+    was_reached: bool = False
+    """True once a backward pass has reached it, even with a gradient of 0."""
     was_absent: bool = False
     stepped: bool = False
     had_lr: bool = False
@@ -51,8 +54,13 @@ class _Watched:
     hook: Any = None
 
     def see(self, gradient: Any) -> None:
-        seen = tensors.max_abs(gradient)
+        seen, self.was_reached = tensors.max_abs(gradient), True
         self.max_gradient = seen if self.max_gradient is None else torch.fmax(self.max_gradient, seen)
+
+    @property
+    def cancels(self) -> bool:
+        """A score's bias drops out of a difference of scores, as in a Wasserstein critic or a reward model."""
+        return self.was_reached and self.name.endswith("bias") and self.parameter.numel() == 1
 
 
 class ParameterWatch:
@@ -61,6 +69,7 @@ class ParameterWatch:
         self._names = {id(each): name for name, each in model.trainable.items()}
         self._watched = {id(p): _Watched(name, p, tensors.checksum(p)) for name, p in model.trainable.items()}
         self._intermittent: set[str] = set()
+        self._idle_parts = IdleParts(model, HOOK)
         self.learning_updates = self._last_first_gradient = 0
         # The update of the latest report. It is infinite once every parameter has trained and no more are needed.
         self.reported_at = 0.0
@@ -125,8 +134,18 @@ class ParameterWatch:
                 stuck[each.name] = "their group's learning rate is 0"
             elif each.rounded_away:
                 stuck[each.name] = f"their updates are too small for {each.parameter.dtype}"
+        idle = {key: each for key, each in self._watched.items() if not each.has_gradient and not each.cancels}
+        self._idle_parts.record_order(wanted=any(each.stepped for each in idle.values()))
+        unpicked, unused_heads = self._idle_parts.explain(
+            idle=set(idle),
+            unreached={key for key, each in idle.items() if not each.was_reached},
+            intermittent={key for key, name in self._names.items() if name in self._intermittent},
+        )
+        # The list may be cut, so those without an excuse come first.
+        no_gradient = sorted((each.name for each in idle.values() if each.stepped), key=unpicked.__contains__)
         names = {
-            "no_gradient": [each.name for each in self._watched.values() if each.stepped and not each.has_gradient],
+            "no_gradient": no_gradient,
+            "unused_heads": unused_heads,
             "no_optimizer": [each.name for each in waiting if id(each.parameter) not in held],
             "unmoved": [each.name for each in waiting if each.visible_updates >= _VISIBLE_UPDATES],
             "intermittent": sorted(self._intermittent),
@@ -141,6 +160,8 @@ class ParameterWatch:
             sharded=self._model.sharded,
             dtypes={"parameters": _dtypes(trainable), "optimizer state": _dtypes(moments)},
             **{key: listed[:_MAX_NAMES] for key, listed in names.items()},
+            unpicked={name: unpicked[name] for name in no_gradient[:_MAX_NAMES] if name in unpicked},
+            optimizers=len(optimizers),
             stuck=dict(list(stuck.items())[:_MAX_NAMES]),
             trainable=sum(getattr(each, "ds_numel", None) or each.numel() for each in trainable),
             learning_updates=self.learning_updates,

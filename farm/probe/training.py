@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import fingerprints, parameters, tensors
+from . import fingerprints, opposed, parameters, tensors
 from .hooks import Hook, failure_listeners, lost, send
 from .models import Model, world_size
 from .parameters import Group, ParameterWatch
@@ -62,6 +62,7 @@ class TrainingTracker:
         self.updates = self.backwards = self._discarded = 0
         self.step_seconds = 0.0
         self._watch: ParameterWatch
+        self._opposed = opposed.OpposedWatch()
         self._losses: list[Any] = []
         self._finished_at: float | None = None
         self._statm: int | None = None
@@ -125,6 +126,7 @@ class TrainingTracker:
             self._latest = update
             _METRICS.run(self._send_metrics, update)
         parameters.HOOK.run(self._watch_parameters, update, sampled)
+        opposed.HOOK.run(self._opposed.after_step, update.groups, len(update.optimizers), self.backwards)
         if update.leads:
             if self.updates <= 4 or self.updates % _REPLICA_INTERVAL == 0:
                 _REPLICAS.run(self._send_replica, self.model)

@@ -36,7 +36,8 @@ _PAIR = re.compile(
       | (?<=\|)\ *(?P<cell>[a-z][\w/.-]{0,60}(?:\ [\w/.()-]{1,30}){1,6}?)\ *[:=]
       | (?<![\w/.@-])(?P<word>(?:(?:%s)\ ){0,2}[a-z_][\w/.@-]{0,120})\ *[:=]
       | (?<![\w/.@-])(?P<spaced>(?:(?:%s)\ ){0,2}(?:\w{1,30}[_/])?
-            (?:loss|lr|rate|norm|step|iter|iteration|epoch|batch|acc|accuracy|ppl|time|mfu|reward|scale))\ (?!\ *[:=])
+            (?:loss|lr|rate|norm|step|iter|iteration|epoch|batch|acc|accuracy|ppl|time|mfu|reward|scale
+              |entropy|epsilon|episode|kl|(?<=_)return|err[dg]|loss_[dg]))\ (?!\ *[:=])
     )
     [\ \t]*(?:(?:tensor|array|(?:np|numpy)\.\w+)\(\[?|\[)?['"]?\ *
     (?P<value>%s|true|false)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from farm.events import Event, Metrics, Notice, Sync
 from farm.readers.bars import BarValues, TrainerSteps
+from farm.readers.boxed_table import BoxedTable
 from farm.readers.layouts import Bar, Layout, LayoutCache, is_whole_bar, read_number, without_escapes
 from farm.readers.loads import LoadReader
 from farm.readers.records import as_step
@@ -44,6 +45,7 @@ class LogReader:
         self._patterns = [re.compile(pattern) for pattern in patterns]
         self._step_name, self._rank, self._from_step = step_name, rank, from_step
         self._layouts = LayoutCache(step_name)
+        self._table = BoxedTable(step_name, rank)
         self._ranks: dict[int | None, _RankReader] = {}
         self._partial_line = b""
         self._noted_long_line = False
@@ -92,6 +94,9 @@ class LogReader:
                 events.append(Notice(message=f"only the first {MAX_LINE:,} bytes of a line are read"))
         if not line:
             return events
+        table = self._table.read(line, self.line)
+        if table is not None and not self._patterns:
+            return events + table
         layout = self._layouts.get(line)
         if self._patterns and (matched := self._read_patterns(layout or Layout(), line)):
             return events + matched

@@ -30,11 +30,11 @@ def _points(curve: Curve | None, spikes: Sequence[tuple[int, float]] = ()) -> li
 
 
 def write_charts(folder: StageFolder, verdict: Verdict, original: Trace | None, baseline: Baseline) -> None:
-    """Saves a chart for each series that a finding or a warning names, and for the loss."""
+    """Saves a chart for each series that a finding or a warning names, and for the reward and the loss."""
     trace = verdict.trace
     loss = trace.leads.get("loss") or trace.leads.get("eval_loss") or trace.leads.get("reward")
     named = [each.series for each in verdict.findings + verdict.warnings]
-    names = dict.fromkeys(name for name in (*named, loss) if name in trace.curves)
+    names = dict.fromkeys(name for name in (*named, verdict.series.get("reward"), loss) if name in trace.curves)
     charts = {}
     for name in list(filter(None, names))[:_MAX_CHARTS]:
         band = next((by_series[name] for by_series in verdict.charts.values() if name in by_series), None)

@@ -11,7 +11,7 @@ from farm.util.text import plural, show_names
 
 Line = tuple[str, str]
 """A line's text, and its tone: a status, `finding`, `note`, `detail` or nothing."""
-_KIND_NAMES = {"loss": "loss", "eval_loss": "evaluation loss", "grad_norm": "gradient norm", "lr": "learning rate"}
+_KIND_NAMES = {"eval_loss": "evaluation loss", "grad_norm": "gradient norm", "lr": "learning rate"}
 _DETAIL_LINES = 60
 
 
@@ -75,7 +75,10 @@ def _stage_lines(stage: StageResult) -> Iterator[Line]:
     if stage.first_bad:
         yield f"first bad commit: {stage.first_bad}", "finding"
     if stage.series:
-        yield "took " + ", ".join(f"{name} as the {_KIND_NAMES[kind]}" for kind, name in stage.series.items()), "detail"
+        yield (
+            "took " + ", ".join(f"{name} as the {_KIND_NAMES.get(kind, kind)}" for kind, name in stage.series.items()),
+            "detail",
+        )
     by_status: dict[str, list[str]] = {}
     for check in stage.checks:
         by_status.setdefault(check.status, []).append(check.name)

@@ -53,7 +53,12 @@ _WHOLE_LOSS = (
 _STEPS = (
     "global step", "trainer global step", "train global step", "training global step", "step", "train step",
     "training step", "iteration", "iter", "iter num", "it", "update", "num updates", "global steps", "current steps",
+    "training iteration", "time total timesteps", "misc total timesteps", "total env interacts",
 )  # fmt: skip
+EPISODE_RETURN = re.compile(r"\b(ep|episode|episodes|episodic) (rew|rewards?|ret|returns?)\b|\beprewmean$")
+_RETURN = re.compile(r"^(train )?((avg|average|mean|total) return|returns? (avg|mean)|return|rew)$|\bscore mean$")
+# A reward with one of these words is a part of the reward, or a smoothed copy of it.
+_LESSER_REWARD = _set("chosen rejected reject margin margins accuracies non kl penalty intrinsic running ema smoothed")
 _PATTERNS = [
     (Kind.GRAD_NORM, r"\b(grad(ient)?s? (l )?norm|gradnorm|grdn|gnorm|grad norm total)\b|^(total )?norm$"),
     (Kind.LR, r"\b(lr|learning rate)\b"),
@@ -64,7 +69,7 @@ _PATTERNS = [
     (Kind.MEMORY, r"\b(memory|mem)\b"),
 ]
 _HIGHER_IS_BETTER = _set(
-    "acc accuracy score reward rewards return success f precision recall auc auroc map iou miou bleu rouge psnr ssim "
+    "acc accuracy score reward rewards rew return success f precision recall auc auroc map iou miou bleu rouge psnr ssim "
     "em match pass top dice"
 )
 _LOWER_IS_BETTER = _LOSSES | _set("error err ppl perplexity wer cer mse mae rmse fid bpb bpc")
@@ -89,10 +94,18 @@ def direction(name: str) -> Direction:
     return "higher" if words & _HIGHER_IS_BETTER else "both"
 
 
+def is_whole_loss(name: str) -> bool:
+    """True for a name such as `loss` or `train/total_loss`, as opposed to that of a part of the loss."""
+    return " ".join(words_of(name)) in _WHOLE_LOSS
+
+
 @lru_cache(maxsize=4096)
 def classify(name: str) -> tuple[Kind, int]:
     """Returns the name's kind, and its priority among names of that kind. The lowest is taken as the main one."""
     ordered = words_of(name)
+    if re.fullmatch(r"err [dg]|[dg] (cost|err)|(d|g|disc|gen|ae)loss|loss[dg]", " ".join(ordered)):
+        # GAN scripts spell their losses in these ways too.
+        return Kind.LOSS, len(_WHOLE_LOSS) + 1
     words, text = set(ordered), " ".join(ordered)
     measured = ordered[-1:] == ["loss"] or re.search(r"\b(before|after|pre|post) clip", text)
     if words & _SETTING and not measured:
@@ -111,8 +124,10 @@ def classify(name: str) -> tuple[Kind, int]:
         if loss:
             return Kind.EVAL_LOSS, len(ordered) + ("test" in words)
         return (Kind.OTHER, 0) if words & _COST and direction(name) == "both" else (Kind.EVAL, len(ordered))
-    if rewards or text.endswith(("score mean", "episode return", "episodic return")):
-        return Kind.REWARD, len(ordered)
+    if not loss and (rewards or EPISODE_RETURN.search(text) or _RETURN.search(text)):
+        if words & {"time", "timing", "seconds", "scale"}:
+            return Kind.OTHER, 0
+        return Kind.REWARD, len(ordered) + 10 * (not EPISODE_RETURN.search(text)) + 20 * bool(words & _LESSER_REWARD)
     if not loss:
         return Kind.OTHER, 0
     if text in _WHOLE_LOSS:

@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 
 from farm.events.core import Metrics, Source
 from farm.series.clock import Clock
+from farm.series.family import Family
 from farm.series.names import Kind, classify
 from farm.series.recorder import CurveRecorder
 from farm.util.text import show_names
@@ -63,7 +64,9 @@ class Stream:
         from_step: int | None,
         named: Mapping[str, str],
         resume_steps: Sequence[int],
+        family: Family,
     ) -> None:
+        self.family = family
         self.series: dict[str, Series] = {}
         self.clock = Clock(from_step)
         self._subscribe, self._notify, self._resume_steps = subscribe, notify, resume_steps
@@ -73,6 +76,12 @@ class Stream:
         self._held: dict[str, list[tuple[SourceKey, int, float]]] = {}
         self._held_since: float | None = None
         self._counts: dict[tuple[str, int | None, str], int] = {}
+
+    @property
+    def updates(self) -> int:
+        """How many optimizer steps the probe has seen."""
+        rates = self.series.get(f"{PROBE_PREFIX}lr")
+        return rates.count if rates else 0
 
     def kind_of(self, name: str) -> Kind:
         return self._named.get(name) or classify(name.removeprefix(PROBE_PREFIX))[0]
@@ -137,6 +146,8 @@ class Stream:
 
     def deliver(self, event: Metrics, source_key: SourceKey) -> None:
         step = event.step or 0
+        if not event.values.keys() <= self.series.keys():
+            self.family.note_names(event.values)
         for name, value in event.values.items():
             if value == _PLACEHOLDER_LOSS and self.kind_of(name) is Kind.LOSS:
                 continue
@@ -176,6 +187,8 @@ class Stream:
         series = self.series[name] = Series(name, kind, priority, source_key, self._resume_steps)
         self._choose_lead(series, step)
         series.listeners = self._subscribe(series)
+        if series.leads and kind is Kind.LOSS and not series.probe:
+            series.listeners.insert(0, self.family.note_loss)
         return series
 
     def _has_room_for(self, name: str) -> bool:

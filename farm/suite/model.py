@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from farm.checks.base import as_list
-from farm.model.context import StageKind
+from farm.model.context import Profile, StageKind
 from farm.readers.log import check_pattern
 from farm.util.text import parse_duration
 
@@ -91,10 +91,11 @@ class Shared(Section):
     """Retries after a lost node or actor, or a port clash."""
     retry_failures: Annotated[int, Field(ge=0)] = 0
     """Retries after a regression or a crash. A pass is then labelled flaky."""
-    profile: Literal["supervised", "rl"] = "supervised"
+    profile: Profile = "auto"
+    """With `auto`, reinforcement learning and GANs are recognised from what the job logs and does."""
     checks: dict[str, Any] = {}
     """Checks to run besides the defaults for the stage's kind. `name: false` turns one off."""
-    series: dict[Literal["loss", "eval_loss", "grad_norm", "lr", "step"], Text] = {}
+    series: dict[Literal["loss", "eval_loss", "reward", "grad_norm", "lr", "step"], Text] = {}
     """The job's own names for the loss, the gradient norm and so on."""
     patterns: Annotated[
         list[Annotated[str, AfterValidator(check_pattern)]],
