@@ -127,9 +127,9 @@ class LossDrop(Check[LossDropSettings]):
 
     def _judge_gan(self, main: Series) -> None:
         family, losses = self.stream.family, self._adversaries()
-        for series, code, message, certain in troubles(losses) if losses else ():
-            report = self.fail if certain else self.warn
-            report(message, code=code, step=series.last_step, series=series.name, observed=series.curve.values[-1])
+        for series, message, certain, is_dead in troubles(losses) if losses else ():
+            report = partial(self.fail if certain else self.warn, step=series.last_step, series=series.name)
+            report(message, code="dead-loss" if is_dead else "diverged", observed=series.curve.values[-1])
         if others := self._reconstructions():
             self._judge_fall(
                 next((each for each in others if falls(each.curve.values, self.settings.sigmas)), others[0])

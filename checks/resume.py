@@ -30,7 +30,7 @@ class ResumeSettings(Settings):
     tolerance: float = Field(0.002, ge=0)
     """How far a value may be from the original's, as a share of it."""
     values: bool | None = None
-    """Whether the losses must match the original's. True by default, except under `profile: rl`."""
+    """Whether the losses must match the original's. True by default, except in an RL run."""
     exact: bool | None = None
     """True if other batches or random numbers must fail the resume. False if they are expected, probe or no probe."""
 
@@ -63,7 +63,7 @@ class Resume(Check[ResumeSettings]):
 
     @property
     def _compares_losses(self) -> bool:
-        return self.stage.profile != "rl" if self.settings.values is None else self.settings.values
+        return not self.stream.family.rl if self.settings.values is None else self.settings.values
 
     def follow(self, series: Series) -> Listener | None:
         is_main = series.leads or series.name in self._original.leads.values()
@@ -107,11 +107,13 @@ class Resume(Check[ResumeSettings]):
 
     def _numbered_series(self) -> tuple[Series, Curve] | None:
         """The series whose steps show where the run starts. An evaluation may be printed at any time."""
+        # An RL trainer may log each loss one rollout later than its reward.
+        kinds = (Kind.REWARD, Kind.LOSS, Kind.LR) if self.stream.family.rl else (Kind.LOSS, Kind.REWARD, Kind.LR)
         if self.context.original is None:
-            leads = (self.stream.lead(kind) for kind in (Kind.LOSS, Kind.REWARD, Kind.LR))
+            leads = (self.stream.lead(kind) for kind in kinds)
             choices = [(lead, Curve()) for lead in leads if lead and lead.curve.steps and not lead.probe]
         else:
-            choices = [each for kind in (Kind.LOSS, Kind.REWARD, Kind.LR) if (each := self._script_series(kind))]
+            choices = [each for kind in kinds if (each := self._script_series(kind))]
         return next((each for each in choices if not each[0].counted), None)
 
     def _has_two_steps(self) -> bool:
@@ -171,7 +173,7 @@ class Resume(Check[ResumeSettings]):
                 f"the resumed run starts over: at step {step} it has the original's initial weights{self._cause()}"
             )
             self.fail(message, code="wrong-start", step=step, observed=1, expected=step)
-        elif not self._checkpoints.is_named_rightly(found, self._printed, self.stage.profile == "rl"):
+        elif not self._checkpoints.is_named_rightly(found, self._printed, bool(self.stream.family.rl)):
             first = numbered[0].curve.steps[0] if numbered else found.step + 1
             said = f"the resumed run starts at step {first}, from the original's state after update {found.step}"
             message = f"{said}; expected the checkpoint of step {from_step}"
@@ -189,7 +191,7 @@ class Resume(Check[ResumeSettings]):
         if not original.steps:
             start = Start() if from_step is None else start_without_original(series.curve, from_step)
         elif state and self._found and self._printed and state.is_placed:
-            if not self._checkpoints.is_named_rightly(self._found, self._printed, self.stage.profile == "rl"):
+            if not self._checkpoints.is_named_rightly(self._found, self._printed, bool(self.stream.family.rl)):
                 return Start(shift=None)
             measured = self.stream.series.get("probe/loss")
             first_loss = measured.curve.values[0] if measured and measured.curve.values else float("nan")
@@ -436,7 +438,7 @@ class Resume(Check[ResumeSettings]):
         updates = self.stream.series.get("probe/lr")
         if not (state and state.weights_equal and printed and numbered and updates and self._start):
             return
-        if self.stage.profile == "rl" or state.update >= printed.last_update:
+        if self.stream.family.rl or state.update >= printed.last_update:
             return
         made, last = updates.last_step - self._origin, numbered[0].curve.steps[-1]
         if extra := extra_updates(printed, last, state.update + made, renumbered=self._start.shift is None):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from farm.checks.base import Check, Settings
 from farm.model.context import Context, Ending
-from farm.series.names import Kind, words_of
+from farm.series.names import EPISODE_RETURN, Kind, words_of
 from farm.series.stream import Series
 from farm.series.trend import MIN_VALUES, falls, measure_fall
 from farm.util.text import plural, show_number
@@ -87,7 +87,10 @@ class Reward(Check[RewardSettings]):
 
     def _report_fall(self, series: Series, means: list[float]) -> None:
         start, end, noise = measure_fall(means, self.settings.sigmas)
-        allowed = max(noise, self.settings.tolerance * max(abs(start), abs(end)))
+        # A mean over the latest episodes, such as `ep_rew_mean`, wanders further than its smoothness suggests.
+        words = words_of(series.name)
+        is_windowed = "mean" in words and EPISODE_RETURN.search(" ".join(words))
+        allowed = max(noise, self.settings.tolerance * (1.5 if is_windowed else 1) * max(abs(start), abs(end)))
         excuse = self._why_it_may_fall(series) if start - end > allowed else "a short run may dip this far"
         went = f"{series.name} fell from {show_number(start)} to {show_number(end)} (smoothed)"
         message = f"{went} between steps {series.first_step} and {series.last_step}, where its noise is {noise:.3g}"

@@ -37,7 +37,7 @@ _PAIR = re.compile(
       | (?<![\w/.@-])(?P<word>(?:(?:%s)\ ){0,2}[a-z_][\w/.@-]{0,120})\ *[:=]
       | (?<![\w/.@-])(?P<spaced>(?:(?:%s)\ ){0,2}(?:\w{1,30}[_/])?
             (?:loss|lr|rate|norm|step|iter|iteration|epoch|batch|acc|accuracy|ppl|time|mfu|reward|scale
-              |entropy|epsilon|episode|kl|(?<=_)return|err[dg]|loss_[dg]))\ (?!\ *[:=])
+              |entropy|epsilon|episode|kl|(?<=_)return|err[dg]|loss_?[dg]|(?:d|g|disc|gen|ae)loss))\ (?!\ *[:=])
     )
     [\ \t]*(?:(?:tensor|array|(?:np|numpy)\.\w+)\(\[?|\[)?['"]?\ *
     (?P<value>%s|true|false)

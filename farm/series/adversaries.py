@@ -14,10 +14,11 @@ _DEAD_VALUES = 10
 
 class Trouble(NamedTuple):
     series: Series
-    code: str
     message: str
     certain: bool
     """False if healthy GANs pass through this state too."""
+    is_dead: bool = False
+    """True for a loss that has died, and False for one that has blown up."""
 
 
 def starting_size(losses: Sequence[Series]) -> float:
@@ -34,7 +35,7 @@ def troubles(losses: Sequence[Series]) -> Iterator[Trouble]:
     first = losses[0]
     if all(len(set(_last_quarter(series, _DEAD_VALUES))) == 1 for series in losses):
         message = f"{first.name} stays at {show_number(first.curve.values[-1])}; expected a GAN's losses to move"
-        yield Trouble(first, "dead-loss", message, all(len(set(series.curve.values)) == 1 for series in losses))
+        yield Trouble(first, message, all(len(set(series.curve.values)) == 1 for series in losses), is_dead=True)
 
 
 def _last_quarter(series: Series, at_least: int) -> list[float]:
@@ -49,7 +50,7 @@ def _growth(series: Series, size: float) -> Iterator[Trouble]:
         beaten = "discriminator" in signs_of(series.name) and min(_last_quarter(series, MIN_VALUES)) > 10 * size
         went = f"{series.name} went from {show_number(values[0])} to {show_number(end)} (smoothed)"
         message = f"{went}; expected a GAN's losses to stay near their starting size"
-        yield Trouble(series, "diverged", message, beaten or abs(end) > 100 * size)
+        yield Trouble(series, message, beaten or abs(end) > 100 * size)
 
 
 def _collapse(series: Series) -> Iterator[Trouble]:
@@ -59,4 +60,4 @@ def _collapse(series: Series) -> Iterator[Trouble]:
     if before and min(values) >= 0 and max(before) > 0.1 and max(last) < 0.01 * max(before[:3]) + 1e-4:
         since = f"{series.name} has been at most {show_number(max(last))} since step {series.curve.steps[-len(last)]}"
         message = f"{since}; expected it to stay above 0, since one side has won and the other gets no signal"
-        yield Trouble(series, "dead-loss", message, max(last) < 1e-3)
+        yield Trouble(series, message, max(last) < 1e-3, is_dead=True)

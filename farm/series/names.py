@@ -69,8 +69,8 @@ _PATTERNS = [
     (Kind.MEMORY, r"\b(memory|mem)\b"),
 ]
 _HIGHER_IS_BETTER = _set(
-    "acc accuracy score reward rewards rew return success f precision recall auc auroc map iou miou bleu rouge psnr ssim "
-    "em match pass top dice"
+    "acc accuracy score reward rewards rew return success f precision recall auc auroc map iou miou bleu rouge "
+    "psnr ssim em match pass top dice"
 )
 _LOWER_IS_BETTER = _LOSSES | _set("error err ppl perplexity wer cer mse mae rmse fid bpb bpc")
 
@@ -103,7 +103,7 @@ def is_whole_loss(name: str) -> bool:
 def classify(name: str) -> tuple[Kind, int]:
     """Returns the name's kind, and its priority among names of that kind. The lowest is taken as the main one."""
     ordered = words_of(name)
-    if re.fullmatch(r"err [dg]|[dg] (cost|err)|(d|g|disc|gen|ae)loss|loss[dg]", " ".join(ordered)):
+    if re.fullmatch(r"(train )?(err [dg]|[dg] (cost|err)|(d|g|disc|gen|ae)loss|loss[dg])", " ".join(ordered)):
         # GAN scripts spell their losses in these ways too.
         return Kind.LOSS, len(_WHOLE_LOSS) + 1
     words, text = set(ordered), " ".join(ordered)

@@ -25,8 +25,10 @@ def test_nothing_is_expected_while_the_rate_is_zero():
     assert not problems(state(learning_updates=0, settled_for=0, no_gradient=["a"]))
 
 
-def test_an_expert_may_wait_but_not_for_ever():
-    assert not problems(state(20, no_gradient=["experts.3.w"]))
+def test_an_expert_may_wait_for_ever_only_while_its_fellows_train():
+    assert not problems(state(12, no_gradient=["experts.3.w"]))
+    assert not problems(state(64, no_gradient=["experts.3.w"], unpicked={"experts.3.w": "experts.3"}))
+    assert problems(state(20, no_gradient=["moe.2.experts.3.w"], intermittent=["moe.1.experts.3.w"]))
     assert not problems(state(20, no_gradient=["heads.3.w"], intermittent=["heads.1.w"]))
     assert problems(state(64, no_gradient=["experts.3.w"]))
 
