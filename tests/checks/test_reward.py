@@ -84,7 +84,7 @@ def test_a_flat_and_noisy_reward_passes(count):
         assert not fails([chance.gauss(0, 1) for _ in range(count)])
 
 
-@pytest.mark.parametrize("shift", [0, -40])
+@pytest.mark.parametrize("shift", [0, -30])
 def test_a_reward_that_clearly_gets_worse_fails(shift):
     for seed in range(20):
         rewards = [value + shift for value in episodes([9 + 16 * 0.985**index for index in range(400)], seed)]
