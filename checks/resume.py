@@ -1,6 +1,5 @@
 """A resumed run goes on from its checkpoint and follows the run that it resumes."""
 
-from collections.abc import Iterator
 from math import isclose
 from typing import Any
 
@@ -8,6 +7,7 @@ from pydantic import Field
 
 from farm.checks.base import Check, Settings
 from farm.checks.resume_curves import SMOOTHING, Comparison, Landing, Pair
+from farm.checks.resume_pairing import Pairing
 from farm.checks.resume_start import Start, extra_updates, start_after_update, start_by_curve, start_without_original
 from farm.checks.resume_state import Checkpoints, Restored, are_other_weights
 from farm.events import Tick
@@ -17,7 +17,7 @@ from farm.model.curve import Curve
 from farm.series.names import Kind
 from farm.series.noise import allowed_eval_rise, noise_between
 from farm.series.numbering import Numbering
-from farm.series.stream import PROBE_PREFIX, Listener, Series
+from farm.series.stream import Listener, Series
 from farm.util.text import plural, show_number
 
 _KINDS = (Kind.LR, Kind.LOSS, Kind.EVAL_LOSS, Kind.REWARD)
@@ -56,7 +56,7 @@ class Resume(Check[ResumeSettings]):
         """None until enough has arrived to align the two runs."""
         self._printed: Numbering | None = None
         self._ticks = 0
-        self._comparisons: dict[tuple[Kind, bool], Comparison] = {}
+        self._pairs = Pairing(self.context, self.stream, self.settings.tolerance)
         self._landed: set[Kind] = set()
         self._eval_mismatch: tuple[Comparison, Pair] | None = None
         self._exact: bool | None = None
@@ -71,7 +71,7 @@ class Resume(Check[ResumeSettings]):
 
     def on_event(self, event: Fingerprint | Tick) -> None:
         if isinstance(event, Tick):
-            if self._start is None and (self._fingerprint or self._has_two_steps()):
+            if self._start is None and (self._fingerprint or self._pairs.has_two_steps()):
                 self._ticks += 1
                 self._advance(ended=False)
         elif not event.rank and event.step == self._origin and event.lr is not None and self._fingerprint is None:
@@ -95,66 +95,26 @@ class Resume(Check[ResumeSettings]):
     def remember(self) -> dict[str, Any]:
         return {"exact": self._exact}
 
-    def _script_series(self, kind: Kind) -> tuple[Series, Curve] | None:
-        """The series that the original took for this kind, or its replacement, with the original's curve."""
-        name, lead = self._original.leads.get(kind.value, PROBE_PREFIX), self.stream.lead(kind)
-        if name.startswith(PROBE_PREFIX) or name not in self._original.curves:
-            return None
-        series = self.stream.series.get(name) or (lead if lead and lead.name not in self._original.curves else None)
-        if series is None or series.probe or not series.curve.steps:
-            return None
-        return series, self._original.curves[name]
-
-    def _numbered_series(self) -> tuple[Series, Curve] | None:
-        """The series whose steps show where the run starts. An evaluation may be printed at any time."""
-        # An RL trainer may log each loss one rollout later than its reward.
-        kinds = (Kind.REWARD, Kind.LOSS, Kind.LR) if self.stream.family.rl else (Kind.LOSS, Kind.REWARD, Kind.LR)
-        if self.context.original is None:
-            leads = (self.stream.lead(kind) for kind in kinds)
-            choices = [(lead, Curve()) for lead in leads if lead and lead.curve.steps and not lead.probe]
-        else:
-            choices = [each for kind in kinds if (each := self._script_series(kind))]
-        return next((each for each in choices if not each[0].counted), None)
-
-    def _has_two_steps(self) -> bool:
-        choices = [self._numbered_series() or self._script_series(Kind.LOSS) or self._script_series(Kind.EVAL_LOSS)]
-        return any(len(each[0].curve.steps) > 1 for each in choices if each)
-
-    def _is_ready(self) -> bool:
-        """A run's first line may be an evaluation or a progress bar's, so the runs are aligned after two steps."""
-        updates = self.stream.series.get("probe/lr")
-        if self._fingerprints and (updates is None or updates.count < 2):
-            return self._ticks >= _PATIENCE and self._has_two_steps()
-        names = [self._original.leads.get(kind.value, PROBE_PREFIX) for kind in (Kind.LOSS, Kind.REWARD, Kind.LR)]
-        prints_nothing = self.context.original is not None and all(name.startswith(PROBE_PREFIX) for name in names)
-        return self._has_two_steps() or (prints_nothing and updates is not None)
-
     def _advance(self, ended: bool) -> None:
         if self._start is None:
-            if not (ended or self._is_ready()):
+            if not (ended or self._pairs.is_ready(bool(self._fingerprints), self._ticks >= _PATIENCE)):
                 return
             self._align()
-        for comparison in self._current_comparisons():
+        for comparison in self._pairs.comparisons(self._compares_losses):
             for pair in comparison.new_pairs(ended):
                 self.judged += 1
                 self._judge_pair(comparison, pair)
             if ended or len(comparison.series.curve.steps) >= SMOOTHING:
                 self._judge_without_overlap(comparison)
         if ended:
-            self._drop_unmatched_loss()
-            for comparison in self._losses():
+            self._pairs.drop_unmatched_loss()
+            for comparison in self._pairs.losses():
                 self._judge_loss(comparison)
                 self._judge_by_noise(comparison)
         self._judge_evaluation(ended)
 
-    def _drop_unmatched_loss(self) -> None:
-        """If the two runs never printed the same step, the probe's loss decides alone."""
-        printed = self._comparisons.get((Kind.LOSS, False))
-        if printed and not printed.compared:
-            del self._comparisons[Kind.LOSS, False]
-
     def _align(self) -> None:
-        numbered, updates = self._numbered_series(), self._original.curves.get("probe/lr")
+        numbered, updates = self._pairs.numbered_series(), self._original.curves.get("probe/lr")
         if numbered and updates:
             self._printed = Numbering.of(numbered[1], updates)
         found, now, from_step = self._found, self._fingerprint, self.stage.from_step
@@ -164,7 +124,9 @@ class Resume(Check[ResumeSettings]):
             self._state = self._checkpoints.compare(found, now, self.settings.tolerance if in_step else None)
             self._state.is_broken |= not self._compares_losses and are_other_weights(found, now)
             self.judged += self._state.weights_equal
+        self._pairs.state = self._state
         self._start = self._judge_start(*numbered) if numbered else Start()
+        self._pairs.shift = self._start.shift
         if not (state := self._state) or not found:
             return
         step = self._origin + 1
@@ -208,7 +170,7 @@ class Resume(Check[ResumeSettings]):
             self._fail_start(series, first, start.expected)
         elif start.shift is not None and original.steps:
             loss.shift = start.shift
-            self._keep(loss)
+            self._pairs.keep(loss)
         return start
 
     def _fail_start(self, series: Series, first: int, expected: int) -> None:
@@ -221,46 +183,6 @@ class Resume(Check[ResumeSettings]):
             why = f", so it {'skips' if first > expected else 'repeats'} steps"
         message = f"the resumed run starts at step {first}{why}; expected step {expected}"
         self.fail(message, code="wrong-start", step=first, series=series.name, observed=first, expected=expected)
-
-    def _keep(self, comparison: Comparison) -> None:
-        series, original, first = comparison.series, comparison.original, comparison.series.curve.steps[0]
-        resumed_at = self._origin if self._state is None else self._state.update
-        is_sparse = original.at(first + comparison.shift - 1) is None and original.steps[0] < resumed_at
-        if series.kind is Kind.LOSS and not series.probe and is_sparse and original.at(resumed_at) is None:
-            # A sparse log may print the mean since its last line, which covers fewer steps just after a resume.
-            comparison.skip_to = max(comparison.skip_to, first)
-        self._comparisons[series.kind, series.probe] = comparison
-
-    def _current_comparisons(self) -> Iterator[Comparison]:
-        for kind in (Kind.LR, Kind.LOSS, Kind.EVAL_LOSS) if self._compares_losses else (Kind.LR,):
-            for probe in (True, False):
-                known = self._comparisons.get((kind, probe))
-                if known is None or self.stream.series[known.series.name] is not known.series:
-                    self._open_comparison(kind, probe)
-                if comparison := self._comparisons.get((kind, probe)):
-                    yield comparison
-
-    def _open_comparison(self, kind: Kind, probe: bool) -> None:
-        name, state, shift = PROBE_PREFIX + kind.value, self._state, self._start.shift if self._start else None
-        if probe:
-            series, original = self.stream.series.get(name), self._original.curves.get(name)
-            both = (series, original) if series and series.curve.steps and original else None
-            if state:
-                in_step = self._compares_losses or abs(state.update - self._origin) <= 1
-                shift = state.update - self._origin if in_step else None
-            else:
-                # `from_step` is taken for a count of updates only where there is nothing else to go by.
-                alone = self._original.leads.get(kind.value) == name and self.stage.from_step is not None
-                shift = 0 if alone and self._numbered_series() is None else None
-        elif (both := self._script_series(kind)) and both[0].counted:
-            # Lines without steps are numbered from `from_step`, which is right only if each update prints one.
-            updates = self._original.curves.get("probe/lr")
-            if state and updates:
-                shift = state.update - self._origin if both[1].steps[-1] == updates.steps[-1] else None
-            elif self.stage.from_step is None:
-                shift = None
-        if both and shift is not None:
-            self._keep(Comparison(*both, self.settings.tolerance, shift))
 
     def _judge_pair(self, comparison: Comparison, pair: Pair) -> None:
         kind, state = comparison.series.kind, self._state
@@ -276,17 +198,14 @@ class Resume(Check[ResumeSettings]):
         else:
             self._eval_mismatch = self._eval_mismatch or (comparison, pair)
 
-    def _losses(self) -> list[Comparison]:
-        """The comparisons of the training loss that have any pairs to show, the script's first."""
-        both = (self._comparisons.get((Kind.LOSS, probe)) for probe in (False, True))
-        return [each for each in both if each and each.series.curve.steps[0] + each.shift <= each.original.steps[-1]]
-
     def _judge_loss(self, comparison: Comparison) -> None:
         if self._exact is not False:
             # The printed loss may be a running mean, and the probe's may show noise that printing averages away.
-            losses = self._losses()
+            losses = self._pairs.losses()
             if not (losses and all(each.mismatch for each in losses)):
                 self._exact = any(each.compared and not each.mismatch for each in losses) or None
+                if self._exact and losses[0].mismatch:
+                    self.note = f"{losses[0].series.name} differs, but the loss of each update matches the original's"
                 return
             self._on_other_losses(losses[0], losses[-1].matched)
         if comparison.compared % SMOOTHING == 0:
@@ -295,7 +214,7 @@ class Resume(Check[ResumeSettings]):
     def _on_other_losses(self, comparison: Comparison, matched: int) -> None:
         pair, state = comparison.mismatch, self._state
         assert pair is not None
-        self._exact = False
+        self._exact, self.note = False, ""
         restored = state is not None and not state.lost
         # A difference that only the probe can see, after steps that matched, is how unrepeatable kernels look.
         drifts = comparison.series.probe and comparison.series.shadowed and matched >= _STEPS_THAT_SHOW_A_MATCH
@@ -351,7 +270,7 @@ class Resume(Check[ResumeSettings]):
         if self._eval_mismatch is None:
             return
         comparison, pair = self._eval_mismatch
-        losses = self._losses()
+        losses = self._pairs.losses()
         reach = max((each.matched for each in losses), default=0)
         may_differ = self.settings.exact is False or bool(self._state and self._state.random)
         if self._exact is False or (not losses and self.settings.exact is False):
@@ -366,10 +285,10 @@ class Resume(Check[ResumeSettings]):
         self._eval_mismatch = None
 
     def _judge_evaluation_by_noise(self, comparison: Comparison, pair: Pair) -> None:
-        loss = self._comparisons.get((Kind.LOSS, False)) or self._comparisons.get((Kind.LOSS, True))
+        loss = self._pairs.original_loss()
         step, name = pair.step + comparison.shift, comparison.series.name
         limit = pair.expected + allowed_eval_rise(
-            comparison.original, step, noise_between(loss.original, step, step) if loss else 0
+            comparison.original, step, noise_between(loss, step, step) if loss else 0
         )
         if pair.value > limit:
             message = f"{_describe(comparison, pair)}, whose noise allows up to {show_number(limit)}{self._cause()}"
@@ -434,7 +353,7 @@ class Resume(Check[ResumeSettings]):
             self.fail(message, code="loss-restarted", step=step, series=series.name, observed=level, expected=end)
 
     def _judge_update_count(self) -> None:
-        state, printed, numbered = self._state, self._printed, self._numbered_series()
+        state, printed, numbered = self._state, self._printed, self._pairs.numbered_series()
         updates = self.stream.series.get("probe/lr")
         if not (state and state.weights_equal and printed and numbered and updates and self._start):
             return

@@ -79,3 +79,14 @@ def test_a_history_without_the_fact_shows_it_by_the_steps_that_were_compared():
     assert after(SCRIPT, old) and not after(SCRIPT, old, accepted=old)
     uncompared = Script(printed=lambda update: None if update % 10 else update, numbered=False)
     assert not after(uncompared, replace(uncompared.resume(20).trace, facts={}))
+
+
+def test_an_evaluation_without_a_step_is_compared_at_the_step_before_it():
+    class Unnumbered(Script):
+        def step(self, update, count):
+            events = super().step(update, count)
+            return [replace(each, step=None) if "val_loss" in each.values else each for each in events]
+
+    script = Unnumbered(printed=lambda update: update - 1)
+    assert script.resume(19).status == "passed"
+    assert "moving average" in said(script.resume(19, eval_factor=0.98), "resume")
