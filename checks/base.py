@@ -100,6 +100,10 @@ class Check(Generic[SettingsT]):
         """True if it has too few past runs to judge."""
         self.note = ""
         """One line to show beside its status."""
+        self.untrusted = ""
+        """Why the run must not join the baseline even if it passes."""
+        self.unjudged = ""
+        """What a failed hook kept it from judging. A stage that would have passed then ends in an error."""
         self.failed = False
         self.__report = report
         self.__warned: set[tuple[str, str]] = set()

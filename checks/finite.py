@@ -1,7 +1,8 @@
-"""No loss or gradient norm is NaN or infinite, except on the steps that loss scaling skips."""
+"""No loss, gradient norm or reward is NaN or infinite, unless loss scaling or an unfinished episode explains it."""
 
 from dataclasses import dataclass
-from math import isfinite, isnan
+from functools import partial
+from math import isfinite, isnan, nan
 
 from pydantic import Field
 
@@ -10,10 +11,13 @@ from farm.events import Metrics
 from farm.model.context import Ending
 from farm.model.verdict import Finding
 from farm.series.names import Kind
+from farm.series.stream import Listener, Series
 from farm.util.text import show_number
 
 # With no sign of loss scaling, the norm may still be infinite this many times in a row.
 _UNEXPLAINED_IN_A_ROW = 3
+# Episodes get longer as a policy learns, so a reward may stay NaN this many times as long as it has before.
+_GAP_GROWTH = 3
 # The signs of loss scaling come first, because they decide how a norm is judged.
 _READING_ORDER = (Kind.LOSS_SCALE, Kind.SKIPPED, Kind.LOSS, Kind.EVAL_LOSS, Kind.GRAD_NORM)
 
@@ -37,6 +41,18 @@ class _Skips:
     good_step: int | None = None
 
 
+@dataclass
+class _RewardGaps:
+    """A mean over finished episodes is NaN while there are none."""
+
+    name: str
+    has_number: bool = False
+    first_step: int = 0
+    length: int = 0
+    longest: int = 0
+    """The most NaNs in a row that a number followed."""
+
+
 class Finite(Check[FiniteSettings]):
     name = "finite"
     settings_model = FiniteSettings
@@ -54,6 +70,27 @@ class Finite(Check[FiniteSettings]):
     def start(self) -> None:
         self._scaling = self.settings.loss_scaling
         self._skips: dict[str, _Skips] = {}
+        self._rewards: dict[str, _RewardGaps] = {}
+
+    def follow(self, series: Series) -> Listener | None:
+        self._rewards.pop(series.name, None)
+        if series.kind is not Kind.REWARD or not series.leads:
+            return None
+        self._rewards[series.name] = _RewardGaps(series.name)
+        return partial(self._on_reward, self._rewards[series.name])
+
+    def _on_reward(self, gaps: _RewardGaps, step: int, value: float) -> None:
+        is_guarded = bool(self.stream.family.rl)
+        self.judged += is_guarded
+        if isfinite(value):
+            gaps.has_number, gaps.longest, gaps.length = True, max(gaps.longest, gaps.length), 0
+            return
+        gaps.first_step, gaps.length = gaps.first_step if gaps.length else step, gaps.length + 1
+        # Only a reward that began as NaN has shown that NaN is how it says that no episode has ended.
+        is_overdue = gaps.has_number and gaps.length > (_GAP_GROWTH * (gaps.longest + 2) if gaps.longest else 0)
+        if is_guarded and (is_overdue or not isnan(value)):
+            message = f"{gaps.name} is {show_number(value)} from step {gaps.first_step}; expected a finite reward"
+            self.fail(message, code="not-finite", step=step, series=gaps.name, observed=value)
 
     def on_event(self, event: Metrics) -> None:
         values = event.values
@@ -110,6 +147,10 @@ class Finite(Check[FiniteSettings]):
         self.fail(message, code="not-finite", step=event.step, series=name, observed=value)
 
     def finish(self, ending: Ending) -> None:
+        for gaps in self._rewards.values():
+            if ending.how == "finished" and self.stream.family.rl and gaps.length > _GAP_GROWTH * gaps.longest:
+                message = f"{gaps.name} is NaN from step {gaps.first_step} to the end; expected a finite reward"
+                self.fail(message, code="not-finite", step=gaps.first_step, series=gaps.name, observed=nan)
         for name, skips in self._skips.items():
             if skips.total:
                 self.note = f"{skips.total} steps were taken as skipped by loss scaling"

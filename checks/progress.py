@@ -71,6 +71,8 @@ class Progress(Check[ProgressSettings]):
         if isinstance(event, Unreadable):
             self.fail(event.message, code="unreadable", step=clock.step)
             return
+        if clock.is_blind:
+            return
         now = event.time or 0
         stall = stage.stall or (DEFAULT_STALL if stage.trains else None)
         startup = stage.startup or (DEFAULT_STARTUP if stage.trains or stage.steps else None)
@@ -95,13 +97,19 @@ class Progress(Check[ProgressSettings]):
     def finish(self, ending: Ending) -> None:
         clock, steps = self.stream.clock, self.stage.steps
         self.judged = max(clock.steps_run, clock.step is not None, not self.stage.trains and steps is None)
-        if ending.how == "finished" and steps is not None and (clock.step is None or clock.step < steps):
+        is_short = ending.how == "finished" and steps is not None and (clock.step is None or clock.step < steps)
+        if is_short and clock.may_have_missed(steps or 0):
+            self.unjudged = f"it is not known whether the stage reached step {steps}"
+        elif is_short:
             reached = "without a single step" if clock.step is None else f"at step {clock.step}"
             message = f"the stage ended {reached}; expected it to reach step {steps}{self._hint()}"
             self.fail(message, code="ended-early", step=clock.step, observed=clock.step, expected=steps)
+        loss = self.stream.lead(Kind.LOSS)
+        if self.stream.lost_signals & ({"steps", "loss"} if loss and loss.probe else {"script_metrics"}):
+            return
         if ending.how == "finished":
             self._count_values()
-        if ending.complete and (loss := self.stream.lead(Kind.LOSS)):
+        if ending.complete and loss:
             self._judge_loss_steps(loss)
 
     def _hint(self) -> str:

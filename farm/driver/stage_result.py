@@ -32,6 +32,10 @@ def fill_result(
     result.checkpoint = judged.outcome.checkpoint
     for finding in result.findings:
         finding.log = lines_around(folder.log(), finding.line)
+    result.untrusted = judged.verdict.untrusted
+    if result.untrusted:
+        advice = "if that is the new normal, `farm accept` the run"
+        result.notices.append(f"this run does not join the baseline: {result.untrusted} ({advice})")
     if judged.lookup.reset:
         result.notices.append(f"the baseline starts afresh: {judged.lookup.reset}")
     if (good := judged.lookup.last_good) and result.findings:

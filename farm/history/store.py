@@ -61,7 +61,7 @@ class History:
             "baseline": key.digest,
             "identity": key.identity,
             "status": result.status,
-            "trusted": result.status == "passed" and not result.flaky,
+            "trusted": result.status == "passed" and not result.flaky and not result.untrusted,
             "seconds": seconds,
             "last_step": result.last_step,
             "final_loss": trace.loss.values[-1] if trace.loss else None,

@@ -44,6 +44,7 @@ class Judge:
         self._length = StageLength(self.stage, self.stream.clock)
         self._line: int | None = None
         self._failed_hooks: dict[str, HookFailed] = {}
+        self._unjudged = ""
         self._links: dict[str, str] = {}
         self._fingerprints: list[dict[str, Any]] = []
         self.checks = [
@@ -85,6 +86,7 @@ class Judge:
             self._attach_stacks(event)
         elif isinstance(event, HookFailed):
             self._failed_hooks.setdefault(event.hook, event)
+            self.stream.lose(event.signals)
         elif isinstance(event, Link):
             self._links[event.name] = event.url
         elif isinstance(event, Fingerprint) and not event.rank and len(self._fingerprints) < MAX_FINGERPRINTS:
@@ -147,8 +149,17 @@ class Judge:
         learning = [each for each in self.checks if each.learning and not each.failed]
         kinds = (Kind.REWARD, *_SHOWN_KINDS) if self.stream.family.rl or "reward" in self.stage.series else _SHOWN_KINDS
         shown = [lead for kind in kinds if (lead := self.stream.lead(kind))]
+        status = self._status(ending, failed_live)
+        if status == "passed" and (
+            unjudged := self._unjudged or next((c.unjudged for c in self.checks if c.unjudged), "")
+        ):
+            hooks = show_names(self._failed_hooks)
+            message = f"{unjudged}, because a hook of the probe failed ({hooks}); the job is not at fault"
+            self.findings.append(Finding(check="farm", code="hook-failed", message=message))
+            status = "error"
         return Verdict(
-            status=self._status(ending, failed_live),
+            status=status,
+            untrusted=next((each.untrusted for each in self.checks if each.untrusted and status == "passed"), ""),
             last_step=self.stream.clock.step,
             bounded=ending.how == "bounded",
             exit_after=self.exit_after,
@@ -194,7 +205,10 @@ class Judge:
             if kind != "step" and name not in names and self.stage.trains:
                 message = f"the stage never gave {name!r}, named as its {kind}; {saw}{did_you_mean(name, names)}"
                 self._record(Finding(check="progress", code="series-missing", series=name, message=message))
-        if self.stage.trains and not self._saw_training() and "loss" not in self.stage.series:
+        saw_nothing = self.stage.trains and not self._saw_training() and "loss" not in self.stage.series
+        if saw_nothing and self.stream.lost_signals & {"steps", "loss", "script_metrics"}:
+            self._unjudged = "no loss was seen"
+        elif saw_nothing:
             wanted = "per-step metric" if self.stream.family.rl else "loss"
             advice = "Name it with `series: {loss: NAME}`, or give a `patterns` regex"
             message = f"the stage gave no {wanted}; {saw}. {advice}"

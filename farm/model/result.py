@@ -59,6 +59,8 @@ class StageResult:
     """The name of the series that was taken for each kind, such as `loss`."""
     no_baseline: str = ""
     """Why the stage could not be compared with trusted runs, if it could not."""
+    untrusted: str = ""
+    """Why the stage was kept out of the baseline although it passed, if it was."""
     notices: list[str] = field(default_factory=list)
     last_good_run: str | None = None
     last_good_commit: str | None = None

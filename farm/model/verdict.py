@@ -88,6 +88,8 @@ class Verdict:
     """For farm.log, one sentence for each of `series` that says why it was chosen."""
     no_baseline: str = ""
     """Why the stage could not be compared with trusted runs, if it could not. `--require-baseline` reads it."""
+    untrusted: str = ""
+    """Why a run that passed must not join the baseline, if it must not."""
     notices: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     trace: Trace = field(default_factory=Trace)

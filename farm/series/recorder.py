@@ -47,14 +47,12 @@ class CurveRecorder:
     def _append(self, step: int, value: float) -> None:
         steps, values, self._copies = self.curve.steps, self.curve.values, 1
         if self._last_is_temporary:
-            del steps[-1], values[-1]
+            self._drop(steps.pop(), values.pop())
         steps.append(step)
         values.append(value)
         while len(steps) > MAX_POINTS:
             self._thin()
         self._last_is_temporary = self._stride > 1 and not self._keeps(step, steps[-2])
-        if self._last_is_temporary:
-            self._drop(step, value)
 
     def _keeps(self, step: int, previous: int) -> bool:
         if step // self._stride != previous // self._stride or step <= self.curve.steps[0] + KEPT_STEPS:

@@ -21,7 +21,8 @@ _EARLY_VALUES = 3
 # How long other ranks' values wait for rank 0, so that every run follows the same rank.
 _HELD_SECONDS, _HELD_VALUES = 2.0, 256
 # In pipeline parallelism, every rank but the last prints this as its loss.
-_PLACEHOLDER_LOSS = -1.0
+PLACEHOLDER_LOSS = -1.0
+_HOOKED_SOURCES = {"steps": ("probe",), "script_metrics": ("framework", "wandb")}
 _COUNTABLE = (Kind.LOSS, Kind.GRAD_NORM, Kind.REWARD)
 
 
@@ -55,6 +56,10 @@ class Series:
         self.recorder = CurveRecorder(resume_steps)
         self.curve = self.recorder.curve
 
+    @property
+    def source(self) -> str:
+        return str(_SOURCES[self.source_key.preference % len(_SOURCES)])
+
 
 class Stream:
     def __init__(
@@ -69,6 +74,10 @@ class Stream:
         self.family = family
         self.series: dict[str, Series] = {}
         self.clock = Clock(from_step)
+        self.lost_signals: set[str] = set()
+        """The probe's signals that failed hooks have cost."""
+        self.first_placeholder: dict[str, int] = {}
+        """For each loss that was ever given as -1, the first step at which it was."""
         self._subscribe, self._notify, self._resume_steps = subscribe, notify, resume_steps
         self._origin = from_step or 0
         self._named = {name: Kind(kind) for kind, name in named.items() if kind != "step"}
@@ -82,6 +91,13 @@ class Stream:
         """How many optimizer steps the probe has seen."""
         rates = self.series.get(f"{PROBE_PREFIX}lr")
         return rates.count if rates else 0
+
+    def lose(self, signals: Sequence[str]) -> None:
+        """Takes note of a failed hook, so that other sources stand in for the ones that it fed."""
+        self.lost_signals.update(signals)
+        sources = [_SOURCES.index(source) for signal in signals for source in _HOOKED_SOURCES.get(signal, ())]
+        if sources:
+            self.clock.lose([*sources, *(index + len(_SOURCES) for index in sources)])
 
     def kind_of(self, name: str) -> Kind:
         return self._named.get(name) or classify(name.removeprefix(PROBE_PREFIX))[0]
@@ -113,8 +129,7 @@ class Stream:
             why = f"its source or its name ranks above {names}"
         else:
             why = f"it ranked best among the first to arrive, and the others are {names}"
-        source = _SOURCES[lead.source_key.preference % len(_SOURCES)]
-        return f"took {lead.name!r} (source: {source}) as the {lead.kind.value}, because {why}"
+        return f"took {lead.name!r} (source: {lead.source}) as the {lead.kind.value}, because {why}"
 
     def assign_step(self, event: Metrics) -> SourceKey:
         """Gives the event its final step and names, and advances the clock. Returns the key that `deliver` takes."""
@@ -149,7 +164,9 @@ class Stream:
         if not event.values.keys() <= self.series.keys():
             self.family.note_names(event.values)
         for name, value in event.values.items():
-            if value == _PLACEHOLDER_LOSS and self.kind_of(name) is Kind.LOSS:
+            if value == PLACEHOLDER_LOSS and self.kind_of(name) is Kind.LOSS:
+                if len(self.first_placeholder) < MAX_SERIES:
+                    self.first_placeholder.setdefault(name, step)
                 continue
             series = self.series.get(name)
             if series is None or series.source_key != source_key:
@@ -176,7 +193,10 @@ class Stream:
             return None
         if old is not None:
             if source_key > old.source_key:
-                return None
+                if not self._stands_in(source_key, old) or step <= old.last_step:
+                    return None
+                old.source_key = source_key
+                return old
             if not _is_early(old, step) and not old.counted:
                 old.source_key = source_key
                 return old if step > old.last_step else None
@@ -190,6 +210,11 @@ class Stream:
         if series.leads and kind is Kind.LOSS and not series.probe:
             series.listeners.insert(0, self.family.note_loss)
         return series
+
+    def _stands_in(self, source_key: SourceKey, old: Series) -> bool:
+        """True if a hook of the series' source has failed, and this other source numbers its values too."""
+        is_lost = "script_metrics" in self.lost_signals and old.source in _HOOKED_SOURCES["script_metrics"]
+        return is_lost and old.source_key.preference < source_key.preference < len(_SOURCES)
 
     def _has_room_for(self, name: str) -> bool:
         kind = self.kind_of(name)

@@ -18,6 +18,7 @@ def scaled(values, factor, onset=0):
 
 
 IDENTICAL = past(*[steps(loss=QUIET, grad_norm=QUIET, lr=QUIET)] * 3)
+SAME = {"grad_norm": QUIET, "lr": QUIET}
 
 
 def test_under_three_runs_it_is_learning():
@@ -28,11 +29,11 @@ def test_under_three_runs_it_is_learning():
 def test_half_a_percent_is_stopped_within_steps_and_fourth_digit_drift_passes():
     finding = findings(judge(steps(loss=scaled(QUIET, 1.005, 30)), baseline=IDENTICAL), "baseline")[0]
     assert finding.step == 33 and "0.50% above" in finding.message
-    assert judge(steps(loss=scaled(QUIET, 1.0009)), baseline=IDENTICAL).status == "passed"
+    assert judge(steps(loss=scaled(QUIET, 1.0009), **SAME), baseline=IDENTICAL).status == "passed"
 
 
 def test_a_slightly_better_loss_passes_and_an_implausible_one_fails():
-    assert judge(steps(loss=scaled(QUIET, 0.99)), baseline=IDENTICAL).status == "passed"
+    assert judge(steps(loss=scaled(QUIET, 0.99), **SAME), baseline=IDENTICAL).status == "passed"
     assert "implausibly good" in said(judge(steps(loss=scaled(QUIET, 0.9)), baseline=IDENTICAL), "baseline")
 
 
@@ -153,3 +154,16 @@ def test_three_final_scores_get_students_t_at_two_degrees_of_freedom():
     (finding,) = judge(steps(loss=QUIET) + steps(100, eval_score=[0.1]), baseline=history).findings
     spread = 0.01 * (1 + 1 / 8) * (1 + 1 / 3) ** 0.5
     assert (1 - finding.expected[0]) / spread == pytest.approx(46.34, abs=0.01)
+
+
+def test_a_run_that_falls_behind_and_catches_up_passes_and_one_that_stays_behind_fails():
+    def run(offsets):
+        return steps(
+            every=100, start=100, val_loss=[x * (1 + y / 100) for x, y in zip(falling(12), offsets, strict=True)]
+        )
+
+    history = past(*(run(random.Random(seed).choices((-0.05, 0, 0.05), k=12)) for seed in range(9)))
+    assert (
+        judge(run([0, 0.1, 0.23, 0.23, 0.23, 0.23, 0.2, 0.15, 0.1, 0.1, 0.1, 0.1]), baseline=history).status == "passed"
+    )
+    assert findings(judge(run([0, 0.1, *[0.23] * 10]), baseline=history), "baseline")

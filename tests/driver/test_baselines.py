@@ -42,3 +42,11 @@ def test_limits_keep_a_baseline_and_another_command_resets_it(run_suite):
         "learning",
         ["the baseline starts afresh: the command changed"],
     )
+
+
+def test_a_run_that_exit_after_cuts_short_is_not_trusted(run_suite, monkeypatch):
+    run_suite(SUITE)
+    monkeypatch.setenv("PACE", "0.05")
+    short = run_suite(SUITE.replace("steps: 80", "exit_after: 10"))["j"]
+    assert short.status == "passed" and "does not join the baseline" in short.notices[-1]
+    assert farm("history").stdout.count("trusted") == 1
