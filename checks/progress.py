@@ -97,7 +97,7 @@ class Progress(Check[ProgressSettings]):
     def finish(self, ending: Ending) -> None:
         clock, steps = self.stream.clock, self.stage.steps
         self.judged = max(clock.steps_run, clock.step is not None, not self.stage.trains and steps is None)
-        is_short = ending.how == "finished" and steps is not None and (clock.step is None or clock.step < steps)
+        is_short = ending.how == "finished" and steps is not None and (clock.reached is None or clock.reached < steps)
         if is_short and clock.may_have_missed(steps or 0):
             self.unjudged = f"it is not known whether the stage reached step {steps}"
         elif is_short:

@@ -98,10 +98,23 @@ class Clock:
         return ((count.last_at or 0) - (count.first_at or 0)) / (count.step - count.first_step)
 
     @property
+    def _began_again(self) -> bool:
+        """True if a resumed script counts from its own start. The `resume` check judges whether it really went on."""
+        count = self._followed
+        if count is None or count.first_step >= (self._from_step or 0) - 1:
+            return False
+        return step_origin(count.first_step, count.second_step) <= 0
+
+    @property
+    def reached(self) -> int | None:
+        """The highest step so far, counted from the start of training."""
+        return (self._from_step or 0) + self.steps_run if self._began_again else self.step
+
+    @property
     def steps_run(self) -> int:
         """Steps since this stage began."""
         if (count := self._followed) is None:
             return 0
-        if self._from_step is not None:
+        if self._from_step is not None and not self._began_again:
             return count.step - self._from_step
         return count.step - step_origin(count.first_step, count.second_step)

@@ -143,3 +143,9 @@ def test_an_agent_that_lost_its_weights_fails_though_values_are_not_compared():
     assert not findings(ENVIRONMENT_STEPS.resume(2000, **rl), "resume")
     verdict = ENVIRONMENT_STEPS.resume(2000, state={"weights": 7, "magnitude": 48.0}, **rl)
     assert "not restored: the weights" in said(verdict, "resume")
+
+
+def test_steps_counts_from_the_start_of_training_though_the_printed_step_begins_again():
+    again = {"printed": lambda update: update - 20, "stage": {"steps": 60}}
+    assert Script().resume(20, **again).status == "passed"
+    assert findings(Script().resume(20, updates=50, **again), "progress")
