@@ -61,12 +61,19 @@ class CheckpointCheck(Check[CheckpointSettings]):
             if event.of == "checkpoint" and (faults := describe(event, self.settings.ignore)):
                 message = f"the checkpoint differs from its source, {event.against}: {faults}; expected the same"
                 self.fail(message, code="differs-from-source")
+            elif event.of == "checkpoint" and event.skipped:
+                # A suite that names the source has asked for the comparison.
+                report = self.fail if self.settings.source else self.warn
+                message = f"the checkpoint was not compared with its source, {event.against}: {event.skipped}"
+                report(f"{message}; compare the two models' outputs in an `infer` stage", code="not-compared")
             elif event.of == "checkpoint":
                 self.note = f"{plural(event.compared, 'tensor')} equal their source"
             return
         if event.absent and self.stage.is_cut_short(self.stream.clock.step, self.stream.clock.steps_run):
             return
         self.judged += max(event.tensors, 1)
+        if event.unchecked:
+            self.note = f"not checked for NaN, empty or missing tensors: {show_names(event.unchecked, 3)}"
         when = "" if step is None else f" after step {step}"
         if event.problem:
             message = f"the checkpoint {event.path} {event.problem}{when}; expected a whole one"

@@ -1,10 +1,18 @@
 """What a checkpoint holds, whatever its format, and the names that tell weights from other state."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass, field
 
 from farm.artifacts.tensors import Tensor
 
+READABLE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+"""The files that are always read in a folder of no particular format, such as a Hugging Face model's."""
+EXPORT_SUFFIXES = (".h5", ".hdf5", ".keras", ".onnx", ".gguf", ".msgpack")
+"""Files that hold a model in another framework's format."""
+MODEL_SUFFIXES = (*EXPORT_SUFFIXES, ".npz", ".npy", ".pkl", ".pickle", ".joblib", ".zip")
+"""Other files that may hold a model."""
 OPTIMIZER_NAME = re.compile(r"optim(?!i[sz]ed|al)|^opt(?![a-z]|[-_]\d+(\.\d+)?[mb])")
 NOT_WEIGHTS_NAME = re.compile(
     OPTIMIZER_NAME.pattern
@@ -19,4 +27,10 @@ class Contents:
     """The optimizer's state and any further models. They must be finite, but a converter may drop them."""
     step: int | None = None
     opaque: bool = False
-    """True if all its files are present, but its tensors cannot be read."""
+    """True if all its files are present, but some or all of its weights cannot be read."""
+    unchecked: list[str] = field(default_factory=list)
+    """Each part whose values were not read, with what was checked of it."""
+
+    @classmethod
+    def unread(cls, name: str, checked: str) -> Contents:
+        return cls(opaque=True, unchecked=[f"{name} (checked: {checked})"])

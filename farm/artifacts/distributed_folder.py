@@ -14,4 +14,4 @@ def read_distributed(folder: Path) -> Contents | None:
         file = folder / shard.state["relative_path"]
         if not file.is_file() or file.stat().st_size < shard.state["offset"] + shard.state["length"]:
             raise Damaged(f"lacks all or part of the shard {file.name}")
-    return Contents(opaque=True)
+    return Contents.unread(folder.name, "that every shard has the length that .metadata lists")

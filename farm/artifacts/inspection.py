@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from farm.artifacts.checkpoints import read_checkpoint
+from farm.artifacts.contents import Contents
 from farm.artifacts.outputs import read_output, summarise
 from farm.artifacts.tensors import Damaged, Tensor, compare, is_finite
 from farm.checks.base import ArtifactRequest
@@ -79,6 +80,7 @@ class Inspection:
             return [event]
         weights = contents.weights
         event.tensors, event.step = len(weights), contents.step
+        event.unchecked = contents.unchecked
         event.empty = [name for name, each in weights.items() if not each.size and "_extra_state" not in name]
         event.non_finite = [
             name
@@ -88,18 +90,20 @@ class Inspection:
         source = request.references[0] if request.references else self._stage.source_checkpoint
         if not source:
             return [event]
-        return [event, self._compare_with_source(weights, self._newest(source), request.tolerance)]
+        return [event, self._compare_with_source(contents, self._newest(source), request.tolerance)]
 
-    def _compare_with_source(self, weights: dict[str, Tensor], source: Path, tolerance: float) -> Difference:
+    def _compare_with_source(self, converted: Contents, source: Path, tolerance: float) -> Difference:
         difference = Difference(of="checkpoint", against=str(source))
         try:
             contents = read_checkpoint(source)
-            if contents.opaque or not weights:
-                raise Damaged("is in a format whose values cannot be compared; set `checkpoint: false`")
         except Damaged as damage:
             difference.problem = f"the source {damage}"
             return difference
-        expected = contents.weights
+        if converted.opaque or contents.opaque:
+            which = "the converted checkpoint" if converted.opaque else "the source"
+            difference.skipped = f"{which} is in a format whose weights the farm cannot compare"
+            return difference
+        weights, expected = converted.weights, contents.weights
         # A converter may remove the prefix that a wrapper such as DDP adds.
         while weights.keys().isdisjoint(expected) and (
             prefix := next(

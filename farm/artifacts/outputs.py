@@ -45,8 +45,11 @@ def read_output(path: Path) -> dict[str, Tensor]:
     """Returns the file's arrays by name. Timings and paths are left out, since they differ in every run."""
     try:
         arrays = _read(path)
-    except (OSError, ValueError, RecursionError, EOFError, OverflowError, csv.Error, zipfile.BadZipFile) as error:
-        raise Damaged(f"cannot be read ({error})") from None
+    except OSError as error:
+        raise Damaged(f"cannot be read ({error.strerror or 'its data is not valid'})") from None
+    except (ValueError, RecursionError, EOFError, OverflowError, csv.Error, zipfile.BadZipFile):
+        what = f"it is cut short, or is not a {path.suffix or 'text'} file of plain numbers or text"
+        raise Damaged(f"cannot be read ({what})") from None
     results = {name: each for name, each in arrays.items() if not _is_timing(name)}
     return {name or "values": tensor for name, tensor in (results or arrays).items()}
 
@@ -62,7 +65,8 @@ def _read(path: Path) -> dict[str, Tensor]:
         with np.load(path, allow_pickle=False) as archive:
             return {name: Tensor.of(archive[name]) for name in archive.files}
     if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"text outputs are read up to {MAX_TEXT_BYTES >> 20} MiB; save it as npy or safetensors")
+        limit = f"text outputs are read up to {MAX_TEXT_BYTES >> 20} MiB"
+        raise Damaged(f"cannot be read ({limit}; save it as npy or safetensors)")
     text = path.read_bytes().decode("utf-8-sig", "backslashreplace")
     lines = [line for line in text.splitlines() if line.strip()]
     if path.suffix in (".jsonl", ".ndjson"):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from farm.artifacts.contents import Contents
-from farm.artifacts.tensors import Damaged, Tensor, stored_dtype
+from farm.artifacts.tensors import Tensor, cut_short, stored_dtype
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
 _MAX_HEADER = 100_000_000
@@ -18,9 +18,8 @@ def _dtype(code: str) -> str:
     return "float8" if code.startswith("F8") else _KINDS[letters] + code[len(letters) :]
 
 
-def read_safetensors_checkpoint(path: Path) -> Contents | None:
-    with path.open("rb") as file:
-        has_json_header = file.read(9)[8:] == b"{"
+def read_safetensors_checkpoint(path: Path, head: bytes) -> Contents | None:
+    has_json_header = head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_HEADER
     return Contents(weights=read_safetensors(path)) if has_json_header or path.suffix == ".safetensors" else None
 
 
@@ -38,7 +37,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             raw = partial(np.memmap, path, stored_dtype(dtype), "r", 8 + length + start, shape or (1,))
             tensors[name] = Tensor(shape, dtype, raw)
             if 8 + length + end > size or end - start != tensors[name].size * stored_dtype(dtype).itemsize:
-                raise ValueError(f"{name} is not all there")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Damaged(f"is damaged or cut short ({path.name}: {error})") from None
+                raise cut_short(path, f"{name} is not all there")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise cut_short(path, "its safetensors header is incomplete or not valid") from None
     return tensors

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ _EPSILON = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 
 
 class Damaged(Exception):
     """A file cannot be used. The message completes the sentence "the checkpoint PATH ..."."""
+
+
+def cut_short(path: Path, evidence: str) -> Damaged:
+    return Damaged(f"is damaged or cut short ({path.name}: {evidence})")
 
 
 @dataclass(frozen=True)

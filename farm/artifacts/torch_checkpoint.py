@@ -1,18 +1,42 @@
 """Finds the weights, the optimizer's state and the step in a file that `torch.save` wrote."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
 from farm.artifacts.contents import NOT_WEIGHTS_NAME, OPTIMIZER_NAME, Contents
-from farm.artifacts.tensors import Tensor
-from farm.artifacts.torch_file import Placeholder, read_torch_file, tensors_in
+from farm.artifacts.tensors import Tensor, cut_short
+from farm.artifacts.torch_file import Placeholder, UnknownLayout, is_torch_file, read_torch_file, tensors_in
 
 _WEIGHT_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "net", "weights")
 _STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
 
 
-def read_torch_checkpoint(path: Path) -> Contents:
-    saved = read_torch_file(path)
+def read_torch_checkpoint(path: Path, head: bytes) -> Contents | None:
+    if not is_torch_file(path, head):
+        return None
+    try:
+        contents = _contents_of(read_torch_file(path))
+    except UnknownLayout:
+        if not head.startswith(b"PK"):
+            raise
+        return _unread_zip(path)
+    if not contents.weights and head.startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            # A frozen TorchScript module keeps its weights as constants of its code.
+            if any("/constants/" in name for name in archive.namelist()):
+                return _unread_zip(path)
+    return contents
+
+
+def _unread_zip(path: Path) -> Contents:
+    with zipfile.ZipFile(path) as archive:
+        if member := archive.testzip():
+            raise cut_short(path, f"{member} fails its checksum")
+    return Contents.unread(path.name, "the zip's checksums")
+
+
+def _contents_of(saved: Any) -> Contents:
     if not isinstance(saved, dict):
         return Contents(weights=tensors_in(saved))
     models = tensors_in({key: value for key, value in saved.items() if _may_be_weights(str(key))})

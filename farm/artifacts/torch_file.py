@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import struct
 import zipfile
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from farm.artifacts.tensors import Array, Damaged, Tensor, stored_dtype
+from farm.artifacts.tensors import Array, Damaged, Tensor, cut_short, stored_dtype
 
 _STORAGES = {
     "Float": "float32",
@@ -27,6 +28,10 @@ _STORAGES = {
 }
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_DEPTH = 40
+
+
+class UnknownLayout(Damaged):
+    """The farm cannot read the tensors of this file, which torch itself may well be able to load."""
 
 
 class Placeholder:
@@ -110,6 +115,14 @@ def _local_tensor_of(tensor: Any, state: Any) -> Any:
     return next((part["_local_tensor"] for part in parts if isinstance(part, dict) and "_local_tensor" in part), tensor)
 
 
+def is_torch_file(path: Path, head: bytes) -> bool:
+    if not head.startswith(b"PK\x03\x04"):
+        return head.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in head[:32]
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+    return any(re.fullmatch(r"[^/]*/data\.pkl", name) for name in names) and any("/version" in name for name in names)
+
+
 def read_torch_file(path: Path) -> Any:
     """Returns the saved object, with a `Tensor` for each tensor and a `Placeholder` for each instance of a class."""
     try:
@@ -121,9 +134,13 @@ def read_torch_file(path: Path) -> Any:
         for key, (_, needed) in reader.storages.items():
             start, size = reader.locations.get(key, (0, -1))
             if size < needed or start + needed > file_size:
-                raise ValueError("some of its tensors' data is missing")
-    except Exception as error:
-        raise Damaged(f"is damaged or cut short ({path.name}: {error or type(error).__name__})") from None
+                raise cut_short(path, "some of its tensors' data is missing")
+    except (Damaged, FileNotFoundError, PermissionError):
+        raise
+    except (zipfile.BadZipFile, EOFError, pickle.UnpicklingError):
+        raise cut_short(path, "it ends early or fails its checksum") from None
+    except Exception:
+        raise UnknownLayout(f"is not laid out as the torch files that the farm can read ({path.name})") from None
     return saved
 
 
@@ -136,7 +153,7 @@ def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, _Unpickler]:
         for entry in archive.infolist():
             if entry.filename.split("/")[-2:-1] == ["data"]:
                 if entry.compress_type != zipfile.ZIP_STORED:
-                    raise ValueError("it was compressed after torch wrote it")
+                    raise UnknownLayout(f"was compressed after torch wrote it ({path.name})")
                 # The data follows a 30-byte header, which ends with the lengths of the two fields in between.
                 file.seek(entry.header_offset + 26)
                 start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))

@@ -15,6 +15,8 @@ class Difference(Event):
     compared: int = 0
     problem: str = ""
     """Why the two sets could not be compared, if they could not."""
+    skipped: str = ""
+    """Why they were not compared, although nothing is wrong with either."""
     missing: list[str] = field(default_factory=list)
     extra: list[str] = field(default_factory=list)
     unequal: dict[str, str] = field(default_factory=dict)
@@ -32,6 +34,8 @@ class Checkpoint(Event):
     non_finite: list[str] = field(default_factory=list)
     step: int | None = None
     """The step that the checkpoint itself records."""
+    unchecked: list[str] = field(default_factory=list)
+    """Each part whose values were not read, with what was checked of it."""
 
 
 @dataclass(slots=True, kw_only=True)
