@@ -12,7 +12,7 @@ from farm.checks.base import Check, FindingFields, Settings
 from farm.model.context import Context, Ending
 from farm.series.adversaries import starting_size, troubles
 from farm.series.family import signs_of
-from farm.series.names import Kind, is_whole_loss
+from farm.series.names import RUNNING_LOSS, Kind, is_whole_loss
 from farm.series.stream import Listener, Series
 from farm.series.trend import MIN_VALUES, falls, measure_fall
 from farm.util.text import plural, show_number
@@ -158,7 +158,11 @@ class LossDrop(Check[LossDropSettings]):
         stream = self.stream
         if self.settings.metric:
             return stream.series.get(self.settings.metric)
-        choices = [stream.lead(Kind.LOSS), stream.series.get("probe/loss"), stream.lead(Kind.EVAL_LOSS)]
+        choices = [
+            stream.lead(Kind.LOSS),
+            *map(stream.series.get, ("probe/loss", RUNNING_LOSS)),
+            stream.lead(Kind.EVAL_LOSS),
+        ]
         present = [series for series in choices if series]
         return next((each for each in present if len(each.curve.values) >= MIN_VALUES), next(iter(present), None))
 

@@ -5,11 +5,12 @@ One grammar covers every trainer. To read a new kind of line, extend `_PAIR` and
 
 import re
 from dataclasses import dataclass, field
+from typing import Literal
 
 from farm.events import Metrics
 from farm.readers.loads import MENTIONS_KEYS
 from farm.readers.records import as_step, eval_name
-from farm.series.names import HELD_OUT, Kind, classify, step_place
+from farm.series.names import HELD_OUT, Kind, classify, direction, step_place
 
 _MAX_CACHE_BYTES = 8_000_000
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -67,7 +68,26 @@ _ANNOUNCEMENT = re.compile(
     rb"(?:from|at|to|the|a|new|best|checkpoint|model|state|pretrained|training)\b"
     rb"|(?<![\w/.])(?:config|args|arguments|hyperparameters|scheduler|namespace)[:(]"
 )
-_BRACKETED_STEP = re.compile(rb"(?i)\bepoch\S{0,8} *\[\d+\] *\[ *(\d+)/\d+\]")
+# torchvision's `Epoch: [2]  [ 5/15]` and timm's `Train: 2 [ 5/15 ( 40%)]`, and the evaluations that go with them.
+_EPOCH_BATCH = re.compile(
+    rb"(?i)(?:\bepoch\S{0,8} *\[(?=\d+(?:/\d+)?\])|\btrain: (?=\d+ \[))(?P<epoch>\d+)(?:/\d+)?\]? *"
+    rb"\[ *(?P<position>\d+)/ *(?P<total>\d+)(?:\]| \()"
+)
+_EVAL_BATCH = re.compile(
+    rb"(?i)(?:\b(?:%s|test)(?P<ema>:? \(?ema\)?)?:? *|\bepoch\((?:val|test)\) *)(?:\[\d+\] *)?"
+    rb"\[ *(?P<position>\d+)/ *(?P<total>\d+)\]" % _EVAL_WORDS
+)
+_AVERAGE = re.compile(rb"(?i) +\( *(%s)\)" % _NUMBER)
+# Keras 3's bar, Keras 2's, a bar of unknown length, and the line that `verbose=2` prints.
+_KERAS_BAR = re.compile(
+    r"(?<![\w./])(?P<position>\d+)/(?:Unknown +(?:- )?\d+s"
+    r"|(?P<total>\d+) +(?:(?:━)+ |\[[=>.]{10,}\] - |(?P<summary>- \d+s - )))".encode()
+)
+_KERAS_HEADING = re.compile(rb"(?:^| )Epoch \d+/\d+ *$")
+# Lightning's rich bar. Its epochs count from 0, and its values may wrap onto further lines.
+_RICH_BAR = re.compile(
+    r"\bEpoch (?P<epoch>\d+)/-?\d+ (?:━|╸|╺|[- ]){1,400}(?P<position>\d+)/(?P<total>\d+) +\d+:\d\d:\d\d".encode()
+)
 _OVERFLOW = re.compile(rb"(?i)overflow.{0,80}skipping (?:step|update)")
 _SIZES = {b"K": 1e3, b"M": 1e6, b"B": 1e9}
 _FLAGS = {b"true": 1.0, b"false": 0.0}
@@ -76,10 +96,23 @@ _FLAGS = {b"true": 1.0, b"false": 0.0}
 @dataclass(slots=True)
 class Bar:
     position: slice
+    total: slice | None
     has_description: bool
     is_nested: bool
     is_eval: bool
     end: int
+
+
+@dataclass(slots=True)
+class BatchCount:
+    """A count of the batches within an epoch or an evaluation, other than a tqdm bar's."""
+
+    style: Literal["keras", "keras summary", "rich", "training", "evaluation"]
+    spans: dict[str, slice]
+
+    def read(self, line: bytes, name: str) -> int:
+        """Returns the `position`, `total` or `epoch`, or 0 if the line does not show it."""
+        return int(line[self.spans[name]][:15]) if name in self.spans else 0
 
 
 @dataclass(slots=True)
@@ -90,6 +123,8 @@ class Layout:
     epoch_name: str | None = None
     step: slice | None = None
     step_is_global: bool = False
+    step_total: slice | None = None
+    """The 100 of `step 5/100`."""
     rounded_to: int = 0
     """The unit of a rounded step: 1000 for `2K`."""
     rank: slice | None = None
@@ -98,6 +133,9 @@ class Layout:
     blank: bool = False
     overflow: bool = False
     bar: Bar | None = None
+    batches: BatchCount | None = None
+    is_heading: bool = False
+    """True for a line such as `Epoch 2/5`."""
     names_with_digits: list[slice] = field(default_factory=list)
 
     def metrics(self, line: bytes, rank: int | None, number: int) -> Metrics:
@@ -167,11 +205,13 @@ def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
         description = re.sub(rb"[\d ]+$", b"", text[: bar.start()]).strip()
         is_eval = bool(_EVAL_PREFIX.search(re.sub(rb"\d", b"", description[-200:])))
         nested = line[bar.end() :].startswith(b"\x1b[A")
-        layout.bar = Bar(slice(*bar.span(1 if bar[2] else 3)), bool(description), nested, is_eval, bar.end())
+        total = slice(*bar.span(2)) if bar[2] else None
+        layout.bar = Bar(slice(*bar.span(1 if total else 3)), total, bool(description), nested, is_eval, bar.end())
         text = text[: bar.start()].ljust(bar.start(4)) + bar[4]
         layout.mentions_keys = False
     if _MAY_HOLD_A_PAIR.search(text.translate(_DIGITS_TO_ZERO)):
         _find_pairs(layout, text, step_name, is_eval)
+        layout.is_heading = layout.kinds == {Kind.EPOCH} and bool(_KERAS_HEADING.search(text))
     return layout if layout.fields or layout.mentions_keys or layout.bar or layout.overflow else None
 
 
@@ -197,15 +237,48 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
         is_eval = is_eval or not HELD_OUT.isdisjoint(step.lower().split())
         layout.step, layout.step_is_global = _value_span(match), "global" in step.lower()
         layout.rounded_to = int(_SIZES[match["size"]]) if match["size"] and not match["exact"] else 0
-    elif step_name is None and (bracketed := _BRACKETED_STEP.search(text)):
-        layout.step = slice(*bracketed.span(1))
+        if match["total"]:
+            layout.step_total = slice(match.start("total") + 1, match.end("total"))
     for name in [name for name in pairs if name.lower() in ("rank", "global_rank", "pid", "local_rank")]:
         match = pairs.pop(name)
         if layout.rank is None and name.lower() in ("rank", "global_rank") and match["value"].isdigit():
             layout.rank = slice(*match.span("value"))
-    layout.fields = {eval_name(name) if is_eval else name: _value_span(match) for name, match in pairs.items()}
+    spans = {name: _value_or_broken_average(text, match) for name, match in pairs.items()}
+    if layout.step is None and step_name is None and not layout.bar:
+        layout.batches = _find_batch_count(text)
+    if layout.batches and layout.batches.style == "evaluation":
+        # Such lines also time the loader and the model. Only measures of quality are kept, as averages so far.
+        suffix, is_eval = " ema" if "ema" in layout.batches.spans else "", True
+        spans = {name + suffix: _average_span(text, pairs[name]) for name in pairs if direction(name) != "both"}
+    layout.fields = {eval_name(name) if is_eval else name: span for name, span in spans.items()}
     layout.kinds = frozenset(classify(name)[0] for name in layout.fields)
     layout.epoch_name = next((name for name in layout.fields if classify(name)[0] is Kind.EPOCH), None)
+
+
+def _find_batch_count(text: bytes) -> BatchCount | None:
+    def spans(match: re.Match[bytes]) -> dict[str, slice]:
+        return {name: slice(*match.span(name)) for name, found in match.groupdict().items() if found}
+
+    if match := _RICH_BAR.search(text):
+        return BatchCount("rich", spans(match))
+    if match := _KERAS_BAR.search(text):
+        return BatchCount("keras summary" if match["summary"] else "keras", spans(match))
+    if match := _EVAL_BATCH.search(text):
+        return BatchCount("evaluation", spans(match))
+    return BatchCount("training", spans(match)) if (match := _EPOCH_BATCH.search(text)) else None
+
+
+def _average_span(text: bytes, pair: re.Match[bytes]) -> slice:
+    """Returns where the 0.6 is in `loss: 0.5 (0.6)`, or the value itself if no average follows it."""
+    average = _AVERAGE.match(text, pair.end())
+    return slice(*average.span(1)) if average else _value_span(pair)
+
+
+def _value_or_broken_average(text: bytes, pair: re.Match[bytes]) -> slice:
+    """In `loss: 0.5 (nan)` the average is taken, since it is all that shows a NaN between two lines."""
+    average = _average_span(text, pair)
+    is_broken = text[average].lstrip(b"+-").isalpha() and classify(pair[0].decode("latin1"))[0] is Kind.LOSS
+    return average if is_broken else _value_span(pair)
 
 
 def _step_among(pairs: dict[str, re.Match[bytes]], step_name: str | None) -> str | None:

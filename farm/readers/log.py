@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from farm.events import Event, Metrics, Notice, Sync
 from farm.readers.bars import BarValues, TrainerSteps
+from farm.readers.batches import EpochBatches
 from farm.readers.boxed_table import BoxedTable
-from farm.readers.layouts import Bar, Layout, LayoutCache, is_whole_bar, read_number, without_escapes
+from farm.readers.keras_bar import KerasBar
+from farm.readers.layouts import Bar, BatchCount, Layout, LayoutCache, is_whole_bar, read_number, without_escapes
 from farm.readers.loads import LoadReader
 from farm.readers.records import as_step
 from farm.readers.steps import RankDuplicates, StepCounter
@@ -78,7 +80,7 @@ class LogReader:
     def close(self) -> list[Event]:
         events = self._read_partial_line()
         for rank in self._ranks.values():
-            events += rank.loads.flush() + rank.trainer.flush() + rank.bar.close() + rank.duplicates.close()
+            events += rank.close()
         return events
 
     def _read_partial_line(self) -> list[Event]:
@@ -141,9 +143,13 @@ class _RankReader:
 
     def __init__(self, rank: int | None, from_step: int | None) -> None:
         self.loads = LoadReader(rank)
-        self.bar = BarValues()
         self.trainer = TrainerSteps()
-        self.duplicates = RankDuplicates()
+        self._bar = BarValues(from_step)
+        self._keras = KerasBar(from_step)
+        self._batches = EpochBatches(from_step)
+        self._duplicates = RankDuplicates()
+        self._rich_step: int | None = None
+        """The step of Lightning's rich bar, while its wrapped lines may still follow."""
         self._rank = rank
         self._steps = StepCounter(from_step)
         self._heading_epoch: float | None = None
@@ -151,25 +157,60 @@ class _RankReader:
         self._training_names: tuple[str, ...] = ()
         """The names on the latest line that had a training loss."""
 
+    def close(self) -> list[Event]:
+        events = self.loads.flush() + self.trainer.flush() + self._bar.close() + self._keras.close()
+        return events + self._batches.flush() + self._duplicates.close()
+
     def read(self, layout: Layout, line: bytes, number: int) -> list[Event]:
         if layout.blank:
             self.trainer.clear()
             return []
         event = layout.metrics(line, self._rank, number)
+        if self._rich_step is not None and event.step is None and without_escapes(line).startswith(b" " * 20):
+            event.step = self._rich_step
+            return [event]
+        self._rich_step = None
         if layout.bar:
             return self._read_bar(layout, layout.bar, line, event)
+        if layout.batches:
+            return self.loads.flush() + self._read_batch_count(layout, layout.batches, line, event)
         if layout.overflow:
             return [Metrics(values={"overflow": 1.0}, rank=self._rank, line=number)]
         if layout.mentions_keys and not layout.kinds & _RESULT_KINDS:
             events = self.loads.read(without_escapes(line).decode(errors="replace"), number)
             return events + self._read_values(layout, line, event) if layout.step and layout.fields else events
-        return self.loads.flush() + self._read_values(layout, line, event)
+        events = self.loads.flush() + self._batches.flush()
+        if layout.is_heading and layout.epoch_name and math.isfinite(epoch := event.values[layout.epoch_name]):
+            events += self._keras.heading(int(epoch))
+        return events + self._read_values(layout, line, event)
+
+    def _read_batch_count(self, layout: Layout, count: BatchCount, line: bytes, event: Metrics) -> list[Event]:
+        epoch, position, total = (count.read(line, name) for name in ("epoch", "position", "total"))
+        if count.style == "evaluation":
+            return self._batches.evaluate(event, position)
+        if count.style == "rich":
+            event.step = self._rich_step = epoch * total + position
+            return [event]
+        if Kind.LOSS in layout.kinds:
+            self._training_names = tuple(layout.fields)
+        if count.style != "training":
+            return self._keras.read(event, position, total or None, is_summary=count.style == "keras summary")
+        events = self._batches.flush()
+        if layout.kinds & _EVAL_KINDS and Kind.LOSS not in layout.kinds:
+            return events + self._batches.evaluate(event, position)
+        event.step = self._batches.training_step(epoch, position, total)
+        self._steps.note(event.step)
+        return [*events, *_pop_sync_flags(event, epoch), event]
 
     def _read_bar(self, layout: Layout, bar: Bar, line: bytes, event: Metrics) -> list[Event]:
         position = int(line[bar.position][:15])
         events = [] if bar.has_description or bar.is_nested else self.trainer.draw(position)
+        total = int(line[bar.total][:15]) if bar.total else None
         if layout.kinds & _RESULT_KINDS and not bar.is_eval:
-            events += self.loads.flush() + self.bar.read(event, position)
+            epoch = event.values[layout.epoch_name] if layout.epoch_name else self._heading_epoch
+            events += self.loads.flush() + self._bar.read(event, position, total, epoch)
+        elif not position and not bar.is_eval:
+            self._bar.begin(total)
         return events
 
     def _read_values(self, layout: Layout, line: bytes, event: Metrics) -> list[Event]:
@@ -195,7 +236,7 @@ class _RankReader:
         if epoch is not None and line.rstrip().endswith(b"}") and b"'epoch': " in line:
             return events + self.trainer.read(event)
         if Kind.LOSS in layout.kinds and self._rank is None:
-            return events + self.duplicates.read(event)
+            return events + self._duplicates.read(event)
         if not layout.kinds & _RESULT_KINDS and not self._training_names:
             # Before training begins, `lr=0.1` is a setting being printed.
             event.values = {name: value for name, value in event.values.items() if classify(name)[0] is Kind.OTHER}
@@ -206,15 +247,15 @@ class _RankReader:
     ) -> int:
         """Converts a printed step, which may restart each epoch, to one that counts from the start of the run."""
         steps, results = self._steps, layout.kinds & _RESULT_KINDS
+        total = int(line[layout.step_total][:15]) if layout.step_total else None
         if layout.epoch_name and layout.kinds & {Kind.LOSS, Kind.SYNC} and not layout.step_is_global:
-            return steps.across_epochs(step, values[layout.epoch_name])
+            return steps.across_epochs(step, values[layout.epoch_name], total)
         if results and results <= _EVAL_KINDS:
             return steps.of_evaluation(steps.restarts.place(step))
         if Kind.LOSS in layout.kinds and not layout.epoch_name:
             if self._heading_epoch is None:
                 return steps.restarts.follow(step, values, notices)
-            if layout.step and line[layout.step].isdigit() and not (layout.mentions_keys or Kind.SYNC in layout.kinds):
-                return step if layout.step_is_global else steps.across_epochs(step, self._heading_epoch)
+            return step if layout.step_is_global else steps.across_epochs(step, self._heading_epoch, total)
         return steps.restarts.place(step)
 
 

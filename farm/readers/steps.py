@@ -3,6 +3,7 @@
 from collections import Counter, deque
 
 from farm.events import Event, Metrics, Notice
+from farm.readers.batches import steps_before
 from farm.series.names import Kind, classify
 
 _MAX_COPIES = 64
@@ -14,7 +15,7 @@ class StepCounter:
     """Converts the steps that a script prints to steps that count from the start of the run."""
 
     def __init__(self, from_step: int | None) -> None:
-        self._last = from_step or 0
+        self._last = self._from_step = from_step or 0
         self._interval = 0
         self._epoch: float | None = None
         self._offset = self._in_epoch = self._epoch_first_step = 0
@@ -42,7 +43,14 @@ class StepCounter:
             self._last = expected if fits else max(shown, self._last + 1)
         return self._last
 
-    def across_epochs(self, step: int, epoch: float) -> int:
+    def across_epochs(self, step: int, epoch: float, total: int | None = None) -> int:
+        """`total` is the 100 of `step 5/100`, which may be the length of the epoch or of the run."""
+        if self._epoch is None and self._from_step and epoch % 1 == 0 and step < self._from_step:
+            # A resumed run's first epoch follows those of the run that it resumes.
+            if total:
+                self._offset = steps_before(int(epoch), total, self._from_step) or 0
+            elif step <= 1 < epoch:
+                self._offset = self._from_step
         if self._epoch is None or epoch > self._epoch:
             # A repeated step is usually an epoch's summary. It is a restart only if it was the epoch's only step.
             restarts = step < self._in_epoch or step == self._in_epoch == self._epoch_first_step

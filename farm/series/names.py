@@ -33,6 +33,8 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
+RUNNING_LOSS = "running loss"
+"""The loss in the redraws of Keras's bar. Its steps differ from run to run, so it is never compared with another's."""
 HELD_OUT = _set("eval evals evaluation evaluate evaluating val valid validate validation validating test testing dev")
 _SETTING = _set(
     "weight weights coef coeff coefficient lambda alpha beta factor threshold interval every freq frequency type "
