@@ -47,7 +47,7 @@ class GradSync(Check[GradSyncSettings]):
     def on_event(self, event: Sync | Unstepped) -> None:
         every = self.settings.every
         if isinstance(event, Unstepped):
-            if event.backwards > every and not self._ranks:
+            if event.backwards > every and not self._ranks and not event.moved:
                 step = (self.stage.from_step or 0) + event.update + 1
                 message = f"no optimizer step after {event.backwards} micro-batches at step {step}"
                 message += f"; expected one every {every}"

@@ -15,6 +15,7 @@ from farm.util.text import plural, show_names
 
 _ROUTED = re.compile(r"expert|moe|router", re.IGNORECASE)
 _UPDATES_FOR_LAYERS, _UPDATES_FOR_BRANCHES, _UPDATES_AT_THE_END = 50, 20, 3
+_MANUAL_UPDATES = "the parameters change with no optimizer step that the probe knows, so it cannot watch each one"
 
 
 class WeightsSettings(Settings):
@@ -38,6 +39,7 @@ class Weights(Check[WeightsSettings]):
         self._latest: dict[int, Parameters] = {}
         self._model: dict[str, Any] | None = None
         self._unstepped: Unstepped | None = None
+        self._manual_note = ""
         self._past = [trace.facts[self.name] for trace in self.context.baseline.recent if self.name in trace.facts]
         self._idle: dict[str, Any] = {}
         """What had no gradient at the latest report, for later runs to compare with."""
@@ -64,6 +66,10 @@ class Weights(Check[WeightsSettings]):
 
     def on_event(self, event: Parameters | Unstepped) -> None:
         self.judged += 1
+        if isinstance(event, Unstepped) and event.moved:
+            self._unstepped = None
+            self.note = self._manual_note = _MANUAL_UPDATES
+            return
         if isinstance(event, Unstepped):
             self._unstepped = event
             if self._is_still_training(event):
@@ -166,7 +172,7 @@ class Weights(Check[WeightsSettings]):
             self.warn(f"{said} ({advice})", code="unused-head", step=step, observed=heads)
         if waiting:
             notes.append(f"{show_names(waiting)}, which may be used only now and then, in so short a run")
-        self.note = f"not judged: {'; '.join(notes)}" if notes else ""
+        self.note = f"not judged: {'; '.join(notes)}" if notes else self._manual_note
 
     def needs_more_steps(self) -> bool:
         return 0 < self.stream.updates < _UPDATES_FOR_BRANCHES

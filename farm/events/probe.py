@@ -47,6 +47,8 @@ class Unstepped(Event):
     backwards: int
     cleared: int = 0
     """How often their gradients were thrown away."""
+    moved: bool = False
+    """True if the parameters changed anyway: by hand, or through an optimizer that the probe does not know."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import fingerprints, opposed, parameters, tensors
+from . import fingerprints, manual_updates, opposed, parameters, tensors
 from .hooks import Hook, failure_listeners, lost, send
 from .models import Model, world_size
 from .parameters import Group, ParameterWatch
@@ -59,6 +59,7 @@ class TrainingTracker:
         self.inside_engine = 0
         self.model: Model | None = None
         self.has_optimizer = False
+        self._manual_updates = manual_updates.ManualUpdates()
         self.updates = self.backwards = self._discarded = 0
         self.step_seconds = 0.0
         self._watch: ParameterWatch
@@ -76,12 +77,15 @@ class TrainingTracker:
         coming = self.updates + 1
         return coming <= _EARLY_UPDATES or coming % (8 if coming <= 64 else 64) == 0
 
-    def note_backward(self, loss: Any) -> None:
+    def note_backward(self, loss: Any, roots: Any = None) -> None:
         if not self.backwards and not self.updates:
             enable_stack_dumps()
         self.backwards += 1
         if loss is not None and len(self._losses) < _MAX_LOSSES:
             self._losses.append(loss)
+        # The first pass may clamp or initialise weights. Once there are updates, a few passes are only accumulation.
+        if self.backwards in ((12,) if self.updates else (1, 2)):
+            manual_updates.HOOK.run(self._manual_updates.take_sample, roots)
         if self.backwards >= 64 and math.log2(self.backwards).is_integer():
             self._send_unstepped()
 
@@ -96,8 +100,9 @@ class TrainingTracker:
         fingerprints.HOOK.run(self.fingerprints.note_save, self.updates, labels)
 
     def _send_unstepped(self) -> None:
+        moved = manual_updates.HOOK.run(self._manual_updates.seen, self.has_optimizer)
         if "backwards" not in lost:
-            send("Unstepped", update=self.updates, backwards=self.backwards, cleared=self._discarded)
+            send("Unstepped", update=self.updates, backwards=self.backwards, cleared=self._discarded, moved=moved)
             self._reported_on_training = True
             self._withdraw_parameters()
 
@@ -132,6 +137,7 @@ class TrainingTracker:
                 _REPLICAS.run(self._send_replica, self.model)
             fingerprints.HOOK.run(self.fingerprints.after_update, self.updates, self.backwards)
         self._losses, self.backwards, self._discarded = [], 0, 0
+        self._manual_updates.forget()
 
     def _send_metrics(self, update: Update) -> None:
         now, step = time.monotonic(), self.updates
@@ -191,7 +197,7 @@ class TrainingTracker:
 
     def at_exit(self) -> None:
         tensors.flush(wait=True)
-        if self.backwards and self.has_optimizer:
+        if self.backwards >= (1 if self.has_optimizer else 64):
             self._send_unstepped()
         if latest := self._latest:
             fingerprints.HOOK.run(self.fingerprints.before_update, self.updates, self.model, latest.optimizers, None)

@@ -34,7 +34,7 @@ CASES = {
 }
 
 
-def probed(folder, *args):
+def probed(folder, *args, python=sys.executable):
     """Runs Python with the probe and no runner. Returns the finished process and its events."""
     os.mkfifo(folder / channel.WAKEUP_PIPE)
     (folder / channel.EVENTS_FILE).touch()
@@ -42,7 +42,7 @@ def probed(folder, *args):
     stage |= {"resumes": False, "is_resumed": False}
     env = {"FARM_STAGE": json.dumps(stage), channel.FOLDER_VARIABLE: str(folder), "OMP_NUM_THREADS": "1"}
     env |= {"PYTHONPATH": str(Path(farm.__file__).with_name("probe") / "boot"), "PYTHONUNBUFFERED": "1"}
-    process = subprocess.run([sys.executable, *args], env=os.environ | env, cwd=folder, capture_output=True, text=True)
+    process = subprocess.run([python, *args], env=os.environ | env, cwd=folder, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     return process, list(read_events(folder / channel.EVENTS_FILE))
 

@@ -61,13 +61,17 @@ class _StepObserver:
         if scaler.is_enabled() and torch.is_tensor(outputs) and not tracker.inside_engine:
             self._unscaled_loss, self._loss_scale = outputs.detach(), scaler._scale.clone()
 
+    def note_unscaled_loss(self, loss: Any) -> None:
+        """For a framework that does its own loss scaling. The next backward pass is reported with this loss."""
+        self._unscaled_loss = loss.detach()
+
     def note_backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.backward_depth or tracker.inside_engine or _is_capturing():
             return
         if not self._in_closure:
             # A step that raised an error never reached `after_step`.
             self._step_depth = 0
-        tracker.note_backward(LOSS.run(self._loss_of, *args, **kwargs))
+        tracker.note_backward(LOSS.run(self._loss_of, *args, **kwargs), args[0] if args else kwargs.get("tensors"))
         self._unscaled_loss, self._clip_norms = None, []
 
     def _loss_of(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +172,7 @@ class _StepObserver:
 
 
 _observer = _StepObserver()
+note_unscaled_loss = _observer.note_unscaled_loss
 _run_untraced: Any = Hook.run
 
 
