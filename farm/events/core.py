@@ -25,6 +25,8 @@ class Metrics(Event):
     values: dict[str, float]
     step: int | None = None
     source: Source = "log"
+    recounted: bool = False
+    """True if the step is from a count of batches, which release 8a870a5 numbered in another way."""
 
 
 @dataclass(slots=True, kw_only=True)

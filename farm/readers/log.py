@@ -185,6 +185,7 @@ class _RankReader:
         return events + self._read_values(layout, line, event)
 
     def _read_batch_count(self, layout: Layout, count: BatchCount, line: bytes, event: Metrics) -> list[Event]:
+        event.recounted = True
         epoch, position, total = (count.read(line, name) for name in ("epoch", "position", "total"))
         if count.style == "evaluation":
             return self._batches.evaluate(event, position)

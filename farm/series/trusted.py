@@ -63,12 +63,20 @@ class TrustedSeries:
         latest_name = (series and self.replaced_by(series)) or name
         return [name, latest_name, *self.former_names.get(latest_name, [])]
 
+    def numbered_differently(self, trace: Trace, name: str) -> bool:
+        """True if an older release read this series from the log, and gave its values other steps than it gets now."""
+        series = self._stream.series.get(name)
+        is_from_log = series.source == "log" if series else not name.startswith(PROBE_PREFIX)
+        return self._stream.recounted and is_from_log and not facts_of(trace)
+
     def curves(self, traces: Sequence[Trace], name: str) -> list[Curve]:
         """The series' curve in each of the runs that has it."""
         names = self._names(name)
         kind = next((kind.value for kind in _MAIN_KINDS if self._latest.leads.get(kind.value) == names[1]), "")
         found = []
         for trace in traces:
+            if self.numbered_differently(trace, name):
+                continue
             curve = next((trace.curves[each] for each in names if each in trace.curves), None)
             lead = trace.leads.get(kind, PROBE_PREFIX)
             # Older releases stored no former names.

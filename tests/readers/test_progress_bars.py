@@ -9,7 +9,7 @@ import pytest
 from tqdm import tqdm
 
 from farm.model.context import Baseline
-from tests.helpers.judging import judge, report, said
+from tests.helpers.judging import judge, report, said, steps
 from tests.readers.test_log import read, steps_and_losses
 
 KERAS = {
@@ -78,8 +78,8 @@ def test_keras_resumes_at_its_initial_epoch(style):
 def test_one_epoch_has_no_heading(last):
     evaluate = keras_bar([0.5] * 8)
     falling = keras_bar([3 / (1 + step / 20) for step in range(200)], last=last)
-    for text, steps in ((falling + evaluate, 200), (evaluate + falling, 200), ((falling + evaluate) * 4, 800)):
-        assert judge(read(text)).last_step == steps
+    for text, last_step in ((falling + evaluate, 200), (evaluate + falling, 200), ((falling + evaluate) * 4, 800)):
+        assert judge(read(text)).last_step == last_step
     assert report(judge(read(falling)), "loss_drop").status == "passed"
     assert "running loss" in said(judge(read(keras_bar([2.0] * 200, last=last))), "loss_drop")
 
@@ -166,3 +166,10 @@ def test_micro_batches_drawn_at_one_position_are_one_step():
     bar = "\r 25%|██▌ | {}/3 [00:02<00:06, 2.50it/s, loss={}]"
     draws = [(0, 9), (0, 8), (1, 8), (1, 7), (1, 6), (2, 6), (2, 5), (2, 4), (3, 4)]
     assert [step for step, _ in steps_and_losses("".join(bar.format(*draw) for draw in draws))] == [1, 1, 2, 2, 3, 3]
+
+
+def test_steps_that_an_older_release_miscounted_are_not_compared():
+    old = judge(steps(every=2, loss=[9 / (1 + step) for step in range(40)])).trace
+    del old.facts["baseline"]
+    verdict = judge(read(torchvision(range(4))), baseline=Baseline(recent=[old] * 3))
+    assert (verdict.status, report(verdict, "baseline").status) == ("passed", "learning")
