@@ -18,6 +18,8 @@ class BaselineProvider:
     writes: bool = False
     baselines: dict[tuple[str, str], Baseline] = field(default_factory=dict)
     """Baselines by job and stage, which are used if there is no `history`."""
+    why_missing: dict[str, str] = field(default_factory=dict)
+    """By job, what to say if a baseline is required and `baselines` has none."""
     traces: dict[tuple[str, str], Trace] | None = None
     """If given, each stage's trace is put here, by job and stage."""
     served: list[Baseline] = field(default_factory=list)

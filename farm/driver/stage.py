@@ -271,9 +271,8 @@ class StageRun:
         except (FarmError, OSError) as error:
             result.add_error("not-stored", str(error))
         if sweep.options.require_baseline and verdict.no_baseline:
-            result.add_error(
-                "no-baseline", "--require-baseline: the stage has no baseline yet, or the history was lost"
-            )
+            usual = "--require-baseline: the stage has no baseline yet, or the history was lost"
+            result.add_error("no-baseline", sweep.baselines.why_missing.get(self._job.plan.name, usual))
         result.reason = sweep.cancellation if result.status == "cancelled" else ""
         sweep.changed(self._job.plan, result)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
+import shutil
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -11,10 +13,13 @@ from typing import Any
 from .. import channel
 from .imports import find_with_later_finders
 
+_TRIAL_FOLDER = re.compile(r"(.*/farm-copies-[^/]*/)[^/]+/")
+
 
 class _CopyFinder:
     def __init__(self, original: str, copy: str) -> None:
         self._original, self._copy = os.path.realpath(original) + os.sep, os.path.realpath(copy) + os.sep
+        self._trial = _TRIAL_FOLDER.match(self._copy)
         # The copy, the interpreter and the farm may all lie inside the repository without being its code.
         farm = os.path.dirname(os.path.dirname(__file__))
         others = {os.path.realpath(each) + os.sep for each in (copy, sys.prefix, sys.base_prefix, farm)}
@@ -23,11 +28,10 @@ class _CopyFinder:
     def in_copy(self, path: str) -> str | None:
         """Returns the copy's version of a path in the repository, or None for any other path."""
         real = os.path.join(os.path.realpath(path), "")
-        siblings = os.path.dirname(self._copy[:-1]) + os.sep
-        if os.path.basename(siblings[:-1]).startswith("farm-copies-") and real.startswith(siblings):
+        trial = _TRIAL_FOLDER.match(real)
+        if trial and self._trial and trial[1] == self._trial[1]:
             # Another trial's `setup` may have pointed a shared editable install at its own copy.
-            inside = real[len(siblings) :].partition(os.sep)[2]
-            return None if real.startswith(self._copy) else os.path.normpath(self._copy + inside)
+            return None if trial[0] == self._trial[0] else os.path.normpath(self._trial[0] + real[trial.end() :])
         if not real.startswith(self._original) or real.startswith(self._exempt) or "/site-packages/" in real:
             return None
         return os.path.normpath(self._copy + real[len(self._original) :])
@@ -54,6 +58,19 @@ class _CopyFinder:
                 self.refuse(file)
         elif event == "import" and args[1] and self.in_copy(args[1]):
             self.refuse(args[1])
+        elif event == "open" and not isinstance(args[0], int) and args[2] & (os.O_WRONLY | os.O_RDWR):
+            self.copy_on_write(os.fsdecode(args[0]), keep=not args[2] & os.O_TRUNC)
+
+    def copy_on_write(self, path: str, keep: bool) -> None:
+        """Large data files are links to the user's own, so a job that writes to one gets a file of its own first."""
+        if not self._trial or not os.path.islink(path):
+            return
+        folder, real = os.path.realpath(os.path.dirname(path)), os.path.realpath(path)
+        # The farm's links point to the path that they repeat inside the trial's folder.
+        if os.path.join(folder, os.path.basename(path)) == self._trial[0] + os.readlink(path).lstrip(os.sep):
+            own = f"{path}.{os.getpid()}"
+            shutil.copyfile(real if keep else os.devnull, own)
+            os.replace(own, path)
 
     def refuse(self, file: str) -> None:
         if folder := os.environ.get(channel.FOLDER_VARIABLE):

@@ -82,7 +82,7 @@ class Bisector:
             goods = await trials.learn(plan, found.good)
             self._baselines = BaselineProvider(baselines=baselines_of(goods))
         if failed := next((trial for trial in goods if trial.result.status != "passed"), None):
-            return _failing_good_end(failed)
+            return _failing_good_end(failed, trials.explain_failure(failed.result))
         self._trials.progress(f"confirming the bad end, {trials.repository.describe(found.bad)}")
         bads = await trials.repeat(plan, found.bad, 1, self._baselines)
         if bads[0].result.status == "passed":
@@ -169,8 +169,8 @@ class Bisector:
         return "bad" if same else "good" if trial.result.status == "passed" else "skip"
 
 
-def _failing_good_end(trial: Trial) -> str:
+def _failing_good_end(trial: Trial, reason: str) -> str:
     packages = [change for stage in trial.result.jobs[0].stages for change in stage.changed_packages]
     if packages and _failures(trial):
         return f"the good commit fails now too, so a package is at fault, not a commit: {'; '.join(packages)}"
-    return f"the good commit does not pass: {why_not_passed(trial.result)}"
+    return f"the good commit does not pass: {reason}"

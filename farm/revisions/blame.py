@@ -38,7 +38,7 @@ def bisect_job(plan: Plan, job: JobPlan, options: Options, history: "History | N
     folder.mkdir(parents=True, exist_ok=True)
 
     async def work(cluster: Cluster) -> Bisection:
-        with Trials(cluster, options, repository, folder) as trials:
+        with Trials(cluster, options, repository, plan, folder) as trials:
             options.say(f"the trials' logs go to {folder}")
             return await Bisector(trials, plan, job, BaselineProvider(history=history)).run(*ends)
 
@@ -80,7 +80,8 @@ async def bisect_new_failures(cluster: Cluster, run: Run, history: "History") ->
             raise InputError(stop.reason or "no good commit is on record")
         if good == bad:
             raise InputError("the commit is that of the last good run")
-        with Trials(cluster, options, Repository(run.plan.folder), run.folder.trials / slug(job.name)) as trials:
+        folder = run.folder.trials / slug(job.name)
+        with Trials(cluster, options, Repository(run.plan.folder), run.plan, folder) as trials:
             found = await Bisector(trials, run.plan, job, BaselineProvider(history=history)).run(good, bad)
         return found.first_bad, f"bisected: {found.message}"
 

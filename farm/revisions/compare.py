@@ -11,7 +11,7 @@ from farm.driver.runs import open_run, require_secrets
 from farm.model.plan import Plan
 from farm.model.result import RunResult
 from farm.revisions.repository import Repository
-from farm.revisions.trials import Trials, baselines_of, on_copy, why_not_passed
+from farm.revisions.trials import Trial, Trials, baselines_of
 
 
 def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int | None) -> RunResult:
@@ -24,16 +24,23 @@ def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int
 
         async def work(cluster: Cluster) -> None:
             # Warnings at the base must not keep it from being a baseline, so it is never run strictly.
-            with Trials(cluster, Options(interruption=options.interruption), repository, run.folder.trials) as trials:
+            lenient = Options(interruption=options.interruption)
+            with Trials(cluster, lenient, repository, plan, run.folder.trials) as trials:
                 options.say(f"learning the base, {repository.describe(base)}")
                 learned = await trials.learn(plan, base, runs)
                 run.result.notices.append(f"judged against {len(learned)} runs of {repository.describe(base)}")
-                problems = dict.fromkeys(filter(None, (why_not_passed(trial.result) for trial in learned)))
+                problems = dict.fromkeys(filter(None, (trials.explain_failure(trial.result) for trial in learned)))
                 run.result.notices += [f"at the base, {problem}" for problem in list(problems)[:3]]
-                if head:
-                    await asyncio.to_thread(repository.copy, head, trials.copies / "head")
-                    run.plan = on_copy(run.plan, repository, trials.copies / "head")
-                await run.sweep(cluster, BaselineProvider(baselines=baselines_of(learned)))
+                run.plan = await asyncio.to_thread(trials.on_copy, run.plan, head, "head")
+                missing = {job.name: _why_no_baseline(trials, learned, job.name) for job in plan.jobs}
+                await run.sweep(cluster, BaselineProvider(baselines=baselines_of(learned), why_missing=missing))
 
         run_on_ray(plan, options, work)
     return run.result
+
+
+def _why_no_baseline(trials: Trials, learned: list[Trial], job: str) -> str:
+    results = (replace(each.result, jobs=[one for one in each.result.jobs if one.name == job]) for each in learned)
+    if problem := next(filter(None, map(trials.explain_failure, results)), ""):
+        return f"the base does not pass, so there is nothing to compare with: {problem}"
+    return "the base's runs gave no baseline for this stage"

@@ -1,5 +1,8 @@
 """Reads the user's repository, and makes clean copies of its revisions."""
 
+import os
+import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,9 +47,32 @@ class Repository:
     def copy(self, commit: str, target: Path) -> None:
         _copy(self.root, commit, target)
 
+    def copy_working_tree(self, target: Path, is_code: Callable[[Path], bool]) -> None:
+        """Copies HEAD with the uncommitted changes, and with the new code that git does not ignore."""
+        _copy(self.root, "HEAD", target)
+        _copy_changes(self.root, target, is_code)
+
+
+def _copy_changes(source: Path, target: Path, is_code: Callable[[Path], bool]) -> None:
+    changed = git(source, "diff-index", "-z", "--name-only", "HEAD").split("\0")
+    new = git(source, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
+    for name in filter(None, [*changed, *(name for name in new if is_code(source / name))]):
+        old, copy = source / name, target / name
+        if copy.is_dir() and not copy.is_symlink():
+            shutil.rmtree(copy)
+        elif os.path.lexists(copy):
+            copy.unlink()
+        if (old / ".git").exists() and not old.is_symlink():
+            _copy(old, "HEAD", copy)
+            _copy_changes(old, copy, is_code)
+        elif old.is_symlink() or old.is_file():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(old, copy, follow_symlinks=False)
+
 
 def _copy(source: Path, commit: str, target: Path) -> None:
     """Makes a clone that shares the source's objects. Unlike a worktree, it writes nothing into the source."""
+    commit = git(source, "rev-parse", commit)
     git(source, "clone", "--quiet", "--shared", "--no-checkout", "--", ".", str(target))
     git(target, "-c", "core.hooksPath=/dev/null", "checkout", "--quiet", "--detach", commit)
     names = {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import shutil
 import tempfile
 import time
@@ -18,6 +19,7 @@ from farm.model.context import MIN_RUNS, Baseline, Trace
 from farm.model.paths import RunFolder
 from farm.model.plan import Copy, Plan
 from farm.model.result import RunResult
+from farm.revisions.data import UntrackedData, is_code, within
 from farm.revisions.repository import Repository
 from farm.util.errors import InputError
 
@@ -44,31 +46,48 @@ class Trial:
             self.sweep.cancel(reason)
 
 
-def on_copy(plan: Plan, repository: Repository, root: Path) -> Plan:
-    copy = Copy(root=root, original=repository.root)
-    return replace(plan, folder=root / repository.subfolder, copy_of=copy, storage=plan.storage_location)
-
-
 class Trials(AbstractContextManager["Trials"]):
-    def __init__(self, cluster: Cluster, options: Options, repository: Repository, folder: Path) -> None:
+    def __init__(self, cluster: Cluster, options: Options, repository: Repository, plan: Plan, folder: Path) -> None:
         self.cluster, self.repository, self.folder = cluster, repository, folder
         self.interruption, self.progress = options.interruption, options.say
         self._options = Options(strict=options.strict)
-        self.copies = Path(tempfile.mkdtemp(prefix=COPIES_PREFIX))
+        self.data = UntrackedData(repository, plan)
+        self.copies = Path(tempfile.mkdtemp(prefix=COPIES_PREFIX)).resolve()
         self.done: list[Trial] = []
         self._numbers = itertools.count(1)
 
     def __exit__(self, *error: object) -> None:
         shutil.rmtree(self.copies, ignore_errors=True)
 
+    def on_copy(self, plan: Plan, commit: str | None, name: str) -> Plan:
+        """Copies a commit, or with None the working tree, and returns a plan that runs there."""
+        repository, root = self.repository, within(self.copies / name, self.repository.root)
+        try:
+            if commit:
+                repository.copy(commit, root)
+            else:
+                repository.copy_working_tree(root, is_code)
+            self.data.place(self.copies / name)
+        except OSError as error:
+            raise InputError(f"the repository could not be copied: {error}") from None
+        copy = Copy(root=root, original=repository.root)
+        return replace(plan, folder=root / repository.subfolder, copy_of=copy, storage=plan.storage_location)
+
+    def explain_failure(self, result: RunResult) -> str:
+        """Says why a trial did not pass, and whether it asked for a file that was left out of its copy."""
+        reason = why_not_passed(result)
+        for path in self.data.left_out:
+            if "No such file" in reason and re.search(rf"['/]{re.escape(path.name)}['/]", reason):
+                return f"{reason}; copies lack {path}, which looks like an earlier run's output, so use its full path"
+        return reason
+
     async def run(self, plan: Plan, trial: Trial, baselines: BaselineProvider) -> Trial:
         name = f"{next(self._numbers):03}-{trial.commit[:10]}"
         folder, result = RunFolder(self.folder / name), trial.result
         folder.path.mkdir(parents=True, exist_ok=True)
         try:
-            await asyncio.to_thread(self.repository.copy, trial.commit, self.copies / name)
+            copied = await asyncio.to_thread(self.on_copy, plan, trial.commit, name)
             own = replace(baselines, traces=trial.traces)
-            copied = on_copy(plan, self.repository, self.copies / name)
             trial.sweep = Sweep(self.cluster, copied, self._options, folder, result, own)
             if trial.cancel_reason:
                 trial.sweep.cancel(trial.cancel_reason)
