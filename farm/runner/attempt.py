@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm import channel
-from farm.events import Event
+from farm.events import Event, Notice
 from farm.readers.follower import FileFollower
 from farm.runner import archives
 from farm.runner.channel_reader import ChannelReader
@@ -54,6 +54,7 @@ class Attempt:
         self._node = node
         self._python = Path(sys.executable)
         self._values: dict[str, str] = {}
+        self._setup_notes: list[str] = []
         self._inspection: Inspection | None = None
 
     def prepare(self) -> Prepared:
@@ -99,7 +100,10 @@ class Attempt:
 
     def _execute(self, name: str, script: str, env: Env, ranks: list[Env], sources: EventSources | None) -> Outcome:
         execution = Execution(self.spec, self._processes, self.control, self._log, sources)
-        return execution.run(name, script, env, self.workspace.cwd, ranks)
+        outcome = execution.run(name, script, env, self.workspace.cwd, ranks)
+        if name == "`setup`":
+            self._setup_notes = execution.notes
+        return outcome
 
     def _resolve(self, path: str) -> Path:
         return self.workspace.cwd / os.path.expanduser(render_text(path, self._values))
@@ -130,6 +134,8 @@ class Attempt:
 
             ranks = (spec.stage.processes or 1) * spec.stage.resources.nodes
             self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob, ranks)
+        if self._setup_notes:
+            self._put([Notice(time=0.0, message=note) for note in self._setup_notes])
         sources = EventSources(reader, files, self._put, self._sender.start)
         outcome = self._execute("the command", *self._render(spec.stage.run), rank_variables(spec), sources)
         outcome = replace(outcome, event_bytes=self._sender.drain())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from farm import channel
-from farm.events import Event
+from farm.events import Event, Metrics, Notice
 from farm.readers.follower import FileFollower
 from farm.runner.channel_reader import ChannelReader
 from farm.runner.crashes import describe_crash
@@ -20,6 +20,9 @@ from farm.runner.load import LoadMeter, oom_kills
 from farm.runner.messages import AttemptSpec, Outcome
 from farm.runner.output import Log, Pipe
 from farm.runner.processes import Processes
+from farm.runner.script_verdict import ScriptVerdict, describe
+from farm.runner.shell_syntax import has_several_commands
+from farm.runner.tracing import Trace
 from farm.util.text import show_duration
 
 TICK_SECONDS = 1.0
@@ -28,6 +31,8 @@ _FILE_SECONDS = 0.1
 # `tee` and the like may outlive the command by a moment.
 _LEFTOVER_SECONDS = 1.0
 _BOUND_GRACE = 30.0
+# Reading stops after this many chunks, in case a background job never stops printing.
+_CATCH_UP_READS = 32
 
 StopReason = Literal["stopped", "bounded", "timeout", "cancelled"]
 
@@ -78,7 +83,11 @@ class Execution:
         self._timers: dict[Callable[[], None], float] = {}
         self._meter = LoadMeter()
         self._oom_kills = oom_kills()
-        self._crash: tuple[int, int] | None = None
+        self._traces: dict[int, Trace] = {}
+        self._exited: set[int] = set()
+        self._crashed: int | None = None
+        """The index of the first copy of the script that crashed."""
+        self.notes: list[str] = []
         self._stalled = False
         self._ticks = 0
         self._pids: list[int] = []
@@ -88,10 +97,13 @@ class Execution:
         processes, control = self._processes, self._control
         processes.reset()
         try:
-            for variables in ranks if control.reason is None else ():
+            for index, variables in enumerate(ranks if control.reason is None else ()):
                 rank = int(variables["RANK"]) if len(ranks) > 1 else None
+                if has_several_commands(script):
+                    self._traces[index] = Trace(script)
+                    variables = variables | self._traces[index].variables(env)
                 descriptor = processes.start(script, env | variables, cwd)
-                self._pipes.append(Pipe(descriptor, self._log, self._spec, rank, parse=self._sources is not None))
+                self._pipes.append(Pipe(descriptor, self._log, self._spec, rank))
                 control.running = True
             if self._sources:
                 self._sources.start_sending()
@@ -104,12 +116,15 @@ class Execution:
             for pipe in self._pipes:
                 with suppress(OSError):
                     pipe.close()
+            for trace in self._traces.values():
+                trace.close()
         return self._outcome(name, ranks)
 
     def _watch(self) -> None:
         processes, sources, timeout = self._processes, self._sources, self._spec.stage.timeout
         pipes = [pipe.descriptor for pipe in self._pipes]
-        for descriptor in (processes.connection.fileno(), self._control.wakeup, *pipes):
+        traces = [trace.messages for trace in self._traces.values()]
+        for descriptor in (processes.connection.fileno(), self._control.wakeup, *pipes, *traces):
             self._poll.register(descriptor, select.POLLIN)
         if timeout:
             self._timers[lambda: self._control.stop("timeout")] = self._began + timeout
@@ -122,6 +137,10 @@ class Execution:
         while not processes.empty:
             ready = dict(self._poll.poll(self._milliseconds_to_wait()))
             self._read(ready)
+            for index, trace in self._traces.items():
+                if trace.messages in ready:
+                    self._catch_up(index)
+                    trace.answer(self._pipes[index])
             if processes.connection.fileno() in ready:
                 processes.receive()
                 self._note_exits()
@@ -144,22 +163,50 @@ class Execution:
     def _read(self, ready: dict[int, int]) -> None:
         now = time.monotonic()
         printed: list[Event] = []
-        for pipe in self._pipes:
+        for index, pipe in enumerate(self._pipes):
+            events: list[Event] = []
             if not pipe.closed and pipe.descriptor in ready:
-                self._last_output_at = now
-                printed += pipe.read() or ()
+                if (read := pipe.read()) is not None:
+                    self._last_output_at, events = now, read
                 if pipe.closed:
                     self._poll.unregister(pipe.descriptor)
             elif pipe.last_output_at and now >= pipe.last_output_at + _IDLE_SECONDS:
-                printed += pipe.idle()
+                events = pipe.idle()
+            printed += self._credit(events, index)
         # Reports are read last and sent first, because what the probe saw of a step explains the line printed after it.
         reader = self._sources.channel if self._sources else None
         reported = reader.read() if reader and (printed or reader.has_more or reader.wakeup in ready) else []
-        self._put(reported + printed)
+        self._put(self._credit(reported) + printed)
         if reader and reader.wakeup in ready:
             os.read(reader.wakeup, 65536)
             # Writers send at most one wakeup in each interval, so what follows one must be looked for.
             self._timers[reader.expect_more] = time.monotonic() + channel.WAKEUP_INTERVAL
+
+    def _credit(self, events: list[Event], index: int | None = None) -> list[Event]:
+        """Tells a script's trace if there are steps among the events, and returns them."""
+        ranks = {each.rank or 0 for each in events if isinstance(each, Metrics)} if self._traces else ()
+        for rank in ranks:
+            if trace := self._traces.get(rank % len(self._pipes) if index is None else index):
+                trace.saw_steps()
+        return events
+
+    def _catch_up(self, index: int) -> None:
+        """Reads everything that a script has given so far, before its trace moves on to the next command."""
+        trace, pipe, sources = self._traces[index], self._pipes[index], self._sources
+        ended = trace.ended_jobs()
+        for _ in range(_CATCH_UP_READS):
+            size = pipe.size
+            if sources:
+                sources.channel.expect_more()
+            self._read({pipe.descriptor: select.POLLIN})
+            if pipe.size == size and not (sources and sources.channel.has_more):
+                break
+        if pipe.last_output_at:
+            self._put(self._credit(pipe.idle(), index))
+        if sources and sources.files:
+            self._put(self._credit(sources.files.poll()))
+        for command in ended:
+            trace.end(command, None, pipe)
 
     def _read_remaining(self) -> None:
         sources = self._sources
@@ -172,7 +219,7 @@ class Execution:
                 self._put(events)
             self._put(pipe.close())
         if sources and sources.files:
-            whole = self._control.reason in (None, "bounded") and self._crash is None
+            whole = self._control.reason in (None, "bounded") and self._crashed is None
             self._put(sources.files.close() if whole else sources.files.poll())
 
     def _put(self, events: list[Event]) -> None:
@@ -184,14 +231,37 @@ class Execution:
 
     def _note_exits(self) -> None:
         processes, control = self._processes, self._control
-        if control.running and control.reason is None and self._crash is None:
-            self._crash = next(((index, code) for index, code in processes.exits.items() if code), None)
-            if self._crash:
-                control.running = False
-                processes.stop(self._spec.stage.grace)
+        for index, code in processes.exits.items():
+            if index not in self._exited and control.running and control.reason is None:
+                self._exited.add(index)
+                if index in self._traces:
+                    self._catch_up(index)
+                    self._traces[index].script_ended(code, self._pipes[index])
+                if code or (index in self._traces and self._verdict(index).crashed(False)):
+                    self._crashed, control.running = index, False
+                    processes.stop(self._spec.stage.grace)
         if control.running and processes.all_exited:
             control.running = False
-            self._timers[lambda: processes.stop(self._spec.stage.grace)] = time.monotonic() + _LEFTOVER_SECONDS
+            # After a stop, the processes already have their own time to end.
+            if control.reason is None:
+                self._timers[self._trace_leftovers] = time.monotonic() + _LEFTOVER_SECONDS / 4
+                self._timers[self._end_leftovers] = time.monotonic() + _LEFTOVER_SECONDS
+
+    def _trace_leftovers(self) -> None:
+        if 0 in self._traces:
+            self._catch_up(0)
+            self._traces[0].add_leftovers(self._processes.pids(), self._pipes[0])
+
+    def _end_leftovers(self) -> None:
+        for index, trace in self._traces.items():
+            self._catch_up(index)
+            trace.stopped = True
+        self._processes.stop(self._spec.stage.grace)
+
+    def _verdict(self, index: int) -> ScriptVerdict:
+        is_first = not (index or self._spec.node_rank)
+        needs_steps = is_first and self._sources is not None and self._spec.stage.info.trains
+        return ScriptVerdict(self._traces[index], needs_steps, is_setup=self._sources is None)
 
     def _handle_requests(self) -> None:
         control, sources = self._control, self._sources
@@ -206,6 +276,8 @@ class Execution:
         elif control.requests & {"bound", "overrun"}:
             stops_itself = sources.channel.ask_to_stop()
             if "overrun" in control.requests or not stops_itself:
+                for trace in self._traces.values():
+                    trace.stopped = True
                 control.stop("bounded")
 
     def _tick(self) -> None:
@@ -222,16 +294,33 @@ class Execution:
     def _read_files(self) -> None:
         assert self._sources and self._sources.files
         began = time.monotonic()
-        self._put(self._sources.files.poll())
+        self._put(self._credit(self._sources.files.poll()))
         self._timers[self._read_files] = time.monotonic() + max(_FILE_SECONDS, 20 * (time.monotonic() - began))
 
     def _outcome(self, name: str, ranks: list[dict[str, str]]) -> Outcome:
         stop, stage = self._control.reason, self._spec.stage
-        if self._crash and stop != "cancelled":
-            index, code = self._crash
-            who = f"rank {ranks[index]['RANK']}" if ranks[index] else name
-            return describe_crash(who, code, self._log.tail, oom_kills() > self._oom_kills)
+        names = [f"rank {each['RANK']}" if each else name for each in ranks]
+        if self._crashed is not None and stop != "cancelled":
+            return self._describe_crash(self._crashed, names[self._crashed])
+        for index, trace in self._traces.items() if stop in (None, "bounded") else ():
+            for command in trace.ended_jobs() if not trace.stopped else ():
+                trace.end(command, None, self._pipes[index])
+            verdict = self._verdict(index)
+            if stop and verdict.crashed(script_failed=False):
+                return self._describe_crash(index, names[index])
+            if not stop and (trainer := verdict.unfinished()):
+                message = f"{describe(trainer, names[index])} was still running in the background when the script ended"
+                return Outcome(how="crashed", code="left-running", message=f"{message}; add `wait $!` after it")
+            self.notes += verdict.notes(name)
+        self._put([Notice(message=note) for note in self.notes])
         if stop == "timeout":
             message = f"still running after its timeout of {show_duration(stage.timeout or 0)}"
             return Outcome(how=stop, code="timeout", observed=stage.timeout, message=message)
         return Outcome(how=stop or "finished")
+
+    def _describe_crash(self, index: int, who: str) -> Outcome:
+        code, output = self._processes.exits.get(index, 0), self._pipes[index].output_since(0)
+        if index in self._traces and (command := self._verdict(index).crashed(script_failed=bool(code))):
+            who, code, output = describe(command, who), command.status or 1, command.output
+        peers = tuple(pipe.output_since(0) for pipe in self._pipes if pipe is not self._pipes[index])
+        return describe_crash(who, code, output, oom_kills() > self._oom_kills, peers)

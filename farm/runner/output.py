@@ -21,14 +21,14 @@ class Log:
         self._file = path.open("wb")
         self._size = 0
         self.line = 1
-        self.tail = b""
+        self._tail = b""
 
     @property
     def full(self) -> bool:
         return self._size > MAX_LOG_BYTES
 
     def write(self, data: bytes) -> None:
-        self.tail = (self.tail + data)[-_TAIL:]
+        self._tail = (self._tail + data)[-_TAIL:]
         if not self.full:
             self._size += len(data)
             self.line += data.count(b"\n")
@@ -38,21 +38,22 @@ class Log:
     def close(self) -> None:
         with self._file:
             if self.full:
-                self._file.write(b"\n[farm: the log is cut here, and its end follows]\n" + self.tail)
+                self._file.write(b"\n[farm: the log is cut here, and its end follows]\n" + self._tail)
 
 
 class Pipe:
-    def __init__(self, descriptor: int, log: Log, spec: AttemptSpec, rank: int | None, parse: bool = True) -> None:
+    def __init__(self, descriptor: int, log: Log, spec: AttemptSpec, rank: int | None) -> None:
         self.descriptor, self._log = descriptor, log
         stage = spec.stage
         self._reader = LogReader(
             stage.patterns, step_name=stage.info.series.get("step"), rank=rank, from_step=stage.info.from_step
         )
-        self._parses = parse
         self._masker = Masker(spec.secrets.values())
         self._prefix = b"[rank%d] " % rank if rank is not None and (stage.processes or 1) > 1 else b""
         self._node = spec.node_rank
         self._partial = b""
+        self._tail = b""
+        self.size = 0
         self.closed = False
         self.last_output_at: float | None = None
         """Set while the reader holds back a line, which it gives up after a short silence."""
@@ -69,6 +70,10 @@ class Pipe:
         self.last_output_at = time.monotonic() if self._reader.holds_back else None
         return events
 
+    def output_since(self, size: int) -> bytes:
+        """The end of what has been read since the pipe had given `size` bytes."""
+        return self._tail[max(len(self._tail) - (self.size - size), 0) :]
+
     def idle(self) -> list[Event]:
         self.last_output_at = None
         return self._locate(self._reader.idle())
@@ -84,6 +89,7 @@ class Pipe:
         return events + self._locate(self._reader.close())
 
     def _log_and_parse(self, data: bytes) -> list[Event]:
+        self._tail, self.size = (self._tail + data)[-_TAIL:], self.size + len(data)
         was_full = self._log.full
         self._reader.line = self._log.line
         if self._prefix:
@@ -94,7 +100,7 @@ class Pipe:
             self._log.write(b"".join(self._prefix + line + b"\n" for line in lines))
         else:
             self._log.write(data)
-        events = self._locate(self._reader.feed(data)) if self._parses else []
+        events = self._locate(self._reader.feed(data))
         if self._log.full and not was_full:
             kept = f"its first {MAX_LOG_BYTES >> 20} MiB and its end"
             events.append(Notice(message=f"the log keeps only {kept}, but all of it is judged"))

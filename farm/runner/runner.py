@@ -38,16 +38,19 @@ class Runner:
         return self._attempt
 
     def _catch_failures(self, work: Callable[[], T]) -> T | Outcome:
+        outcome: T | Outcome
         try:
-            return work()
+            outcome = work()
         except EndedEarly as ended:
-            return ended.outcome
+            outcome = ended.outcome
         except FarmError as error:
             outcome = Outcome(how="lost" if isinstance(error, Lost) else "error", message=str(error))
         except OSError as error:
             cause = "the node's disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error)
             outcome = Outcome(how="error", message=f"the stage's files could not be written: {cause}")
-        return replace(outcome, message=self._attempt.masker.text(outcome.message)) if self._attempt else outcome
+        if isinstance(outcome, Outcome) and self._attempt:
+            return replace(outcome, message=self._attempt.masker.text(outcome.message))
+        return outcome
 
     def prepare(self, spec: AttemptSpec) -> Prepared | Outcome:
         def work() -> Prepared:

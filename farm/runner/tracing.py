@@ -1,0 +1,211 @@
+"""Follows a script of several commands as it runs: how each command ended, what it printed, and which gave steps."""
+
+import os
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from farm.runner.crashes import final_error
+from farm.runner.output import Pipe
+from farm.runner.shell_syntax import Program, Source, program_of
+
+# Output that passes through `tee` arrives a moment after its program has ended.
+_OUTPUT_DELAY = 0.25
+
+
+@dataclass(eq=False)
+class Command:
+    """One run of a simple command or of a pipeline."""
+
+    parts: list[str]
+    line: int
+    shell: int
+    output_from: int
+    started: float = field(default_factory=time.monotonic)
+    ended: float | None = None
+    status: int | None = None
+    """None if it is still running, or if bash did not tell."""
+    output: bytes = b""
+    """The end of what the script printed while it ran. It is kept unless the command succeeded."""
+    job: int | None = None
+    """The process id of the background job that it is, or is part of."""
+    following: str = ""
+    """The command that its shell ran next."""
+    left_running: bool = False
+
+    @property
+    def program(self) -> Program:
+        programs = [program_of(part) for part in self.parts]
+        return next((each for each in programs if each.kind in ("script", "program", "probe")), programs[0])
+
+    @property
+    def is_program(self) -> bool:
+        return self.program.kind in ("script", "program")
+
+
+class Trace:
+    """Reads the messages of trace.sh. The shell waits for `answer`, so that output is credited to the right command."""
+
+    def __init__(self, script: str) -> None:
+        self.source = Source(script)
+        self.commands: list[Command] = []
+        self.step_sources: set[frozenset[Command]] = set()
+        """Each set of commands that was running when a step or a metric arrived."""
+        self._folder = tempfile.TemporaryDirectory(prefix="farm")
+        self.messages, self._answers = (self._open_fifo(name) for name in ("messages", "answers"))
+        self._running: list[Command] = []
+        self._current: dict[int, Command] = {}
+        self._parents: dict[int, int] = {}
+        self._counts: dict[int, int] = {}
+        self._jobs: dict[int, Command | None] = {0: None}
+        self._last_program: Command | None = None
+        self.stopped = False
+        """True once the farm has begun to end the script's processes. Nothing that happens then is evidence."""
+
+    def _open_fifo(self, name: str) -> int:
+        os.mkfifo(path := Path(self._folder.name, name))
+        return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+    def close(self) -> None:
+        os.close(self.messages)
+        os.close(self._answers)
+        self._folder.cleanup()
+
+    def variables(self, env: dict[str, str]) -> dict[str, str]:
+        own = {"FARM_BASH_ENV": env["BASH_ENV"]} if env.get("BASH_ENV") else {}
+        return own | {"BASH_ENV": str(Path(__file__).with_name("trace.sh")), "FARM_TRACE": self._folder.name}
+
+    def saw_steps(self) -> None:
+        sources = {each for each in self._running if each.program.kind not in ("syntax", "silent")}
+        last = self._last_program
+        if last and time.monotonic() < (last.ended or 0) + _OUTPUT_DELAY:
+            sources |= {last} if all(each.started < last.started for each in sources) else set()
+        if not self.stopped:
+            self.step_sources.add(frozenset(sources))
+
+    def ended_jobs(self) -> list[Command]:
+        return [each for each in self._running if not _is_alive(each.job or each.shell)]
+
+    def answer(self, pipe: Pipe) -> None:
+        """Handles the waiting messages. All output so far must have been read."""
+        with suppress(BlockingIOError):
+            for message in os.read(self.messages, 1 << 16).decode(errors="replace").split("\n")[:-1]:
+                with suppress(ValueError):
+                    if not self.stopped:
+                        self._handle(message, pipe)
+                os.write(self._answers, b"\n")
+
+    def end(self, command: Command, status: int | None, pipe: Pipe) -> None:
+        command.status = status
+        if command in self._running:
+            self._running.remove(command)
+            command.ended = time.monotonic()
+            command.output = b"" if status == 0 else pipe.output_since(command.output_from)
+            if command.is_program and not command.job:
+                self._last_program = command
+
+    def _handle(self, message: str, pipe: Pipe) -> None:
+        if message.startswith("job "):
+            job, status = map(int, message.split()[1:])
+            command = self._jobs.get(job) or self._current.get(job)
+            # 127 means that bash no longer knows the job. Of an old pipeline, it knows only the last part's status.
+            if command and command.status is None and status != 127:
+                self.end(command, None, pipe)
+                is_known = status or len(command.parts) == 1 or not final_error(command.output).raised
+                self.end(command, status if is_known else None, pipe)
+            return
+        _, *numbers, text = message.replace("\r", "\n").split(" ", 7)
+        shell, parent, count, status, job, line = map(int, numbers)
+        is_subshell = shell not in self._parents
+        self._parents.setdefault(shell, parent)
+        # A subshell inherits `$?`, which is of use only if its parent has not moved on in the meantime.
+        is_next = not is_subshell or self._counts.get(parent) == count - 1
+        previous = self._current.get(parent) if is_next else None
+        self._counts[shell] = count
+        if job not in self._jobs:
+            self._note_job(job, previous)
+        if previous and is_subshell:
+            if not self._encloses(previous, text):
+                self._follow(previous, text, status, pipe)
+        elif previous:
+            if previous.status is None and self.source.is_piped(previous.parts[-1], text):
+                previous.parts.append(text)
+                return
+            self._follow(previous, text, status, pipe)
+            # In a trap, bash repeats the text of the last command.
+            if text == previous.parts[-1] and len(self.source.find(text)) < 2:
+                return
+        if not is_subshell:
+            self._follow_subshells(shell, text, status, pipe)
+        if text != "exit":
+            self._start(Command([text], line, shell, pipe.size, job=self._job_of(shell)))
+
+    def _encloses(self, command: Command, text: str) -> bool:
+        """True if the subshell that runs `text` belongs to the command, as a `$(...)` or as the rest of a pipeline."""
+        last = command.parts[-1]
+        is_substitution = text.split(" ")[0] in last.partition("(")[2] + last.partition("`")[2]
+        return is_substitution or self.source.feeds_pipe(last)
+
+    def _follow_subshells(self, shell: int, following: str, status: int, pipe: Pipe) -> None:
+        """The last command of a subshell gives the subshell its status, which the parent may go on to test."""
+        for child, command in list(self._current.items()):
+            if child != shell == self._parents[child] and not command.job and not _is_alive(child):
+                del self._current[child]
+                command.following = following
+                if command.status is None:
+                    self.end(command, status, pipe)
+
+    def _follow(self, command: Command, following: str, status: int, pipe: Pipe) -> None:
+        if command in self._running and (not command.job or command.job == self._job_of(command.shell)):
+            command.following = following
+            self.end(command, status, pipe)
+
+    def _start(self, command: Command) -> None:
+        self._current[command.shell] = command
+        # The commands in a function's body speak for it.
+        if not self.source.is_function(command.parts[0]):
+            self.commands.append(command)
+            self._running.append(command)
+
+    def _note_job(self, job: int, previous: Command | None) -> None:
+        self._jobs[job] = None
+        if (
+            previous
+            and job not in self._parents
+            and previous.status is None
+            and self.source.is_in_background(previous.parts[-1])
+        ):
+            previous.job, self._jobs[job] = job, previous
+        for command in self.commands if job in self._parents else ():
+            command.job = command.job or self._job_of(command.shell)
+
+    def _job_of(self, shell: int) -> int | None:
+        while shell not in self._jobs and self._parents.get(shell, shell) != shell:
+            shell = self._parents[shell]
+        return shell if shell in self._jobs else None
+
+    def script_ended(self, status: int, pipe: Pipe) -> None:
+        for command in list(self._running):
+            if not command.job and self._parents.get(command.shell) == command.shell:
+                self.end(command, status, pipe)
+        for command in self._running:
+            command.left_running = True
+
+    def add_leftovers(self, pids: list[int], pipe: Pipe) -> None:
+        """Adds processes that something else than the script's own `&` left behind, such as a script that it ran."""
+        for pid in pids if not any(each.is_program for each in self._running) else ():
+            with suppress(psutil.Error):
+                text = " ".join(psutil.Process(pid).cmdline())
+                command = Command([text], 0, pid, pipe.size, started=0, job=pid, left_running=True)
+                self.commands.append(command)
+                self._running.append(command)
+
+
+def _is_alive(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    return False

@@ -1,0 +1,76 @@
+import pytest
+
+from farm.runner.crashes import describe_crash
+
+
+def traceback(error):
+    return f'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    main()\n{error}\n'
+
+
+CLASH, BUG = traceback("OSError: [Errno 98] Address already in use"), traceback("RuntimeError: shape mismatch")
+OOM = traceback("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. Try setting it without paging")
+WARNING, STEP = "exporter: Address already in use, going on without it\n", "step=1 loss=2.0\n"
+PEER = traceback("torch.distributed.DistNetworkError: Connection reset by peer")
+TORCHRUN = "E0101 10:00:00.0 7 api.py:874] failed (exitcode: %d) local_rank: 0 (pid: 8)\n" + traceback(
+    "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n==========\ntrain.py FAILED\n----------\n"
+    "Root Cause (first observed failure):\n[0]:\n  exitcode  : 1 (pid: 8)\n=========="
+)
+ACCELERATE = traceback("subprocess.CalledProcessError: Command '['python']' returned non-zero exit status 1.")
+DEEPSPEED = "[10:00] [INFO] [launch.py:319] Killing subprocess 8\n[10:00] [ERROR] [launch.py:325] [] exits with return code = 1\n"
+ENDINGS = ["", TORCHRUN % 1, ACCELERATE, DEEPSPEED, PEER + TORCHRUN % 1, "wandb: Find logs at: wandb\n"]
+
+
+def crash(text, code=1, **more):
+    return describe_crash("the command", code, text.encode(), False, **more)
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_only_the_last_error_decides_on_a_retry(ending):
+    assert crash(BUG + STEP + CLASH + ending).how == "lost"
+    for earlier in (WARNING, CLASH, OOM, "No space left on device\n"):
+        outcome = crash(earlier + BUG + ending)
+        assert outcome.message == "the command exited with status 1 (RuntimeError: shape mismatch)"
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        (WARNING, 1),
+        (CLASH + STEP, 1),
+        (CLASH + "the config is wrong\n", 1),
+        (CLASH + STEP + TORCHRUN % 1, 1),
+        (CLASH + STEP + ACCELERATE, 1),
+        (CLASH + TORCHRUN % -11, 1),
+        (CLASH, -11),
+        (CLASH, 134),
+        ("Exception in thread Thread-1:\n" + CLASH, 1),
+        (CLASH + "\nDuring handling of the above exception, another exception occurred:\n\n" + BUG, 1),
+        (OOM + STEP, 2),
+    ],
+)
+def test_an_error_that_the_process_survived_is_not_its_cause(text, code):
+    outcome = crash(text, code)
+    assert outcome.how == "crashed" and "in use" not in outcome.message and "memory" not in outcome.message
+
+
+def test_other_forms_of_a_port_clash():
+    assert crash("bind: Address already in use\n").how == "lost"
+    assert crash("terminate called after throwing\n  what():  Address already in use\n", -6).how == "lost"
+    assert crash("".join(f"[rank0]: {line}\n" for line in CLASH.splitlines())).how == "lost"
+    assert (
+        crash(CLASH + "\nThe above exception was the direct cause of the following exception:\n\n" + BUG).how == "lost"
+    )
+    assert crash(PEER, peers=(CLASH.encode(),)).how == "lost"
+    assert crash(BUG, peers=(CLASH.encode(),)).how == crash(PEER).how == "crashed"
+
+
+def test_memory_and_disk_are_named_when_they_ended_the_process():
+    assert "it ran out of memory (torch.OutOfMemoryError" in crash(STEP + OOM + TORCHRUN % 1).message
+    assert (
+        "it ran out of memory"
+        in crash(
+            OOM + STEP + "W0101 10:00:00.0 7 api.py:900] Sending process 9 closing signal SIGTERM\n" + TORCHRUN % 1
+        ).message
+    )
+    assert "the disk is full" in crash(traceback("OSError: [Errno 28] No space left on device")).message
+    assert "out-of-memory kill" in crash(STEP + TORCHRUN % -9).message
