@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from farm.checks.base import Check, Settings
-from farm.model.context import Ending, Waiver
+from farm.model.context import Ending
 from farm.model.verdict import Finding
 from farm.series.stream import Listener, Series
 from farm.util.errors import did_you_mean
@@ -137,14 +137,8 @@ class Assert(Check[AssertSettings]):
         return finding.expected, finding.code == "assertion-failed"
 
     @classmethod
-    def is_no_worse(cls, finding: Finding, accepted: Waiver) -> bool:
-        """The value may miss the same bound by a quarter more than the accepted one did, plus 2% for noise."""
-        if finding.expected != accepted.expected or finding.code != accepted.code:
-            return False
-        if not isinstance(finding.observed, int | float) or not isinstance(accepted.observed, int | float):
-            return finding.observed == accepted.observed
-        limit, missed = parse_bound(accepted.expected).limit, float(accepted.observed)
-        return bool(abs(finding.observed - limit) <= 1.25 * abs(missed - limit) + 0.02 * abs(limit))
+    def limits_of(cls, finding: Finding) -> list[float]:
+        return [parse_bound(str(finding.expected)).limit]
 
     def start(self) -> None:
         self._aggregates = [_Aggregate(parse_bound(text)) for text in self.settings.expressions]

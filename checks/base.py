@@ -9,11 +9,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from typing_extensions import Unpack
 
 from farm.events import Event
-from farm.model.context import Context, Ending, StageKind, Waiver
+from farm.model.context import Context, Ending, StageKind
 from farm.model.verdict import Finding
 from farm.series.stream import Listener, Series, Stream
 
-Need = Literal[
+Requirement = Literal[
     "whole-run", "past-runs", "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads",
     "fingerprints", "saves", "script_metrics", "quiet-machine",
 ]  # fmt: skip
@@ -79,14 +79,20 @@ class Check(Generic[SettingsT]):
     keeps_going: ClassVar[bool] = False
     order: ClassVar[int] = 50
     """Checks with a lower order run first, so that a cause is reported before its symptoms."""
-    needs: ClassVar[tuple[Need, ...]] = ("steps", "script_metrics")
-    """The probe's signals that it reads; `whole-run` if it cannot judge a run that is cut short; `past-runs` if
-    the stage has no baseline while this check is learning; and `quiet-machine` if other work can change its verdict."""
+    needs: ClassVar[tuple[Requirement, ...]] = ("steps", "script_metrics")
+    """The probe's signals that it reads, and any of these:
+
+    - `whole-run`: it cannot judge a run that is cut short, so `farm bisect` turns it off in short trials.
+    - `past-runs`: while it is learning, the stage counts as having no baseline.
+    - `quiet-machine`: other work on the node can change its verdict, so `farm bisect` repeats trials.
+    """
     history_codes: ClassVar[tuple[str, ...]] = ()
     """Patterns for the codes that come from a comparison with past runs. `farm accept` waives none of these,
     because it gives the comparison a new level."""
     nan_codes: ClassVar[tuple[str, ...]] = ("not-finite",)
     """Patterns for the codes that mean a NaN. A stage with such a finding cannot be accepted."""
+    consequences: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """For a code, the codes that the same fault leads to if the stage is not stopped. One waiver covers them all."""
     looks_for: str = "anything to judge"
     """Ends the sentence "the stage never gave ...", for a check that the suite names and that judged nothing."""
 
@@ -119,11 +125,10 @@ class Check(Generic[SettingsT]):
         return finding.series or finding.stall
 
     @classmethod
-    def is_no_worse(cls, finding: Finding, accepted: Waiver) -> bool:
-        """True if accepting an earlier finding of the same kind also covers this one. Names must be among its names."""
-        return not isinstance(finding.observed, list) or (
-            isinstance(accepted.observed, list) and set(finding.observed) <= set(accepted.observed)
-        )
+    def limits_of(cls, finding: Finding) -> list[float]:
+        """The numbers that the observed value was held to. A waiver measures from them how bad a finding is."""
+        expected = finding.expected if isinstance(finding.expected, list) else [finding.expected]
+        return [each for each in expected if isinstance(each, int | float)]
 
     @classmethod
     def series_named_in(cls, settings: SettingsT) -> dict[str, str]:

@@ -33,6 +33,7 @@ class LossDropSettings(Settings):
 class LossDrop(Check[LossDropSettings]):
     name = "loss_drop"
     settings_model = LossDropSettings
+    consequences = {"diverged": ("no-drop",)}
     needs = ("whole-run", "steps", "loss", "script_metrics")
     order = 60
     looks_for = f"{MIN_VALUES} values of a loss"

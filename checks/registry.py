@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import farm.checks
-from farm.checks.base import Check, Need, Settings, as_list
+from farm.checks.base import Check, Requirement, Settings, as_list
 from farm.checks.custom import load_custom_check
 from farm.model.context import Context
 from farm.util.errors import InputError, did_you_mean
@@ -41,7 +41,7 @@ def parse_settings(check: type[Check[Any]], written: Any) -> Settings:
     return check.settings_model.model_validate(written)
 
 
-def needs_of(check: type[Check[Any]]) -> tuple[Need, ...]:
+def needs_of(check: type[Check[Any]]) -> tuple[Requirement, ...]:
     """A user's check may use the name `needs` for something of its own, and then has the default needs."""
     return check.needs if isinstance(check.needs, tuple) else Check.needs
 

@@ -24,6 +24,9 @@ def texts(given: PathLike | Sequence[PathLike] | None) -> list[str]:
 def stage_info(series: Mapping[str, str] | None, profile: str, **others: Any) -> StageInfo:
     if not all(kind in _SERIES and name for kind, name in (series or {}).items()):
         raise InputError(f"--series takes KIND=NAME, where KIND is one of {', '.join(_SERIES)}")
+    for name, least in (("steps", 1), ("from_step", 0)):
+        if others.get(name) is not None and others[name] < least:
+            raise InputError(f"--{name.replace('_', '-')} must be at least {least}, not {others[name]}")
     if profile not in get_args(Profile):
         raise InputError(f"--profile takes auto, supervised or rl, not {profile!r}")
     return StageInfo(series=dict(series or {}), profile=cast(Profile, profile), **others)

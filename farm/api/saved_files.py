@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from farm.api.arguments import PathLike, chosen_checks, stage_info, texts, valid_patterns
+from farm.checks.custom import describe_broken_check, line_in_custom_check
 from farm.judging.replay import judge_file, trace_of
 from farm.model.context import MIN_RUNS, Baseline, Context
 from farm.model.result import JobResult, RunResult, StageResult
+from farm.model.verdict import Finding, Verdict
 from farm.util.errors import InputError
 from farm.util.excerpts import lines_around
 
@@ -42,10 +44,11 @@ def check(
     kind = kind or ("resume" if resume_of or from_step else "train")
     chosen, sources = chosen_checks(checks, asserts)
     regexes = valid_patterns(patterns)
+    info = stage_info(series, profile, kind=kind, steps=steps, from_step=from_step)
     reading = Context(stage=stage_info(series, profile, resumed_at=(from_step,) if from_step else ()))
     trusted = [trace_of(each, reading, regexes) for each in texts(baseline)]
     context = Context(
-        stage=stage_info(series, profile, kind=kind, steps=steps, from_step=from_step),
+        stage=info,
         baseline=Baseline.of(trusted),
         original=trace_of(texts(resume_of)[0], reading, regexes) if resume_of else None,
         checks=chosen,
@@ -54,7 +57,14 @@ def check(
     )
     result = RunResult(suite="check")
     for file in texts(files):
-        verdict, stage = judge_file(file, context, regexes), StageResult(name=kind, kind=kind, steps=steps, attempts=1)
+        stage = StageResult(name=kind, kind=kind, steps=steps, attempts=1)
+        try:
+            verdict = judge_file(file, context, regexes)
+        except Exception as error:
+            if not line_in_custom_check(error):
+                raise
+            broken = Finding(check="farm", code="not-judged", message=describe_broken_check(error))
+            verdict = Verdict(status="error", findings=[broken])
         for reason in verdict.series_reasons:
             log.info("%s: %s", file, reason)
         stage.apply_verdict(verdict)

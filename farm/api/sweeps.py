@@ -68,6 +68,8 @@ def run(
         remote.follow(lambda output: None)
     except KeyboardInterrupt:
         remote.stop()
+        remote.follow(lambda output: None)
+        remote.fetch()
         raise
     remote.fetch()
     return remote.result()

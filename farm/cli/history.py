@@ -37,7 +37,7 @@ def accept(
             elif not finding.code:
                 say(f"    an older farm stored its {finding.check} finding; if that comes again, accept the new run")
         if stage.status == "regressed" and reach:
-            say("    any later steps are judged and learned afresh; `farm run SUITE --repeat 3` does so at once")
+            say("    if it was stopped early, `farm run SUITE --repeat 3` learns a baseline for the remaining steps")
     for refusal in done.refused:
         say(f"not accepted: {refusal}")
 

@@ -223,7 +223,7 @@ class StageRun:
         outcome = await attempt.run(prepared[0], context)
         seconds = time.monotonic() - began
         verdict = await attempt.judge(outcome, context)
-        # Ranks hang when a peer's node is lost, so a stall is then no verdict. Any other finding stands.
+        # Ranks hang when a peer's node is lost, so a stall then says nothing about the job. Other findings stand.
         if all(finding.stall for finding in verdict.findings):
             _raise_if_unjudged(outcome)
         if outcome.how in ("stopped", "bounded"):

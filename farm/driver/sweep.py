@@ -1,4 +1,4 @@
-"""One run of a plan on an open cluster."""
+"""Runs all the jobs of a plan once, on a connected cluster. This is called a sweep, as in a nightly sweep."""
 
 import asyncio
 import logging

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from farm.checks.base import Check
-from farm.checks.registry import choose_checks, needs_of
+from farm.checks.registry import builtin_checks, choose_checks, needs_of
 from farm.events import Event, Metrics, Notice, Stacks, Tick
 from farm.events.probe import Fingerprint, HookFailed, Link
 from farm.judging import waivers
@@ -199,6 +199,8 @@ class Judge:
         for check in self.checks:
             if check.asked and not (check.judged or check.failed or check.learning):
                 message = f"{check.name} was asked for, but the stage never gave {check.looks_for}; {saw}"
+                if check.name not in builtin_checks():
+                    message += " (a check of your own must add to `self.judged` for each value that it judges)"
                 # A user's check may override `fail` with a method that takes no code.
                 Check.fail(check, message, code="nothing-judged")
         for kind, name in self.stage.series.items():

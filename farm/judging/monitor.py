@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
+from farm.checks.custom import describe_broken_check
 from farm.checks.registry import builtin_checks
 from farm.events import Tick
 from farm.events.codec import decode
@@ -68,7 +69,7 @@ class Monitor:
         importlib.import_module("farm.series.detector")
 
     def event_socket(self, key: str, node: int) -> Ticket | None:
-        """A ticket for the event socket, or None if this stage must keep to actor calls."""
+        """The address and token of the event socket, or None if this stage must send its events by actor calls."""
         stage = self._stages.get(key)
         # Only the main thread, which serves actor calls, can put a time limit on a user's check.
         if self._host is None or stage is None or stage.has_custom_checks:
@@ -103,7 +104,7 @@ class Monitor:
                         stage.judge.feed([event for event in events if type(event) is not Tick] if node else events)
         except Exception as error:
             stage = self._stages[key]
-            stage.error = _failure(error)
+            stage.error = describe_broken_check(error)
         return stage.offsets.setdefault(node, 0), _instruction(stage)
 
     def close(self, key: str, sizes: dict[int, int], ending: Ending) -> Verdict | str | None:
@@ -119,7 +120,7 @@ class Monitor:
             with stage.guarded():
                 return stage.judge.finish(ending)
         except Exception as error:
-            return _failure(error)
+            return describe_broken_check(error)
 
     def progress(self, keys: list[str]) -> dict[str, tuple[int | None, list[float]]]:
         """The step and a few values of the loss, for each of these stages that has had events since the last call."""
@@ -131,10 +132,6 @@ class Monitor:
                     loss = stage.judge.stream.lead(Kind.LOSS)
                     news[key] = stage.judge.stream.clock.step, loss.curve.sketch() if loss else []
         return news
-
-
-def _failure(error: Exception) -> str:
-    return f"a check broke, so the stage was not judged: {type(error).__name__}: {error}"
 
 
 def _instruction(stage: _Stage) -> str | None:

@@ -1,6 +1,6 @@
 """Lets a run repeat the findings that `farm accept` was given. docs/intended-change.md has the rules."""
 
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from typing import Any
 
 from farm.checks.base import Check, matches
@@ -10,7 +10,9 @@ from farm.model.verdict import Finding
 
 FACT = "waivers"
 """A run's waivers are stored under this key of its facts, and pass from there to the next run."""
-_NOT_A_NUMBER = ("NaN", "inf", "-inf")
+_NOT_FINITE = ("NaN", "inf", "-inf")
+_NOTHING_SEEN = ("no-loss", "nothing-judged", "series-missing", "unreadable")
+_NOISE, _UNSEEN_GROWTH = 0.05, 10
 
 
 def _check_of(finding: Finding) -> type[Check[Any]]:
@@ -18,9 +20,14 @@ def _check_of(finding: Finding) -> type[Check[Any]]:
 
 
 def why_unacceptable(finding: Finding) -> str | None:
-    if finding.observed in _NOT_A_NUMBER or matches(finding.code, _check_of(finding).nan_codes):
+    observed = finding.observed if isinstance(finding.observed, list) else [finding.observed]
+    if any(each in _NOT_FINITE for each in observed) or matches(finding.code, _check_of(finding).nan_codes):
         return "a NaN or an infinite value is never waived"
-    return "a stall is never waived; if the pause is meant, raise the stage's `stall`" if finding.stall else None
+    if finding.stall:
+        return "a stall is never waived; if the pause is meant, raise the stage's `stall`"
+    if finding.code in _NOTHING_SEEN and needs_waiver(finding):
+        return f"the farm could not see what it was to judge, so change the suite instead ({finding.message})"
+    return None
 
 
 def needs_waiver(finding: Finding) -> bool:
@@ -29,41 +36,54 @@ def needs_waiver(finding: Finding) -> bool:
 
 
 def waiver_for(finding: Finding, run: str) -> Waiver:
-    copied = {each.name: getattr(finding, each.name) for each in fields(Waiver) if hasattr(finding, each.name)}
-    return Waiver(run=run, is_new=True, **copied)
+    return Waiver(run=run, **{each.name: getattr(finding, each.name) for each in fields(Waiver) if each.name != "run"})
 
 
 class Waivers:
     def __init__(self, given: list[Waiver]) -> None:
         self._given = given
-        self._used: list[Waiver] = []
-        self.waived: list[Finding] = []
+        self._waived: dict[tuple[int, str], Finding] = {}
+
+    @property
+    def waived(self) -> list[Finding]:
+        return list(self._waived.values())
 
     def waive(self, finding: Finding) -> bool:
         """Returns True, and keeps the finding for the reports, if a waiver covers it."""
-        if why_unacceptable(finding) or not needs_waiver(finding):
-            return False
-        waiver = next((each for each in self._given if _covers(each, finding)), None)
-        if waiver is None:
-            return False
-        if waiver.code != finding.code:
-            waiver = waiver_for(finding, waiver.run)
-        # A check that goes on running may report the same thing at every step.
-        if not any(each.code == finding.code and _covers(each, finding) for each in self._used):
-            finding.accepted_in = waiver.run
-            self._used.append(waiver)
-            self.waived.append(finding)
-        return True
+        if needs_waiver(finding) and not why_unacceptable(finding):
+            for index, waiver in enumerate(self._given):
+                if _covers(waiver, finding):
+                    finding.accepted_in = waiver.run
+                    # The check goes on running, and may report the same thing at every step.
+                    self._waived.setdefault((index, finding.code), finding)
+                    return True
+        return False
 
     def to_store(self, ran_to_the_end: bool) -> list[dict[str, Any]]:
         """A waiver ends once a whole run has not needed it, so that the fault is caught if it ever comes back."""
-        kept = self._used + [each for each in self._given if each not in self._used and not ran_to_the_end]
-        return [asdict(replace(each, is_new=each.is_new and not ran_to_the_end)) for each in kept]
+        used = {index for index, _ in self._waived}
+        return [asdict(each) for index, each in enumerate(self._given) if index in used or not ran_to_the_end]
 
 
 def _covers(waiver: Waiver, finding: Finding) -> bool:
-    if (waiver.check, waiver.series) != (finding.check, finding.series):
+    if waiver.check != finding.check:
         return False
-    # The accepted run was stopped at its finding, so it could not show what the same check goes on to say of it.
-    follows = waiver.is_new and waiver.step is not None and (finding.step or 0) > waiver.step
-    return (waiver.code == finding.code or follows) and _check_of(finding).is_no_worse(finding, waiver)
+    if waiver.code != finding.code:
+        return finding.code in _check_of(finding).consequences.get(waiver.code, ())
+    same_rule = not isinstance(finding.expected, str) or finding.expected == waiver.expected
+    return waiver.series == finding.series and same_rule and _is_no_worse(finding, waiver)
+
+
+def _is_no_worse(finding: Finding, waiver: Waiver) -> bool:
+    now, then = finding.observed, waiver.observed
+    if isinstance(now, list) and isinstance(then, list):
+        return all(each in then for each in now if isinstance(each, str))
+    if not (isinstance(now, int | float) and isinstance(then, int | float)):
+        return now == then
+    # The accepted run was stopped at its finding, so it does not show how far the same fault goes on.
+    if (finding.step or 0) > (waiver.step or 0) > 0 and 0 < abs(then) <= abs(now) <= _UNSEEN_GROWTH * abs(then):
+        return True
+    limit = min(_check_of(finding).limits_of(finding), key=lambda each: abs(each - then), default=then)
+    # A range is estimated from the run's own noise, so it is given more room than a fixed number.
+    room = 1.5 if isinstance(finding.expected, list) else 1
+    return bool(abs(now - limit) <= room * abs(then - limit) + _NOISE * abs(then))

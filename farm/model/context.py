@@ -78,8 +78,6 @@ class Waiver:
     step: int | None = None
     observed: Any = None
     expected: Any = None
-    is_new: bool = False
-    """True until a run has been trusted since the acceptance."""
 
 
 @dataclass(kw_only=True)

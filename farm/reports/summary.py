@@ -12,6 +12,7 @@ from farm.util.text import plural, show_names
 Line = tuple[str, str]
 """A line's text, and its tone: a status, `finding`, `note`, `detail` or nothing."""
 _KIND_NAMES = {"eval_loss": "evaluation loss", "grad_norm": "gradient norm", "lr": "learning rate"}
+_CHECK_ORDER = ("failed", "passed", "learning", "not run")
 _DETAIL_LINES = 60
 
 
@@ -80,7 +81,7 @@ def _stage_lines(stage: StageResult) -> Iterator[Line]:
             "detail",
         )
     by_status: dict[str, list[str]] = {}
-    for check in stage.checks:
+    for check in sorted(stage.checks, key=lambda check: _CHECK_ORDER.index(check.status)):
         by_status.setdefault(check.status, []).append(check.name)
     if by_status:
         yield "; ".join(f"{status}: {', '.join(names)}" for status, names in by_status.items()), "detail"

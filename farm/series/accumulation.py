@@ -28,7 +28,7 @@ class OneRank:
 
 
 class SharedPipe:
-    """Reads flags that any number of ranks print to one pipe. A window's size is its flags per boundary."""
+    """Reads flags that any number of ranks print to one pipe. A window's size is all flags divided by true ones."""
 
     def __init__(self, every: int, emit: Emit) -> None:
         self._every, self._emit = every, emit
@@ -39,7 +39,7 @@ class SharedPipe:
         self._done: tuple[float, int] = -1, -2
         self._open: dict[tuple[float, int], list[int]] = {}
         self._doubted: dict[tuple[float, int], list[int]] = {}
-        """Windows with too many micro-batches, which may only mean that a rank is still inside."""
+        """Windows with too many micro-batches, perhaps only because a slower rank has not finished them yet."""
         self._ranks = 1
         self._single_rank: bool | None = None
         self._unlabelled = _Unlabelled(every, emit)

@@ -14,12 +14,13 @@ QUIET_RAY = {
 
 
 @contextmanager
-def changed_environment(changes: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in changes if name in os.environ}
+def changed_environment(changes: Mapping[str, str], also_restore: tuple[str, ...] = ()) -> Iterator[None]:
+    names = (*changes, *also_restore)
+    before = {name: os.environ[name] for name in names if name in os.environ}
     os.environ.update(changes)
     try:
         yield
     finally:
-        for name in changes:
+        for name in names:
             os.environ.pop(name, None)
         os.environ.update(before)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -39,7 +40,7 @@ HOST_PROGRAM = """
     signal.signal(signal.SIGINT, lambda *_: None)
     os.chdir = signal.signal = refuse
     assert asyncio.run(twice()) == ["passed", "passed"]
-    assert {name: os.environ.get(name) for name in environment} == environment and "RAY_AUTH_TOKEN" not in os.environ
+    assert dict(os.environ) == environment, set(os.environ.items()) ^ set(environment.items())
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(0.1)
     assert received
@@ -60,7 +61,9 @@ def test_ctrl_c_stops_the_jobs_writes_the_reports_and_reaches_the_caller(write, 
     program = "import signal; signal.signal(2, signal.default_int_handler); from farm.api import run; run('suite.yaml', out='out')"
     with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE, text=True) as process:
         wait_for((tmp_path / "began").exists)
-        process.send_signal(2)
+        for _ in range(2):
+            process.send_signal(2)
+            time.sleep(0.1)
         assert process.communicate()[1].rstrip().endswith("KeyboardInterrupt")
     assert result_in("out")["status"] == "cancelled" and not marked("api")
 
@@ -106,6 +109,7 @@ def test_check_takes_paths_and_python_values(write):
         (lambda: run("absent.yaml"), "cannot read absent.yaml"),
         (lambda: run("absent.yaml", repeat=0), "at least 1"),
         (lambda: check([]), "no files"),
+        (lambda: check("absent.log", steps=0), "at least 1"),
         (lambda: check("absent.log"), "cannot read absent.log"),
         (lambda: check("absent.log", checks={"finit": True}), "did you mean 'finite'"),
         (lambda: history("nightly"), "no history"),
@@ -114,6 +118,16 @@ def test_check_takes_paths_and_python_values(write):
 def test_a_wrong_call_raises_an_input_error(call, says):
     with pytest.raises(InputError, match=says):
         call()
+
+
+def test_an_exception_in_a_users_check_is_an_error_that_names_its_line(write):
+    write("a.log", "step=1 loss=2\nstep=2 loss=1\n")
+    write(
+        "mine.py", "from farm.checks import Check\nclass Mine(Check):\n    def finish(self, ending):\n        1 / 0\n"
+    )
+    (stage,) = check("a.log", checks={"mine.py:Mine": True}).jobs[0].stages
+    assert stage.status == "error" and "mine.py:4" in stage.findings[0].message
+    assert "ZeroDivisionError" in stage.findings[0].message
 
 
 def test_a_program_that_asks_for_the_log_gets_it(cluster, fake, write, caplog):

@@ -74,14 +74,36 @@ def test_an_assertion_is_waived_only_about_as_far_as_it_was_missed(night, histor
     assert scoring(nan) == "regressed"
 
 
-def test_a_run_that_was_stopped_passes_what_the_same_check_says_later(night, history):
-    rising = [1.5**step for step in range(40)]
-    stopped = night(steps(loss=rising[:12]), ending="stopped")
+def test_a_run_that_was_stopped_passes_what_the_same_fault_leads_to(night, history):
+    rising = [1.0 + step for step in range(40)]
+    stopped = night(steps(loss=rising[:16]), ending="stopped")
     assert stopped.findings[0].code == "diverged"
     history.accept("last")
     for _ in range(2):
         stage = night(steps(loss=rising))
         assert stage.status == "passed" and {each.code for each in stage.waived} == {"diverged", "no-drop"}
+
+
+@pytest.mark.parametrize(("later", "code"), [([30.0] * 10, None), ([1e6] * 10, "above-max"), ([0.0] * 10, "zero-norm")])
+def test_a_waiver_does_not_cover_another_fault_or_a_far_worse_one(night, history, later, code):
+    norms, checks = [1.0] * 9 + [11.0], {"grad_norm": {"max": 10}}
+    night(steps(loss=falling()[:10], grad_norm=norms), checks, ending="stopped")
+    history.accept("last")
+    stage = night(steps(loss=falling()[:20], grad_norm=norms + later), checks)
+    assert [each.code for each in stage.findings] == [code] * bool(code)
+
+
+def test_accepting_a_run_that_is_one_step_short_does_not_pass_a_much_shorter_one(night, history):
+    night(steps(loss=falling()[:39]), steps=40)
+    history.accept("last")
+    assert night(steps(loss=falling()[:39]), steps=40).status == "passed"
+    assert "ended-early" in [each.code for each in night(steps(loss=falling()[:20]), steps=40).findings]
+
+
+def test_a_stage_with_nothing_to_judge_cannot_be_accepted(night, history):
+    night([])
+    with pytest.raises(InputError, match="could not see what it was to judge"):
+        history.accept("last")
 
 
 def test_accepting_a_shift_does_not_waive_the_next_one(night, history):

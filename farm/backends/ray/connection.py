@@ -47,6 +47,8 @@ def connected(options: Options, plan: Plan) -> Iterator[None]:
         # Ray's socket paths leave only 40 bytes for this folder's path.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="farm", dir="/tmp", ignore_cleanup_errors=True))
         stack.enter_context(changed_environment(_ALWAYS | ({} if options.address else _EMBEDDED)))
+        # Ray sets these when it is imported, and the first would take over the calling program's `breakpoint()`.
+        stack.enter_context(changed_environment({}, also_restore=("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")))
         import ray
 
         stack.callback(ray.shutdown)

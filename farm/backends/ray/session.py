@@ -3,8 +3,8 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from farm.backends.ray.connection import connected
@@ -31,9 +31,12 @@ def run_on_ray(plan: Plan, options: Options, work: Callable[[Cluster], Awaitable
 
     # Off the main thread, Ray and asyncio leave the caller's signal handlers and event loop alone.
     with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(session)
         try:
-            return thread.submit(session).result()
-        except BaseException:
-            # After Ctrl-C the session is still running, and leaving this block waits until it has stopped its jobs.
-            options.interruption.request("interrupted")
-            raise
+            return running.result()
+        finally:
+            # After Ctrl-C, even a second one, the session must stop its jobs and its Ray before the caller goes on.
+            while not running.done():
+                options.interruption.request("interrupted")
+                with suppress(KeyboardInterrupt):
+                    wait([running])
