@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from farm.checks.base import Check, FindingFields, Settings
+from farm.checks.base import Check, Settings
 from farm.events import Metrics
 from farm.model.context import MIN_RUNS, Ending
 from farm.model.curve import Curve
@@ -264,8 +264,8 @@ class BaselineCheck(Check[BaselineSettings]):
     def _report_shortfall(self, found: Shortfall) -> None:
         self.untrusted = self.untrusted or found.message
         if self._has_baseline and not found.is_excused:
-            fields: FindingFields = {"step": found.step, "observed": found.step, "expected": found.expected}
-            self.fail(found.message, code=found.code, series=found.series, **fields)
+            step, expected = found.step, found.expected
+            self.fail(found.message, code=found.code, series=found.series, step=step, observed=step, expected=expected)
 
     def finish(self, ending: Ending) -> None:
         for series, detectors in self._watched.values():

@@ -30,6 +30,11 @@ def describe(difference: Difference, ignore: list[str]) -> str:
     return "; ".join([*faults, *filter(None, [show_names(unequal, 3)])])
 
 
+def differing(difference: Difference, ignore: list[str]) -> list[str]:
+    """The names of the tensors or fields that differ."""
+    return [name for name in (*difference.missing, *difference.extra, *difference.unequal) if not matches(name, ignore)]
+
+
 class CheckpointCheck(Check[CheckpointSettings]):
     name = "checkpoint"
     settings_model = CheckpointSettings
@@ -60,7 +65,7 @@ class CheckpointCheck(Check[CheckpointSettings]):
         if isinstance(event, Difference):
             if event.of == "checkpoint" and (faults := describe(event, self.settings.ignore)):
                 message = f"the checkpoint differs from its source, {event.against}: {faults}; expected the same"
-                self.fail(message, code="differs-from-source")
+                self.fail(message, code="differs-from-source", observed=differing(event, self.settings.ignore))
             elif event.of == "checkpoint" and event.skipped:
                 # A suite that names the source has asked for the comparison.
                 report = self.fail if self.settings.source else self.warn

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from farm.checks.base import ArtifactRequest, Check, Patterns, Settings, matches
-from farm.checks.checkpoint import describe
+from farm.checks.checkpoint import describe, differing
 from farm.events.artifacts import Difference, Output
 from farm.model.context import MIN_RUNS, Context, Ending
 from farm.util.text import show_names
@@ -55,7 +55,8 @@ class Inference(Check[InferenceSettings]):
             if event.of != "checkpoint" and (faults := describe(event, self.settings.ignore)):
                 what = "a second run's (is dropout or sampling on?)" if event.of == "repeat" else event.against
                 message = f"the output differs from {what}: {faults}; expected within {self.settings.tolerance:g}"
-                self.fail(message, code="not-repeatable" if event.of == "repeat" else "differs-from-reference")
+                code = "not-repeatable" if event.of == "repeat" else "differs-from-reference"
+                self.fail(message, code=code, observed=differing(event, self.settings.ignore))
             return
         self.judged += max(event.values, 1)
         self._outputs[event.name] = event

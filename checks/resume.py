@@ -25,6 +25,14 @@ _KINDS = (Kind.LR, Kind.LOSS, Kind.EVAL_LOSS, Kind.REWARD)
 _PATIENCE = 3
 _STEPS_THAT_SHOW_A_MATCH = 3
 
+_CURVE_CODES = (
+    "differs-from-original",
+    "worse-than-original",
+    "loss-restarted",
+    "schedule-restarted",
+    "wrong-update-count",
+)
+
 
 class ResumeSettings(Settings):
     tolerance: float = Field(0.002, ge=0)
@@ -38,6 +46,7 @@ class ResumeSettings(Settings):
 class Resume(Check[ResumeSettings]):
     name = "resume"
     settings_model = ResumeSettings
+    consequences = dict.fromkeys(("state-not-restored", "wrong-start", "differs-from-original"), _CURVE_CODES)
     kinds = default_kinds = ("resume",)
     needs = ("steps", "loss", "fingerprints", "saves", "script_metrics")
     events = (Fingerprint, Tick)
@@ -142,7 +151,7 @@ class Resume(Check[ResumeSettings]):
             self.fail(message, code="wrong-start", step=first, observed=first, expected=step)
         elif state.is_broken:
             message = f"at step {step} the state differs from the original's{self._cause()}"
-            self.fail(message, code="state-not-restored", step=step)
+            self.fail(message, code="state-not-restored", step=step, observed=list(state.lost))
         elif from_step is not None and found.step != from_step:
             self.note = f"it continues the original after update {found.step}"
 
@@ -312,7 +321,7 @@ class Resume(Check[ResumeSettings]):
     def _cause(self, inferred: str = "", kind: Kind = Kind.LOSS) -> str:
         state = self._state
         if state and state.lost:
-            return f"; not restored: {' and '.join(state.lost)}"
+            return f"; not restored: {' and '.join(state.lost.values())}"
         if state and kind is Kind.LOSS and state.random:
             return f"; not restored: {' and '.join(state.random)}"
         if state and kind is Kind.LOSS and state.lr_compared:

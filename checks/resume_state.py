@@ -20,7 +20,7 @@ class Restored:
 
     update: int
     """The original's update that the run continues."""
-    lost: list[str] = field(default_factory=list)
+    lost: dict[str, str] = field(default_factory=dict)
     """Which of the weights, the optimizer and the scheduler differ."""
     random: list[str] = field(default_factory=list)
     """Which of the data order and the random generators differ."""
@@ -102,15 +102,15 @@ class Checkpoints:
         state.starts_over, state.is_broken = fresh and is_empty, fresh
         state.is_placed = state.weights_equal or _same_optimizer(then, now)
         if not state.weights_equal:
-            state.lost.append("the weights")
+            state.lost["weights"] = "the weights"
         if then.world == now.world and (unequal := _unequal(then.optimizer, now.optimizer, _STATE_TOLERANCE)):
-            state.lost.append(f"the optimizer ({'its state is empty' if is_empty else f'{unequal} differ'})")
+            state.lost["optimizer"] = f"the optimizer ({'its state is empty' if is_empty else f'{unequal} differ'})"
             state.is_broken |= state.weights_equal or is_empty
         if then.lr is not None and now.lr is not None:
             first_lr = self._initial.lr if self._initial else None
             state.lr_compared = lr_tolerance is not None or now.lr == first_lr
             if state.lr_compared and not isclose(then.lr, now.lr, rel_tol=max(lr_tolerance or 0, 1e-6)):
-                state.lost.append(f"the scheduler (the learning rate is {now.lr:.6g}, and was {then.lr:.6g})")
+                state.lost["scheduler"] = f"the scheduler (the learning rate is {now.lr:.6g}, and was {then.lr:.6g})"
                 state.is_broken |= state.weights_equal
         if None not in (then.inputs, now.inputs) and then.inputs != now.inputs:
             state.random.append("the data order (the first batch differs)")

@@ -11,7 +11,7 @@ from farm.model.verdict import Finding
 FACT = "waivers"
 """A run's waivers are stored under this key of its facts, and pass from there to the next run."""
 _NOT_FINITE = ("NaN", "inf", "-inf")
-_NOTHING_SEEN = ("no-loss", "nothing-judged", "series-missing", "unreadable")
+_NOTHING_SEEN = ("no-loss", "no-reward", "nothing-judged", "series-missing", "unreadable")
 _NOISE, _UNSEEN_GROWTH = 0.05, 10
 
 

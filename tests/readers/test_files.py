@@ -106,8 +106,8 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, name, content, expected):
 
 
 def test_two_losses_are_named_and_not_guessed_between(tmp_path):
-    verdict = judge_file(saved(tmp_path, "a.csv", "step,g_loss,d_loss\n1,2,3\n2,1,2\n"), Context())
-    assert "could be 'd_loss'; choose with `series: {loss: NAME}`" in verdict.notices[0]
+    verdict = judge_file(saved(tmp_path, "a.csv", "step,box_loss,mask_loss\n1,2,3\n2,1,2\n"), Context())
+    assert "could be 'mask_loss'; choose with `series: {loss: NAME}`" in verdict.notices[0]
 
 
 PIECES = [b"step,loss\n", b"1,2.5\n", b'2,"1,5"\r\n', b'{"step": 1, "loss": NaN}\n', b'"', b"\r", b"\n", b";", b"[", b"{", b"1e999"]  # fmt: skip
