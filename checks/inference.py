@@ -55,8 +55,12 @@ class Inference(Check[InferenceSettings]):
             if event.of != "checkpoint" and (faults := describe(event, self.settings.ignore)):
                 what = "a second run's (is dropout or sampling on?)" if event.of == "repeat" else event.against
                 message = f"the output differs from {what}: {faults}; expected within {self.settings.tolerance:g}"
-                code = "not-repeatable" if event.of == "repeat" else "differs-from-reference"
-                self.fail(message, code=code, observed=differing(event, self.settings.ignore))
+                fields = differing(event, self.settings.ignore)
+                self.fail(
+                    message,
+                    code="not-repeatable" if event.of == "repeat" else "differs-from-reference",
+                    observed=fields,
+                )
             return
         self.judged += max(event.values, 1)
         self._outputs[event.name] = event

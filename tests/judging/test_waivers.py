@@ -75,8 +75,8 @@ def test_an_assertion_is_waived_only_about_as_far_as_it_was_missed(night, histor
 
 
 def test_a_run_that_was_stopped_passes_what_the_same_fault_leads_to(night, history):
-    rising = [1.0 + step for step in range(40)]
-    stopped = night(steps(loss=rising[:16]), ending="stopped")
+    rising = [1.0 + step for step in range(60)]
+    stopped = night(steps(loss=rising[:25]), ending="stopped")
     assert stopped.findings[0].code == "diverged"
     history.accept("last")
     for _ in range(2):
