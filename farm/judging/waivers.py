@@ -79,7 +79,7 @@ def _is_no_worse(finding: Finding, waiver: Waiver) -> bool:
     if isinstance(now, list) and isinstance(then, list):
         return all(each in then for each in now if isinstance(each, str))
     if not (isinstance(now, int | float) and isinstance(then, int | float)):
-        return now == then
+        return bool(now == then)
     # The accepted run was stopped at its finding, so it does not show how far the same fault goes on.
     if (finding.step or 0) > (waiver.step or 0) > 0 and 0 < abs(then) <= abs(now) <= _UNSEEN_GROWTH * abs(then):
         return True
