@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from farm.api.arguments import stage_info
-from farm.api.one_stage import one_stage_plan
+from farm.api.one_stage import one_stage_plan, shell_python
 from farm.cli import arguments
 from farm.cli.run import run_in_terminal
 from farm.driver.options import Options
@@ -35,7 +35,8 @@ def init(
     if suite.exists() or not suite.absolute().parent.is_dir():
         raise InputError(f"{suite} exists already, or its folder does not; name another file with --suite")
     info = stage_info(None, profile, exit_after=steps or _SHORTEST_TRIAL, open_ended=steps is None)
-    plan = one_stage_plan("init", command, {}, info=info, timeout=arguments.seconds("--timeout", timeout))
+    seconds = arguments.seconds("--timeout", timeout)
+    plan = one_stage_plan("init", command, {}, shell_python(command), info=info, timeout=seconds)
     stage = plan.jobs[0].stages[0]
     result = run_in_terminal(plan, Options(use_history=False, num_cpus=int(stage.resources.cpus)))
     if result.interrupted:
@@ -52,7 +53,7 @@ def init(
             f"farm.report(step, loss=X), or find a regular expression with `farm check {folder.log()} --pattern ...` "
             "and put it under `patterns`"
         )
-    text = starter_suite(suite, stage, trial, timed_out, read_events(folder.events()))
+    text = starter_suite(suite, plan.jobs[0], trial, timed_out, read_events(folder.events()))
     suite.write_text(text, encoding="utf-8", errors="surrogateescape")
     print(f"\nwrote {suite}. Next, `farm run {suite} --repeat 3` learns its baseline, and `farm run {suite}` judges.")
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from farm.events import Event, Metrics
-from farm.model.plan import StagePlan
+from farm.model.plan import JobPlan
 from farm.model.result import StageResult
 from farm.util.excerpts import printable
 
@@ -30,7 +30,8 @@ def _sure_step(last: int, reward: str | None, events: Iterable[Event]) -> int:
     return max(last - 3 * max(gaps), last // 2, 1) if len(set(gaps[1:-1])) > 1 else last
 
 
-def starter_suite(path: Path, stage: StagePlan, trial: StageResult, timed_out: bool, events: Iterable[Event]) -> str:
+def starter_suite(path: Path, job: JobPlan, trial: StageResult, timed_out: bool, events: Iterable[Event]) -> str:
+    stage = job.stages[0]
     to_cwd = os.path.relpath(Path.cwd(), path.absolute().parent)
     command = stage.run if to_cwd == "." else f"cd {shlex.quote(to_cwd)} && {stage.run}"
     script = re.search(r"(\w+)\.(?:py|sh)\b", stage.run)
@@ -69,6 +70,7 @@ def starter_suite(path: Path, stage: StagePlan, trial: StageResult, timed_out: b
         f"name: {_scalar(Path.cwd().name or 'suite')}",
         "jobs:",
         f"  - name: {_scalar(script[1] if script else 'train')}",
+        *([f"    python: {_scalar(job.python)}    # the one that your shell had on its PATH"] if job.python else []),
         f"    resources: {{gpus: {stage.resources.gpus:g}, cpus: {stage.resources.cpus:g}}}"
         "    # as in the trial run; ask for less to run more jobs at once",
         "    stages:",
