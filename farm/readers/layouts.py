@@ -73,6 +73,9 @@ _EPOCH_BATCH = re.compile(
     rb"(?i)(?:\bepoch\S{0,8} *\[(?=\d+(?:/\d+)?\])|\btrain: (?=\d+ \[))(?P<epoch>\d+)(?:/\d+)?\]? *"
     rb"\[ *(?P<position>\d+)/ *(?P<total>\d+)(?:\]| \()"
 )
+# `| epoch 2 | 200/ 2983 batches |`, which many language-model scripts have from PyTorch's examples.
+_EPOCH_OF_BATCHES = re.compile(rb"(?i)\bepoch:? *(?P<epoch>\d+)[ |,]+(?P<position>\d+)/ *(?P<total>\d+) batches\b")
+_EVAL_EPOCH = re.compile(f"(?i)(?:{'|'.join(sorted(HELD_OUT))}) epoch")
 _EVAL_BATCH = re.compile(
     rb"(?i)(?:\b(?:%s|test)(?P<ema>:? \(?ema\)?)?:? *|\bepoch\((?:val|test)\) *)(?:\[\d+\] *)?"
     rb"\[ *(?P<position>\d+)/ *(?P<total>\d+)\]" % _EVAL_WORDS
@@ -91,6 +94,7 @@ _RICH_BAR = re.compile(
 _OVERFLOW = re.compile(rb"(?i)overflow.{0,80}skipping (?:step|update)")
 _SIZES = {b"K": 1e3, b"M": 1e6, b"B": 1e9}
 _FLAGS = {b"true": 1.0, b"false": 0.0}
+_MEASURES = (Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.GRAD_NORM, Kind.LR, Kind.REWARD)
 
 
 @dataclass(slots=True)
@@ -122,6 +126,7 @@ class Layout:
     kinds: frozenset[Kind] = frozenset()
     epoch_name: str | None = None
     step: slice | None = None
+    step_name: str = ""
     step_is_global: bool = False
     step_total: slice | None = None
     """The 100 of `step 5/100`."""
@@ -220,7 +225,7 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     for match in _PAIR.finditer(text):
         group = next(group for group in ("quoted", "cell", "word", "spaced") if match[group])
         name = match[group].decode(errors="replace")
-        if not _SOURCE_FILE.search(name) and not re.search(r"\d\dT\d\d$", name):
+        if not (_SOURCE_FILE.search(name) or re.search(r"\d\dT\d\d$", name) or _is_switch(name, match)):
             if name in pairs and _EVAL_WORD.search(text, pairs[name].end(), match.start()):
                 name = f"eval/{name}"
             pairs.setdefault(name, match)
@@ -232,10 +237,13 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     if _ANNOUNCEMENT.search(prefix):
         return
     is_eval = is_eval or bool(_EVAL_PREFIX.search(prefix) or _EVAL_SPLIT.search(text))
+    if _EVAL_EPOCH.fullmatch(first := next(iter(pairs))):
+        del pairs[first]
+        is_eval = True
     if (step := _step_among(pairs, step_name)) is not None:
         match = pairs.pop(step)
         is_eval = is_eval or not HELD_OUT.isdisjoint(step.lower().split())
-        layout.step, layout.step_is_global = _value_span(match), "global" in step.lower()
+        layout.step, layout.step_name, layout.step_is_global = _value_span(match), step, "global" in step.lower()
         layout.rounded_to = int(_SIZES[match["size"]]) if match["size"] and not match["exact"] else 0
         if match["total"]:
             layout.step_total = slice(match.start("total") + 1, match.end("total"))
@@ -255,6 +263,11 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     layout.epoch_name = next((name for name in layout.fields if classify(name)[0] is Kind.EPOCH), None)
 
 
+def _is_switch(name: str, pair: re.Match[bytes]) -> bool:
+    """True for a setting such as `local_loss: False` or `do_eval=True`, whose name would pass for a result's."""
+    return pair["value"].lower() in _FLAGS and classify(name)[0] in _MEASURES
+
+
 def _find_batch_count(text: bytes) -> BatchCount | None:
     def spans(match: re.Match[bytes]) -> dict[str, slice]:
         return {name: slice(*match.span(name)) for name, found in match.groupdict().items() if found}
@@ -265,7 +278,8 @@ def _find_batch_count(text: bytes) -> BatchCount | None:
         return BatchCount("keras summary" if match["summary"] else "keras", spans(match))
     if match := _EVAL_BATCH.search(text):
         return BatchCount("evaluation", spans(match))
-    return BatchCount("training", spans(match)) if (match := _EPOCH_BATCH.search(text)) else None
+    match = _EPOCH_BATCH.search(text) or _EPOCH_OF_BATCHES.search(text)
+    return BatchCount("training", spans(match)) if match else None
 
 
 def _average_span(text: bytes, pair: re.Match[bytes]) -> slice:

@@ -219,6 +219,9 @@ class _RankReader:
         epoch = event.values[layout.epoch_name] if layout.epoch_name else None
         if event.step is not None and layout.rounded_to:
             event.step = self._steps.unrounded(event.step, layout.rounded_to, event.values)
+        elif layout.step_name in self._training_names and layout.kinds & _EVAL_KINDS and Kind.LOSS not in layout.kinds:
+            # The training lines show this count beside their step, so it counts something else, such as batches.
+            event.recounted, event.step = event.step != self._steps.last, self._steps.last
         elif event.step is not None:
             event.step = self._global_step(event.step, layout, line, event.values, events)
             self._steps.note(event.step)

@@ -24,6 +24,10 @@ class StepCounter:
         self._evaluating_at: int | None = None
         self.restarts = Restarts()
 
+    @property
+    def last(self) -> int:
+        return self._last
+
     def note(self, step: int) -> None:
         if step > self._last:
             self._interval, self._last = step - self._last, step

@@ -47,6 +47,9 @@ _COST = _set(
     "time runtime second seconds sec ms s duration elapsed throughput speed steps step samples iters iter batches "
     "batch epoch epochs tokens memory mem mfu tps flops tflops examples episodes n seed workers split"
 )
+# A name such as `loss_ema_samples` or `log_loss_steps` gives a length, not a loss.
+_LENGTHS = _set("samples steps iters iterations batches epochs")
+_SPANS = _set("ema smooth log print report start ramp")
 _LOSSES = _set("loss losses nll xent")
 _WHOLE_LOSS = (
     "loss", "train loss", "training loss", "total loss", "train total loss", "loss total", "loss train", "lm loss",
@@ -111,6 +114,8 @@ def classify(name: str) -> tuple[Kind, int]:
     words, text = set(ordered), " ".join(ordered)
     measured = ordered[-1:] == ["loss"] or re.search(r"\b(before|after|pre|post) clip", text)
     if words & _SETTING and not measured:
+        return Kind.OTHER, 0
+    if words & _LOSSES and ordered[-1] in _LENGTHS and words & _SPANS:
         return Kind.OTHER, 0
     if re.search(r"\b(loss|grad|amp) scal(e|er|ing)$", text) and not words & _STATISTIC:
         return Kind.LOSS_SCALE, len(ordered)
