@@ -11,13 +11,13 @@ import numpy as np
 from farm.artifacts.contents import Contents
 from farm.artifacts.tensors import Array, Damaged, Tensor
 from farm.artifacts.torch_file import read_torch_file, tensors_in
-from farm.util.text import show_names
+from farm.util.text import decode_text, show_names
 
 
 def read_deepspeed(folder: Path) -> Contents | None:
     tagged = folder
     if (folder / "latest").is_file():
-        tag = (folder / "latest").read_text(errors="replace").strip()
+        tag = decode_text((folder / "latest").read_bytes()).strip()
         tagged = folder / tag
         if not tagged.is_dir():
             raise Damaged(f"has no folder {tag!r}, which its file `latest` names")

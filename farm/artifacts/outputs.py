@@ -17,6 +17,7 @@ from farm.artifacts.tensors import Damaged, Tensor, is_finite
 from farm.artifacts.torch_file import read_torch_file, tensors_in
 from farm.events.artifacts import Output
 from farm.series.names import words_of
+from farm.util.text import decode_text
 
 MAX_TEXT_BYTES = 256 << 20
 _SAMPLES, _SAMPLED_ARRAYS = 256, 32
@@ -67,7 +68,7 @@ def _read(path: Path) -> dict[str, Tensor]:
     if path.stat().st_size > MAX_TEXT_BYTES:
         limit = f"text outputs are read up to {MAX_TEXT_BYTES >> 20} MiB"
         raise Damaged(f"cannot be read ({limit}; save it as npy or safetensors)")
-    text = path.read_bytes().decode("utf-8-sig", "backslashreplace")
+    text = decode_text(path.read_bytes(), errors="backslashreplace")
     lines = [line for line in text.splitlines() if line.strip()]
     if path.suffix in (".jsonl", ".ndjson"):
         return _flatten([json.loads(line) for line in lines], "")

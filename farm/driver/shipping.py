@@ -9,7 +9,7 @@ from pathspec import GitIgnoreSpec
 from farm.model.paths import is_generated
 from farm.runner.archives import pack
 from farm.util.errors import InputError
-from farm.util.text import show_bytes
+from farm.util.text import decode_text, show_bytes
 
 MAX_BYTES = 100 << 20
 Rules = list[tuple[Path, GitIgnoreSpec]]
@@ -17,7 +17,7 @@ Rules = list[tuple[Path, GitIgnoreSpec]]
 
 def _rules_in(folder: Path) -> Rules:
     file = folder / ".gitignore"
-    lines = file.read_text(errors="replace").splitlines() if file.is_file() else []
+    lines = decode_text(file.read_bytes()).splitlines() if file.is_file() else []
     return [(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
 
 

@@ -1,6 +1,5 @@
 """Reads a saved log or metric file, in whichever format it turns out to be."""
 
-import codecs
 import gzip
 import sys
 import zlib
@@ -18,7 +17,7 @@ from farm.readers.steps import StepCounter
 from farm.readers.tables import TableReader
 from farm.readers.tensorboard import EventFileReader
 from farm.util.errors import InputError
-from farm.util.text import wide_encoding
+from farm.util.text import decode_text, text_decoder
 
 FORMATS: tuple[type[FormatReader], ...] = (EventFileReader, JsonDocumentReader, JsonLinesReader, TableReader)
 """The first that recognises a file reads it. A file that none recognises is read as a log."""
@@ -47,25 +46,21 @@ class FileReader:
         for magic, what in _UNSUPPORTED.items():
             if start.startswith(magic):
                 raise InputError(f"{name}: it is {what}")
-        encoding = wide_encoding(start)
-        head = FileHead(name, start, start.decode(encoding or "utf-8-sig", "replace"))
+        head = FileHead(name, start, decode_text(start).replace("\0", ""))
         # With the user's own patterns, any text is read as a log.
         chosen = next((each for each in FORMATS if (each.binary or not patterns) and each.recognises(head)), None)
         self._reader = (
             chosen(head, step_name) if chosen else LogReader(patterns, step_name=step_name, from_step=from_step)
         )
         self.needs_whole_file = bool(chosen and chosen.needs_whole_file)
-        is_binary = chosen and chosen.binary
-        self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding and not is_binary else None
-        self._at_start = True
+        self._decode = None if chosen and chosen.binary else text_decoder()
         # A log reader repairs its own step numbers.
         self._renumber = StepCounter(from_step).renumber if chosen else lambda events: events
 
     def feed(self, data: bytes) -> list[Event]:
-        if self._decoder:
-            data = self._decoder.decode(data).encode()
-        if self._at_start:
-            data, self._at_start = data.removeprefix(codecs.BOM_UTF8), False
+        if self._decode:
+            # NULs are no text. They pad a file after a crash, and the letters of UTF-32 and of unmarked UTF-16.
+            data = self._decode(data).replace("\0", "").encode()
         try:
             return self._renumber(self._reader.feed(data))
         except InputError as error:

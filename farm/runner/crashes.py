@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from farm.runner.messages import Outcome
 from farm.util.excerpts import printable
+from farm.util.text import decode_text
 
 _SIGNALS = {each.value: each.name for each in signal.Signals}
 _PORT_CLASH = re.compile(r"address already in use|EADDRINUSE|another process is already using port", re.IGNORECASE)
@@ -52,7 +53,7 @@ class FinalError(NamedTuple):
 
 
 def final_error(output: bytes) -> FinalError:
-    text = printable(output.decode(errors="replace").replace("\r", "\n"))
+    text = printable(decode_text(output).replace("\r", "\n"))
     lines = _SURVIVED.sub("", _RANK_PREFIX.sub("", text)).splitlines()
     killed = [int(each[1] or each[2]) for each in _RANK_SIGNAL.finditer("\n".join(lines[-150:]))]
     final, fallback, spare_steps, trained = "", "", 0, False

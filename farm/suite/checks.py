@@ -22,7 +22,7 @@ def read_checks(written: dict[str, Any], key_path: KeyPath, folder: Path, source
         try:
             path = name.rpartition(":")[0]
             if path and path not in sources and (folder / path).is_file():
-                sources[path] = decode_text((folder / path).read_bytes(), path)
+                sources[path] = decode_text((folder / path).read_bytes())
             check = find_check(name, sources)
             if checks[name] is not False:
                 settings = parse_settings(check, checks[name])

@@ -58,13 +58,15 @@ def read_document(path: Path) -> Document:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes; use a matrix to shorten it")
-    return parse_document(decode_text(data, str(path)), str(path))
+    return parse_document(decode_text(data).replace("\0", ""), str(path))
 
 
 def parse_document(text: str, name: str) -> Document:
     document = Document(name)
     # The YAML scanner takes quadratic time over open brackets, so these are refused before it sees them.
     for number, line in enumerate(text.splitlines(), 1):
+        if "\ufffd" in line.partition("#")[0]:
+            raise InputError(f"{name}:{number}: not UTF-8 text; save the file as UTF-8")
         if "[" * (MAX_DEPTH + 1) in line:
             raise InputError(f"{name}:{number}: nested deeper than the limit of {MAX_DEPTH} levels")
     try:

@@ -6,31 +6,32 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from farm.util.text import decode_text, strip_terminal_codes, text_decoder
+
 MAX_WIDTH = 400
 _CHUNK = 1 << 20
 _LINES_BEFORE, _LINES_AFTER, _LAST_LINES = 4, 2, 12
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?)")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
     """Removes the control codes that would affect a terminal or break XML."""
-    return _CONTROLS.sub("\ufffd", _ESCAPES.sub("", text))
+    return _CONTROLS.sub("\ufffd", strip_terminal_codes(text))
 
 
-def _shown(line: bytes) -> str:
-    redraws = [part for part in line.decode(errors="replace").split("\r") if part.strip()]
+def _shown(line: str) -> str:
+    redraws = [part for part in strip_terminal_codes(line).split("\r") if part.strip()]
     text = printable(redraws[-1] if redraws else "").rstrip()
     return text if len(text) <= MAX_WIDTH else text[:MAX_WIDTH] + "..."
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def _lines(path: Path) -> Iterator[str]:
     """Yields a file's lines. A very long line is cut, so that it fits in memory."""
     with path.open("rb") as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        rest = b""
+        decode, rest = text_decoder(), ""
         while chunk := file.read(_CHUNK):
-            *lines, rest = (rest[-_CHUNK:] + chunk).split(b"\n")
+            *lines, rest = (rest[-_CHUNK:] + decode(chunk)).split("\n")
             yield from lines
         yield rest
 
@@ -43,7 +44,7 @@ def lines_around(path: Path, line: int | None) -> list[str]:
         if line is None:
             with path.open("rb") as file:
                 file.seek(max(0, path.stat().st_size - 65536))
-                lines = file.read().split(b"\n")[-_LAST_LINES:]
+                lines = decode_text(file.read()).split("\n")[-_LAST_LINES:]
         else:
             lines = list(islice(_lines(path), max(0, line - 1 - _LINES_BEFORE), line + _LINES_AFTER))
     except (OSError, EOFError):

@@ -1,39 +1,36 @@
 """Small conversions between text and values."""
 
-import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import isfinite
 
-from farm.util.errors import InputError
+import webencodings
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# The escape sequences of ECMA-48: CSI, the strings (OSC, DCS, SOS, PM, APC), and short ones such as `ESC ( B`.
+# A terminal also shows nothing for NUL, the bell and the two shifts.
+_TERMINAL_CODES = re.compile(
+    r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]"
+    r"|\x1b[\]PX^_][^\x07\x1b\x9c\n]*(?:\x07|\x1b\\|\x9c)"
+    r"|\x1b[ -/]*[0-~]"
+    r"|[\x00\x07\x0e\x0f]+"
 )
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
 _AMOUNT = r"(\d+\.?\d*|\.\d+)"
 _DURATION_PART = re.compile(rf"{_AMOUNT} *({'|'.join(sorted(_SECONDS, key=len, reverse=True))}) *")
 
 
-def wide_encoding(start: bytes) -> str | None:
-    """Returns the encoding if a file's first bytes show UTF-16 or UTF-32, and otherwise None."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 8 and 0 not in start[0:8:2] and not any(start[1:8:2]):
-        return "utf-16-le"
-    return "utf-16-be" if len(start) >= 8 and 0 not in start[1:8:2] and not any(start[0:8:2]) else None
+def text_decoder(errors: str = "replace") -> Callable[..., str]:
+    """Returns `decode(data, final=False)` for the chunks of one stream: UTF-8, or what its byte order mark names."""
+    decode: Callable[..., str] = webencodings.IncrementalDecoder("utf-8", errors).decode
+    return decode
 
 
-def decode_text(data: bytes, name: str) -> str:
-    try:
-        return data.decode(wide_encoding(data) or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}:{line}: not UTF-8 text; save the file as UTF-8") from None
+def decode_text(data: bytes, errors: str = "replace") -> str:
+    return text_decoder(errors)(data, final=True)
+
+
+def strip_terminal_codes(text: str) -> str:
+    return _TERMINAL_CODES.sub("", text)
 
 
 def parse_duration(written: object) -> float:
