@@ -118,9 +118,10 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
         except KeyboardInterrupt:
             result.interrupted = True
             raise
-        except FarmError as error:
-            log.info("the run cannot go on: %s", error)
-            result.close_unfinished("error", str(error))
+        except Exception as error:
+            reason = str(error) if isinstance(error, FarmError | OSError) else f"internal error: {error!r}"
+            log.info("the run cannot go on: %s", reason)
+            result.close_unfinished("error", reason)
             raise
         finally:
             result.close_unfinished("cancelled" if result.interrupted else "error", "the run ended before it")

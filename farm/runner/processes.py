@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from farm.runner import supervisor
+from farm.util.environment import RAY_MARK_VARIABLE
 from farm.util.errors import FarmError, Lost
 
 MARK_VARIABLE = "FARM_SUPERVISOR"
@@ -30,6 +31,8 @@ class Processes:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
                 cwd="/",
+                # The supervisor must outlive an embedded Ray, to end the job's processes.
+                env={name: value for name, value in os.environ.items() if name != RAY_MARK_VARIABLE},
                 check=True,
             )
         pid: int = json.loads(self.connection.recv(4096))["supervisor"]

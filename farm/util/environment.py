@@ -11,6 +11,8 @@ QUIET_RAY = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 """These keep a one-node Ray on loopback, with no usage reports. Ray reads the first when it is imported."""
+RAY_MARK_VARIABLE = "FARM_EMBEDDED_RAY"
+"""Marks the processes of one embedded Ray, so that none of them is left behind."""
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from farm.backends.ray.connection import quiet_home
+from farm.backends.ray.embedded import quiet_home
 from farm.util.environment import QUIET_RAY
 from tests.helpers.commands import marked, wait_for
 

@@ -4,15 +4,14 @@ import logging
 import math
 import os
 import secrets
-import site
 import socket
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+from farm.backends.ray.embedded import TIMEOUTS, start_embedded
 from farm.driver.options import Options
 from farm.model.plan import Plan
 from farm.util.environment import QUIET_RAY, changed_environment
@@ -24,12 +23,6 @@ _EMBEDDED = QUIET_RAY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.tok
 # Ray's crash handler would replace the calling program's handler for SIGTERM.
 _ALWAYS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 _OBJECT_STORE_BYTES = 512 << 20
-
-
-def quiet_home(folder: Path) -> str:
-    """Makes a HOME for Ray's own processes. Without this file in it, Ray's dashboard asks cloud metadata addresses."""
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    return str(folder)
 
 
 @contextmanager
@@ -44,20 +37,22 @@ def connected(options: Options, plan: Plan) -> Iterator[None]:
     if options.address:
         _check_address(options.address)
     with ExitStack() as stack:
-        # Ray's socket paths leave only 40 bytes for this folder's path.
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="farm", dir="/tmp", ignore_cleanup_errors=True))
-        stack.enter_context(changed_environment(_ALWAYS | ({} if options.address else _EMBEDDED)))
+        timeouts = {name: os.environ.get(name, value) for name, value in TIMEOUTS.items()}
+        stack.enter_context(changed_environment(_ALWAYS | ({} if options.address else _EMBEDDED | timeouts)))
         # Ray sets these when it is imported, and the first would take over the calling program's `breakpoint()`.
         stack.enter_context(changed_environment({}, also_restore=("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")))
         import ray
 
-        stack.callback(ray.shutdown)
-        what = f"join the Ray at {options.address}" if options.address else "start Ray"
-        log.info("about to %s", what)
-        try:
-            _init(address=options.address) if options.address else _embed(options, plan, Path(folder))
-        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-            raise FarmError(f"cannot {what}: {' '.join(str(error).split())[:400]}") from None
+        log.info("about to %s", f"join the Ray at {options.address}" if options.address else "start Ray")
+        if options.address:
+            stack.callback(ray.shutdown)
+            try:
+                _init(address=options.address)
+            except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+                reason = " ".join(str(error).split())[:400]
+                raise FarmError(f"cannot join the Ray at {options.address}: {reason}") from None
+        else:
+            stack.enter_context(_embed(options, plan))
         yield
 
 
@@ -85,20 +80,12 @@ def _init(**settings: Any) -> None:
     ray.init(job_config=JobConfig(), logging_level=logging.ERROR, log_to_driver=False, **settings)
 
 
-def _embed(options: Options, plan: Plan, folder: Path) -> None:
+def _embed(options: Options, plan: Plan) -> ExitStack:
     cpus = options.num_cpus
     if cpus is None and options.num_gpus:
         # Every stage also holds CPUs, so without enough of them some logical GPUs would stand idle.
         stages = [stage.resources for job in plan.jobs for stage in job.stages if stage.resources.gpus]
         needed = max((math.ceil(each.cpus * (options.num_gpus // each.gpus)) for each in stages), default=0)
         cpus = needed if needed > len(os.sched_getaffinity(0)) else None
-    # PYTHONUSERBASE keeps packages that were installed with --user in reach while HOME is changed.
-    with changed_environment({"HOME": quiet_home(folder), "PYTHONUSERBASE": site.getuserbase()}):
-        _init(
-            address="local",
-            num_cpus=cpus,
-            num_gpus=options.num_gpus,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            _temp_dir=str(folder),
-        )
+    sizes = {"num_cpus": cpus, "num_gpus": options.num_gpus, "object_store_memory": _OBJECT_STORE_BYTES}
+    return start_embedded(partial(_init, address="local", include_dashboard=False, **sizes), options.interruption)
