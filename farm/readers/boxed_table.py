@@ -5,6 +5,7 @@ import re
 from farm.events import Event
 from farm.readers.records import record_event
 from farm.series.names import Kind, classify
+from farm.util.text import decode_text
 
 _BORDER = re.compile(rb"-{8,}\s*$")
 _ROW = re.compile(rb"\| (?P<indent> *)(?P<name>[^|\s][^|]*?) +\| +(?P<value>[^|]*?) *\|\s*$")
@@ -28,11 +29,12 @@ class BoxedTable:
         if row is None or self._rows is None or len(self._rows) > _MAX_ROWS or re.search(b"[:=]", row["name"]):
             self._rows = None
             return None
-        name = row["name"].decode(errors="replace")
+        name = decode_text(row["name"])
         if name.endswith("/"):
             self._section = name
         else:
-            self._rows[self._section + name if row["indent"] else name] = row["value"].decode(errors="replace")
+            # These tables never separate thousands, so a comma is a decimal comma.
+            self._rows[self._section + name if row["indent"] else name] = decode_text(row["value"]).replace(",", ".")
         return []
 
     def _events(self, rows: dict[str, str], number: int) -> list[Event]:

@@ -4,27 +4,29 @@ One grammar covers every trainer. To read a new kind of line, extend `_PAIR` and
 """
 
 import re
+from bisect import bisect
 from dataclasses import dataclass, field
 from typing import Literal
 
 from farm.events import Metrics
+from farm.readers.decimal_commas import mark_of
 from farm.readers.loads import MENTIONS_KEYS
+from farm.readers.numerals import FLAGS, NUMBER, SIZES, WHOLE_NUMBER, read_number
+from farm.readers.plain_text import CURSOR_UP
 from farm.readers.records import as_step, eval_name
+from farm.readers.unread import unread_name
 from farm.series.names import HELD_OUT, Kind, classify, direction, step_place
+from farm.util.text import decode_text
 
 _MAX_CACHE_BYTES = 8_000_000
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 
-_ESCAPE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 # The rank prefixes of torchrun, mpirun and srun, or `[rank 3]` anywhere.
 _RANK = re.compile(
     rb"^(?:\S+Z +)?(?:\[(?:default)?(\d+)\]:|\[\d+,(\d+)\]<\w+>:| *(\d+): )|(?i:[\[(]rank[ :=_]*(\d+)(?:/\d+)?[\])])"
 )
 # A tqdm bar. The groups are its position, its total, the position of a bar with no total, and its postfix.
 _BAR = re.compile(rb"(?:%\|[^|]{0,800}\| *(\d+)/(\d+)|(?<![\w.])(\d+)it) \[[\d:]+(?:<[\d:?]+)?, *[^,\]]*([^\]]*)\]")
-_NUMBER = (
-    rb"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d])(?:\.\d+)?|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan(?:\.0)?|inf(?:inity|\.0)?)"
-)
 _QUALIFIERS = (
     rb"train|training|val|valid|validation|eval|test|total|lm|grad|gradient|learning|loss|avg|average|mean|global|"
     rb"best|max|min|running|policy|value|aux|current|final|clip"
@@ -40,7 +42,7 @@ _PAIR = re.compile(
             (?:loss|lr|rate|norm|step|iter|iteration|epoch|batch|acc|accuracy|ppl|time|mfu|reward|scale
               |entropy|epsilon|episode|kl|(?<=_)return|err[dg]|loss_?[dg]|(?:d|g|disc|gen|ae)loss))\ (?!\ *[:=])
     )
-    [\ \t]*(?:(?:tensor|array|(?:np|numpy)\.\w+)\(\[?|\[)?['"]?\ *
+    \ *(?:(?:(?:tensor|array|(?:np|numpy)\.\w+)\(\[?|\[)['"]?\ *|['"]\ *)?
     (?P<value>%s|true|false)
     (?:
         (?P<size>(?-i:[KMB]))(?:\((?P<exact>\d+)\))?
@@ -49,10 +51,10 @@ _PAIR = re.compile(
     )?
     (?![\w]|[-:.]\d)
     """
-    % (_QUALIFIERS, _QUALIFIERS, _NUMBER),
+    % (_QUALIFIERS, _QUALIFIERS, NUMBER),
     re.IGNORECASE | re.VERBOSE,
 )
-_MAY_HOLD_A_PAIR = re.compile(rb"[:= ][ '\"\[]*[-+.]?(?:0|[nN][aA][nN]|[iI][nN][fF]|[tT]rue|[fF]alse|TRUE|FALSE)|\(")
+_MAY_HOLD_A_PAIR = re.compile(rb"[:= '\"\[][-+.]{0,2}(?:0|[nN][aA][nN]|[iI][nN][fF]|[tT]rue|[fF]alse|TRUE|FALSE)|\(")
 _SOURCE_FILE = re.compile(r"\.(py|cc|cpp|cu|h|c|go|rs|sh|com|org|net|io)$|^localhost$")
 _EVAL_WORDS = "|".join(sorted(HELD_OUT - {"dev", "test"})).encode()
 _EVAL_PREFIX = re.compile(
@@ -80,7 +82,7 @@ _EVAL_BATCH = re.compile(
     rb"(?i)(?:\b(?:%s|test)(?P<ema>:? \(?ema\)?)?:? *|\bepoch\((?:val|test)\) *)(?:\[\d+\] *)?"
     rb"\[ *(?P<position>\d+)/ *(?P<total>\d+)\]" % _EVAL_WORDS
 )
-_AVERAGE = re.compile(rb"(?i) +\( *(%s)\)" % _NUMBER)
+_AVERAGE = re.compile(rb"(?i) +\( *(%s)\)" % NUMBER)
 # Keras 3's bar, Keras 2's, a bar of unknown length, and the line that `verbose=2` prints.
 _KERAS_BAR = re.compile(
     r"(?<![\w./])(?P<position>\d+)/(?:Unknown +(?:- )?\d+s"
@@ -92,9 +94,8 @@ _RICH_BAR = re.compile(
     r"\bEpoch (?P<epoch>\d+)/-?\d+ (?:━|╸|╺|[- ]){1,400}(?P<position>\d+)/(?P<total>\d+) +\d+:\d\d:\d\d".encode()
 )
 _OVERFLOW = re.compile(rb"(?i)overflow.{0,80}skipping (?:step|update)")
-_SIZES = {b"K": 1e3, b"M": 1e6, b"B": 1e9}
-_FLAGS = {b"true": 1.0, b"false": 0.0}
-_MEASURES = (Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.GRAD_NORM, Kind.LR, Kind.REWARD)
+RESULT_KINDS = frozenset((Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.GRAD_NORM, Kind.REWARD))
+_MEASURES = RESULT_KINDS | {Kind.LR}
 
 
 @dataclass(slots=True)
@@ -142,6 +143,16 @@ class Layout:
     is_heading: bool = False
     """True for a line such as `Epoch 2/5`."""
     names_with_digits: list[slice] = field(default_factory=list)
+    measures: frozenset[int] = frozenset()
+    """Where the values begin that are seldom whole numbers, such as the loss and the learning rate."""
+    decimal_mark: bytes = b""
+    """A comma if any measure has one, which may yet be a thousands separator."""
+    unread: str = ""
+    """The name of a result that the line mentions, but whose value could not be read."""
+
+    @property
+    def gives_events(self) -> bool:
+        return bool(self.fields or self.bar or self.blank or self.mentions_keys or self.overflow)
 
     def metrics(self, line: bytes, rank: int | None, number: int) -> Metrics:
         values = {name: read_number(line[span]) for name, span in self.fields.items()}
@@ -175,30 +186,18 @@ class LayoutCache:
         return self._layouts[key]
 
 
-def without_escapes(line: bytes) -> bytes:
-    """Replaces colour codes with spaces, so that positions in the line stay the same."""
-    return _ESCAPE.sub(lambda code: b" " * len(code[0]), line)
+def _find_bar(line: bytes) -> re.Match[bytes] | None:
+    # Past the last bracket, each start of a bar would be followed to the end of the line in vain.
+    return _BAR.search(line, 0, line.rfind(b"]") + 1)
 
 
 def is_whole_bar(line: bytes) -> bool:
-    bar = _BAR.search(line)
-    return bar is not None and not without_escapes(line[bar.end() :]).strip()
-
-
-def read_number(text: bytes) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        if text.lower() in _FLAGS:
-            return _FLAGS[text.lower()]
-        if text[-1:] in _SIZES:
-            return read_number(text[:-1]) * _SIZES[text[-1:]]
-        # Lightning prints `nan.0`.
-        return float(text.replace(b",", b"").removesuffix(b".0") or b"0")
+    bar = _find_bar(line)
+    return bar is not None and not line[bar.end() :].strip()
 
 
 def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
-    text = without_escapes(line)
+    text = line.replace(b"\t", b" ")
     if not text.strip():
         return Layout(blank=True) if line.startswith(b"    ") else None
     layout = Layout(mentions_keys=bool(MENTIONS_KEYS.search(text.lower())), overflow=bool(_OVERFLOW.search(text)))
@@ -206,36 +205,43 @@ def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
         layout.rank = slice(*rank.span(rank.lastindex or 0))
         text = text[: rank.start()] + b" " * len(rank[0]) + text[rank.end() :]
     is_eval = False
-    if bar := _BAR.search(text):
-        description = re.sub(rb"[\d ]+$", b"", text[: bar.start()]).strip()
+    if bar := _find_bar(text):
+        description = text[: bar.start()].rstrip(b"0123456789 ").strip()
         is_eval = bool(_EVAL_PREFIX.search(re.sub(rb"\d", b"", description[-200:])))
-        nested = line[bar.end() :].startswith(b"\x1b[A")
+        nested = line.startswith(CURSOR_UP.encode(), bar.end())
         total = slice(*bar.span(2)) if bar[2] else None
         layout.bar = Bar(slice(*bar.span(1 if total else 3)), total, bool(description), nested, is_eval, bar.end())
         text = text[: bar.start()].ljust(bar.start(4)) + bar[4]
         layout.mentions_keys = False
+    rest = text
     if _MAY_HOLD_A_PAIR.search(text.translate(_DIGITS_TO_ZERO)):
-        _find_pairs(layout, text, step_name, is_eval)
+        rest = _find_pairs(layout, text, step_name, is_eval)
         layout.is_heading = layout.kinds == {Kind.EPOCH} and bool(_KERAS_HEADING.search(text))
-    return layout if layout.fields or layout.mentions_keys or layout.bar or layout.overflow else None
+    name = unread_name(rest, lacks_loss=bool(layout.step) and not layout.kinds & {Kind.LOSS, Kind.EVAL_LOSS})
+    layout.unread = name if name and not _ANNOUNCEMENT.search(text, 0, 200) else ""
+    return layout if layout.gives_events or layout.unread else None
 
 
-def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: bool) -> None:
+def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: bool) -> bytes:
+    """Fills in the layout, and returns the text with bars in place of the pairs that were read."""
     pairs: dict[str, re.Match[bytes]] = {}
+    rest = bytearray(text)
+    eval_words = [each.start() for each in _EVAL_WORD.finditer(text)]
     for match in _PAIR.finditer(text):
         group = next(group for group in ("quoted", "cell", "word", "spaced") if match[group])
-        name = match[group].decode(errors="replace")
+        name = decode_text(match[group])
         if not (_SOURCE_FILE.search(name) or re.search(r"\d\dT\d\d$", name) or _is_switch(name, match)):
-            if name in pairs and _EVAL_WORD.search(text, pairs[name].end(), match.start()):
+            if name in pairs and bisect(eval_words, pairs[name].end()) < bisect(eval_words, match.start() - 1):
                 name = f"eval/{name}"
-            pairs.setdefault(name, match)
+            if pairs.setdefault(name, match) is match:
+                rest[match.start() : match.end()] = b"|" * len(match[0])
             if re.search(r"\d", name):
                 layout.names_with_digits.append(slice(*match.span(group)))
     if not pairs:
-        return
+        return text
     prefix = text[: next(iter(pairs.values())).start()][-200:]
     if _ANNOUNCEMENT.search(prefix):
-        return
+        return b""
     is_eval = is_eval or bool(_EVAL_PREFIX.search(prefix) or _EVAL_SPLIT.search(text))
     if _EVAL_EPOCH.fullmatch(first := next(iter(pairs))):
         del pairs[first]
@@ -244,7 +250,7 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
         match = pairs.pop(step)
         is_eval = is_eval or not HELD_OUT.isdisjoint(step.lower().split())
         layout.step, layout.step_name, layout.step_is_global = _value_span(match), step, "global" in step.lower()
-        layout.rounded_to = int(_SIZES[match["size"]]) if match["size"] and not match["exact"] else 0
+        layout.rounded_to = int(SIZES[match["size"]]) if match["size"] and not match["exact"] else 0
         if match["total"]:
             layout.step_total = slice(match.start("total") + 1, match.end("total"))
     for name in [name for name in pairs if name.lower() in ("rank", "global_rank", "pid", "local_rank")]:
@@ -261,11 +267,21 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     layout.fields = {eval_name(name) if is_eval else name: span for name, span in spans.items()}
     layout.kinds = frozenset(classify(name)[0] for name in layout.fields)
     layout.epoch_name = next((name for name in layout.fields if classify(name)[0] is Kind.EPOCH), None)
+    layout.measures = frozenset(span.start for name, span in layout.fields.items() if is_measure(name))
+    if layout.kinds & RESULT_KINDS:
+        layout.decimal_mark = mark_of(text, layout.measures)
+    return bytes(rest)
+
+
+def is_measure(name: str) -> bool:
+    """False for `val` in `val: 10,000`, which may count the examples."""
+    kind = classify(name)[0]
+    return kind in _MEASURES and (kind is not Kind.EVAL or direction(name) != "both")
 
 
 def _is_switch(name: str, pair: re.Match[bytes]) -> bool:
     """True for a setting such as `local_loss: False` or `do_eval=True`, whose name would pass for a result's."""
-    return pair["value"].lower() in _FLAGS and classify(name)[0] in _MEASURES
+    return pair["value"].lower() in FLAGS and classify(name)[0] in _MEASURES
 
 
 def _find_batch_count(text: bytes) -> BatchCount | None:
@@ -291,14 +307,14 @@ def _average_span(text: bytes, pair: re.Match[bytes]) -> slice:
 def _value_or_broken_average(text: bytes, pair: re.Match[bytes]) -> slice:
     """In `loss: 0.5 (nan)` the average is taken, since it is all that shows a NaN between two lines."""
     average = _average_span(text, pair)
-    is_broken = text[average].lstrip(b"+-").isalpha() and classify(pair[0].decode("latin1"))[0] is Kind.LOSS
+    is_broken = text[average].lstrip(b"+-")[:1].isalpha() and classify(decode_text(pair[0]))[0] is Kind.LOSS
     return average if is_broken else _value_span(pair)
 
 
 def _step_among(pairs: dict[str, re.Match[bytes]], step_name: str | None) -> str | None:
     priorities = {}
     for name, match in pairs.items():
-        is_whole = re.fullmatch(rb"\d[\d,]*(\.0*)?", match["value"])
+        is_whole = WHOLE_NUMBER.fullmatch(match["value"])
         is_rounded = match["size"] and match["value"][:1].isdigit()
         if not is_whole and not is_rounded:
             continue

@@ -12,18 +12,18 @@ MENTIONS_KEYS = re.compile(
 MAX_KEYS = 10_000
 
 _ALL_LOADED = re.compile(r"All keys (?:loaded|matched) successfully|All model checkpoint weights were used")
-_HEADING = re.compile(r"(Missing|Unexpected) keys\b[^:]*: *(\d{1,9}) keys?\b", re.IGNORECASE)
+_HEADING = re.compile(r"(Missing|Unexpected) keys\b[^:]{0,400}: *(\d{1,9}) keys?\b", re.IGNORECASE)
 _ITEM = re.compile(r"(?:^|\s)- (\S+)\s*$")
 _REPORT = re.compile(r"(\S+) +LOAD REPORT")
 _ROW = re.compile(r"([\w.]+(?:\{[\d,. ]+\}[\w.]*)*) *\| *(MISSING|UNEXPECTED|MISMATCH|CONVERSION)\b")
-_KEY_LIST = r"[ _]key\(?s\)?[\w '()]{0,40}[:=] *(\[[^\]]*\]|\{[^}]*\}|\".*\"|[a-z_]\w*\.[\w., ]+$)"
+_KEY_LIST = r"[ _]key\(?s\)?[\w '()]{0,40}[:=] *(\[[^\][]*\]|\{[^{}]*\}|\".*\"|[a-z_]\w*\.[\w., ]+$)"
 _LISTS = [
     (field, re.compile(pattern, re.IGNORECASE))
     for field, pattern in (
         ("missing", r"\bmissing" + _KEY_LIST),
         ("unexpected", r"\bunexpected" + _KEY_LIST),
-        ("missing", r"and are newly initialized: (\[[^\]]*\])"),
-        ("unexpected", r"were not used when initializing \w+: (\[[^\]]*\])"),
+        ("missing", r"and are newly initialized: (\[[^\][]*\])"),
+        ("unexpected", r"were not used when initializing \w+: (\[[^\][]*\])"),
         ("mismatched", r"size mismatch for ([\w.]+):"),
     )
 ]

@@ -4,20 +4,21 @@ import math
 import re
 from collections.abc import Sequence
 
-from farm.events import Event, Metrics, Notice, Sync
-from farm.readers.bars import BarValues, TrainerSteps
-from farm.readers.batches import EpochBatches
+from farm.events import Event, Notice
 from farm.readers.boxed_table import BoxedTable
-from farm.readers.keras_bar import KerasBar
-from farm.readers.layouts import Bar, BatchCount, Layout, LayoutCache, is_whole_bar, read_number, without_escapes
-from farm.readers.loads import LoadReader
+from farm.readers.columns import Columns
+from farm.readers.decimal_commas import DecimalCommas
+from farm.readers.layouts import RESULT_KINDS, Layout, LayoutCache, is_measure, is_whole_bar
+from farm.readers.numerals import read_number
+from farm.readers.plain_text import CURSOR_UP, plain_lines
+from farm.readers.rank_reader import RankReader, has_metrics, pop_sync_flags
 from farm.readers.records import as_step
-from farm.readers.steps import RankDuplicates, StepCounter
+from farm.readers.unread import UnreadLines
+from farm.readers.wrappers import Unwrapper, without_prefix
 from farm.series.names import Kind, classify
+from farm.util.text import decode_text, text_decoder
 
 MAX_LINE = 65_536
-_EVAL_KINDS = frozenset((Kind.EVAL_LOSS, Kind.EVAL))
-_RESULT_KINDS = _EVAL_KINDS | {Kind.LOSS, Kind.GRAD_NORM, Kind.REWARD}
 
 
 def check_pattern(pattern: str) -> str:
@@ -48,19 +49,27 @@ class LogReader:
         self._step_name, self._rank, self._from_step = step_name, rank, from_step
         self._layouts = LayoutCache(step_name)
         self._table = BoxedTable(step_name, rank)
-        self._ranks: dict[int | None, _RankReader] = {}
-        self._partial_line = b""
+        self._ranks: dict[int | None, RankReader] = {}
+        self._decode = text_decoder()
+        self._unwrapper = Unwrapper(MAX_LINE)
+        self._columns = Columns()
+        self._commas = DecimalCommas()
+        self._unread = UnreadLines()
+        self._partial_line = ""
         self._noted_long_line = False
+        self._named_step = b""
+        """The step of the latest line that named its loss, as it was written."""
 
     def feed(self, data: bytes) -> list[Event]:
-        data = self._partial_line + data
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        self._partial_line = data[end : end + MAX_LINE + 1]
+        text = self._partial_line + self._decode(data)
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        self._partial_line = text[end : end + MAX_LINE + 1]
         events: list[Event] = []
-        for number, line in enumerate(data[:end].split(b"\n"), self.line):
+        for number, line in enumerate(text[:end].split("\n"), self.line):
             self.line = number
-            for redraw in line.split(b"\r"):
-                events += self._read(redraw)
+            for redraw in line.split("\r"):
+                if redraw:
+                    events += self._read_lines(self._unwrapper.read(redraw[: MAX_LINE + 1]))
         return events
 
     @property
@@ -70,7 +79,8 @@ class LogReader:
 
     def idle(self) -> list[Event]:
         """Returns the events that were held back, now that the pipe has gone quiet."""
-        events = self._read_partial_line() if is_whole_bar(self._partial_line) else []
+        drawn = plain_lines(self._partial_line)
+        events = self._read_partial_line() if drawn and is_whole_bar(drawn[-1].encode(errors="replace")) else []
         for rank in self._ranks.values():
             events += rank.trainer.flush()
             if not rank.loads.awaits_keys:
@@ -78,207 +88,106 @@ class LogReader:
         return events
 
     def close(self) -> list[Event]:
-        events = self._read_partial_line()
+        events = self._read_partial_line() + self._read_lines(self._unwrapper.close())
         for rank in self._ranks.values():
             events += rank.close()
-        return events
+        return events + self._unread.close()
 
     def _read_partial_line(self) -> list[Event]:
-        line, self._partial_line = self._partial_line, b""
-        return self._read(line)
+        line, self._partial_line = self._partial_line, ""
+        return self._read_lines(self._unwrapper.read(line)) if line else []
 
-    def _read(self, line: bytes) -> list[Event]:
+    def _read_lines(self, lines: list[str]) -> list[Event]:
         events: list[Event] = []
-        if len(line) > MAX_LINE:
-            line = line[:MAX_LINE].rpartition(b" ")[0]
-            if not self._noted_long_line:
-                self._noted_long_line = True
-                events.append(Notice(message=f"only the first {MAX_LINE:,} bytes of a line are read"))
-        if not line:
-            return events
+        for line in lines:
+            if len(line) > MAX_LINE:
+                line = line[:MAX_LINE].rpartition(" ")[0]
+                if not self._noted_long_line:
+                    self._noted_long_line = True
+                    events.append(Notice(message=f"only the first {MAX_LINE:,} characters of a line are read"))
+            for plain in plain_lines(line):
+                events += self._read(plain)
+        return events
+
+    def _read(self, whole: str, follows_bar: bool = False) -> list[Event]:
+        text = without_prefix(whole)
+        if not text:
+            return []
+        line = text.encode(errors="replace")
         table = self._table.read(line, self.line)
         if table is not None and not self._patterns:
-            return events + table
+            return table
         layout = self._layouts.get(line)
-        if self._patterns and (matched := self._read_patterns(layout or Layout(), line)):
+        events: list[Event] = []
+        if layout is None or not (layout.bar or layout.kinds & RESULT_KINDS):
+            if row := self._read_row(text, events):
+                line, layout = row, self._layouts.get(row)
+        elif layout.step and Kind.LOSS in layout.kinds:
+            self._named_step = line[layout.step]
+        if layout and layout.decimal_mark == b".":
+            self._commas.mark = b"."
+        elif layout and b"," in (layout.decimal_mark, self._commas.mark):
+            events += self._commas.decide(line, layout.measures if layout.decimal_mark else (), layout.kinds, self.line)
+            line = self._commas.with_points(line, layout.measures, layout.step.start if layout.step else None)
+            layout = self._layouts.get(line)
+        if self._patterns and (matched := self._read_patterns(layout or Layout(), line, (whole, text))):
             return events + matched
         if layout is None:
             return events
+        if layout.unread:
+            events += self._unread.note(repr(layout.unread), text, self.line)
+            if not layout.gives_events:
+                return events
         rank = self._rank_of(layout, line)
         if rank not in self._ranks:
-            self._ranks[rank] = _RankReader(rank, self._from_step)
+            self._ranks[rank] = RankReader(rank, self._from_step)
         events += self._ranks[rank].read(layout, line, self.line)
-        if layout.bar:
+        if layout.bar and not follows_bar:
             # A bar ends with no newline, so the next output may follow it on the same line.
-            rest = line[layout.bar.end :].removeprefix(b"\x1b[A")
-            if not is_whole_bar(rest) and b"%|" not in rest:
-                events += self._read(rest)
+            rest = line[layout.bar.end :].removeprefix(CURSOR_UP.encode())
+            if rest and not is_whole_bar(rest) and b"%|" not in rest:
+                events += self._read(decode_text(rest), follows_bar=True)
         return events
+
+    def _read_row(self, text: str, notices: list[Event]) -> bytes | None:
+        """Returns a row under a header as a line of names and values, and None for any other line."""
+        row = self._columns.read(text)
+        if row is None:
+            if self._columns.unread and not self._patterns:
+                notices += self._unread.note("the row", text, self.line)
+            return None
+        line = row.encode(errors="replace")
+        layout = self._layouts.get(line) if self._named_step else None
+        step = line[layout.step] if layout and layout.step and Kind.LOSS in layout.kinds else None
+        if step and read_number(step) <= read_number(self._named_step):
+            # A table that sums up the run would pass for a second epoch.
+            notices += self._unread.note("the row of an earlier step", text, self.line)
+            return None
+        return line
 
     def _rank_of(self, layout: Layout, line: bytes) -> int | None:
         return self._rank if layout.rank is None or self._rank is not None else int(line[layout.rank][:6])
 
-    def _read_patterns(self, layout: Layout, line: bytes) -> list[Event]:
-        """Applies the user's patterns. Their values are added to those that the line gives by itself."""
-        text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]", "", line.decode(errors="replace"))
-        values = {}
-        for match in filter(None, (pattern.search(text) for pattern in self._patterns)):
-            for name, group in match.groupdict().items():
-                try:
-                    values[name] = read_number((group or "-").strip().encode())
-                except ValueError:
-                    continue
-        step = as_step(values.pop(self._step_name or "step", math.nan))
+    def _read_patterns(self, layout: Layout, line: bytes, texts: tuple[str, str]) -> list[Event]:
+        """Applies the user's patterns, with or without the line's prefix. Their values are added to the line's own."""
+        groups: dict[str, str] = {}
+        for match in filter(None, (pattern.search(texts[0]) or pattern.search(texts[1]) for pattern in self._patterns)):
+            groups |= {name: group.strip() for name, group in match.groupdict().items() if group}
+        step_name, events, values = self._step_name or "step", [], {}
+        for name, group in groups.items():
+            written = group.encode(errors="replace")
+            if is_measure(name):
+                events += self._commas.decide(written, [0], [classify(name)[0]], self.line)
+            measures, step_at = ((), 0) if name == step_name else ((0,), None)
+            try:
+                values[name] = read_number(self._commas.with_points(written, measures, step_at))
+            except ValueError:
+                events += self._unread.note(repr(name), texts[1], self.line) if is_measure(name) else []
+        step = as_step(values.pop(step_name, math.nan))
         if not values:
-            return []
+            return events
         event = layout.metrics(line, self._rank_of(layout, line), self.line)
         event.values |= values
         event.step = event.step if step is None else step
-        events = _pop_sync_flags(event, values.get("epoch"))
-        return [*events, event] if _has_metrics(event) else events
-
-
-class _RankReader:
-    """Reads the lines of one rank, and keeps the state that carries from one line to the next."""
-
-    def __init__(self, rank: int | None, from_step: int | None) -> None:
-        self.loads = LoadReader(rank)
-        self.trainer = TrainerSteps()
-        self._bar = BarValues(from_step)
-        self._keras = KerasBar(from_step)
-        self._batches = EpochBatches(from_step)
-        self._duplicates = RankDuplicates()
-        self._rich_step: int | None = None
-        """The step of Lightning's rich bar, while its wrapped lines may still follow."""
-        self._rank = rank
-        self._steps = StepCounter(from_step)
-        self._heading_epoch: float | None = None
-        """The epoch from the latest heading, such as `Epoch 2/10`."""
-        self._training_names: tuple[str, ...] = ()
-        """The names on the latest line that had a training loss."""
-
-    def close(self) -> list[Event]:
-        events = self.loads.flush() + self.trainer.flush() + self._bar.close() + self._keras.close()
-        return events + self._batches.flush() + self._duplicates.close()
-
-    def read(self, layout: Layout, line: bytes, number: int) -> list[Event]:
-        if layout.blank:
-            self.trainer.clear()
-            return []
-        event = layout.metrics(line, self._rank, number)
-        if self._rich_step is not None and event.step is None and without_escapes(line).startswith(b" " * 20):
-            event.step = self._rich_step
-            return [event]
-        self._rich_step = None
-        if layout.bar:
-            return self._read_bar(layout, layout.bar, line, event)
-        if layout.batches:
-            return self.loads.flush() + self._read_batch_count(layout, layout.batches, line, event)
-        if layout.overflow:
-            return [Metrics(values={"overflow": 1.0}, rank=self._rank, line=number)]
-        if layout.mentions_keys and not layout.kinds & _RESULT_KINDS:
-            events = self.loads.read(without_escapes(line).decode(errors="replace"), number)
-            return events + self._read_values(layout, line, event) if layout.step and layout.fields else events
-        events = self.loads.flush() + self._batches.flush()
-        if layout.is_heading and layout.epoch_name and math.isfinite(epoch := event.values[layout.epoch_name]):
-            events += self._keras.heading(int(epoch))
-        return events + self._read_values(layout, line, event)
-
-    def _read_batch_count(self, layout: Layout, count: BatchCount, line: bytes, event: Metrics) -> list[Event]:
-        event.recounted = True
-        epoch, position, total = (count.read(line, name) for name in ("epoch", "position", "total"))
-        if count.style == "evaluation":
-            return self._batches.evaluate(event, position)
-        if count.style == "rich":
-            event.step = self._rich_step = epoch * total + position
-            return [event]
-        if Kind.LOSS in layout.kinds:
-            self._training_names = tuple(layout.fields)
-        if count.style != "training":
-            return self._keras.read(event, position, total or None, is_summary=count.style == "keras summary")
-        events = self._batches.flush()
-        if layout.kinds & _EVAL_KINDS and Kind.LOSS not in layout.kinds:
-            return events + self._batches.evaluate(event, position)
-        event.step = self._batches.training_step(epoch, position, total)
-        self._steps.note(event.step)
-        return [*events, *_pop_sync_flags(event, epoch), event]
-
-    def _read_bar(self, layout: Layout, bar: Bar, line: bytes, event: Metrics) -> list[Event]:
-        position = int(line[bar.position][:15])
-        events = [] if bar.has_description or bar.is_nested else self.trainer.draw(position)
-        total = int(line[bar.total][:15]) if bar.total else None
-        if layout.kinds & _RESULT_KINDS and not bar.is_eval:
-            epoch = event.values[layout.epoch_name] if layout.epoch_name else self._heading_epoch
-            events += self.loads.flush() + self._bar.read(event, position, total, epoch)
-        elif not position and not bar.is_eval:
-            self._bar.begin(total)
-        return events
-
-    def _read_values(self, layout: Layout, line: bytes, event: Metrics) -> list[Event]:
-        events: list[Event] = []
-        epoch = event.values[layout.epoch_name] if layout.epoch_name else None
-        if event.step is not None and layout.rounded_to:
-            event.step = self._steps.unrounded(event.step, layout.rounded_to, event.values)
-        elif layout.step_name in self._training_names and layout.kinds & _EVAL_KINDS and Kind.LOSS not in layout.kinds:
-            # The training lines show this count beside their step, so it counts something else, such as batches.
-            event.recounted, event.step = event.step != self._steps.last, self._steps.last
-        elif event.step is not None:
-            event.step = self._global_step(event.step, layout, line, event.values, events)
-            self._steps.note(event.step)
-        if layout.kinds == {Kind.EPOCH} and event.step is None:
-            self._heading_epoch = epoch
-        elif Kind.LOSS in layout.kinds:
-            self._training_names = tuple(layout.fields)
-        elif event.step is not None and Kind.GRAD_NORM in layout.kinds:
-            _restore_omitted_loss(event.values, self._training_names)
-        if Kind.SYNC in layout.kinds:
-            events += _pop_sync_flags(event, epoch)
-            if not _has_metrics(event):
-                return events
-        if event.step is not None:
-            return [*events, event]
-        if epoch is not None and line.rstrip().endswith(b"}") and b"'epoch': " in line:
-            return events + self.trainer.read(event)
-        if Kind.LOSS in layout.kinds and self._rank is None:
-            return events + self._duplicates.read(event)
-        if not layout.kinds & _RESULT_KINDS and not self._training_names:
-            # Before training begins, `lr=0.1` is a setting being printed.
-            event.values = {name: value for name, value in event.values.items() if classify(name)[0] is Kind.OTHER}
-        return [*events, event] if event.values else events
-
-    def _global_step(
-        self, step: int, layout: Layout, line: bytes, values: dict[str, float], notices: list[Event]
-    ) -> int:
-        """Converts a printed step, which may restart each epoch, to one that counts from the start of the run."""
-        steps, results = self._steps, layout.kinds & _RESULT_KINDS
-        total = int(line[layout.step_total][:15]) if layout.step_total else None
-        if layout.epoch_name and layout.kinds & {Kind.LOSS, Kind.SYNC} and not layout.step_is_global:
-            return steps.across_epochs(step, values[layout.epoch_name], total)
-        if results and results <= _EVAL_KINDS:
-            return steps.of_evaluation(steps.restarts.place(step))
-        if Kind.LOSS in layout.kinds and not layout.epoch_name:
-            if self._heading_epoch is None:
-                return steps.restarts.follow(step, values, notices)
-            return step if layout.step_is_global else steps.across_epochs(step, self._heading_epoch, total)
-        return steps.restarts.place(step)
-
-
-def _pop_sync_flags(event: Metrics, epoch: float | None) -> list[Event]:
-    """Moves the gradient-accumulation flags out of the metrics, into events of their own."""
-    names = [name for name in event.values if classify(name)[0] is Kind.SYNC]
-    flags = [bool(event.values.pop(name)) for name in names]
-    return [Sync(boundary=flag, step=event.step, epoch=epoch, rank=event.rank, line=event.line) for flag in flags]
-
-
-def _has_metrics(event: Metrics) -> bool:
-    return any(classify(name)[0] is not Kind.EPOCH for name in event.values)
-
-
-def _restore_omitted_loss(values: dict[str, float], training_names: tuple[str, ...]) -> None:
-    """Megatron-LM omits a NaN loss from its line. Puts it back, unless loss scaling skipped the step."""
-    omitted = [name for name in training_names if name not in values]
-    by_kind = {classify(name)[0]: value for name, value in values.items()}
-    if by_kind.get(Kind.SKIPPED) and by_kind.get(Kind.LOSS_SCALE, 1) != 1:
-        return
-    if len(values) > 1 and set(values) < set(training_names) and all(classify(n)[0] is Kind.LOSS for n in omitted):
-        values.update(dict.fromkeys(omitted, math.nan))
+        events += pop_sync_flags(event, values.get("epoch"))
+        return [*events, event] if has_metrics(event) else events

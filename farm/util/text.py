@@ -7,13 +7,7 @@ from math import isfinite
 import webencodings
 
 # The escape sequences of ECMA-48: CSI, the strings (OSC, DCS, SOS, PM, APC), and short ones such as `ESC ( B`.
-# A terminal also shows nothing for NUL, the bell and the two shifts.
-_TERMINAL_CODES = re.compile(
-    r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]"
-    r"|\x1b[\]PX^_][^\x07\x1b\x9c\n]*(?:\x07|\x1b\\|\x9c)"
-    r"|\x1b[ -/]*[0-~]"
-    r"|[\x00\x07\x0e\x0f]+"
-)
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\x9c\n]*(?:\x07|\x1b\\|\x9c)|[ -/]*[0-~])")
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
 _AMOUNT = r"(\d+\.?\d*|\.\d+)"
 _DURATION_PART = re.compile(rf"{_AMOUNT} *({'|'.join(sorted(_SECONDS, key=len, reverse=True))}) *")
@@ -30,7 +24,9 @@ def decode_text(data: bytes, errors: str = "replace") -> str:
 
 
 def strip_terminal_codes(text: str) -> str:
-    return _TERMINAL_CODES.sub("", text)
+    """Removes escape sequences, and the controls that a terminal does not show: NUL, the bell and the two shifts."""
+    text = _ESCAPE.sub("", text.replace("\0", "").replace("\x9b", "\x1b["))
+    return text.replace("\x07", "").replace("\x0e", "").replace("\x0f", "")
 
 
 def parse_duration(written: object) -> float:
