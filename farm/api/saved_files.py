@@ -1,6 +1,7 @@
 """Judges saved logs and metric files."""
 
 import logging
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,8 +13,10 @@ from farm.judging.replay import judge_file, trace_of
 from farm.model.context import MIN_RUNS, Baseline, Context
 from farm.model.result import JobResult, RunResult, StageResult
 from farm.model.verdict import Finding, Verdict
+from farm.util.credentials import credentials
 from farm.util.errors import InputError
 from farm.util.excerpts import lines_around
+from farm.util.masking import KNOWN
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ def check(
     strict: bool = False,
 ) -> RunResult:
     """Judges each file as a job with one stage, as `farm check` does. The arguments are that command's flags."""
+    KNOWN.add(credentials(os.environ))
     if not texts(files):
         raise InputError("there are no files to check")
     if kind not in (None, "train", "resume", "infer", "command"):
@@ -71,7 +75,7 @@ def check(
         _note_missing_baseline(stage, len(trusted), require_baseline)
         for finding in stage.findings:
             finding.log = lines_around(Path(file), finding.line) if finding.line else []
-        result.jobs.append(JobResult(name=file.encode(errors="replace").decode(), stages=[stage]))
+        result.jobs.append(JobResult(name=file.encode(errors="replace").decode(), stages=[KNOWN.value(stage)]))
     result.ended = time.time()
     result.update_status()
     return result

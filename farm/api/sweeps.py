@@ -13,7 +13,8 @@ from farm.backends.ray.session import run_on_ray
 from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster
 from farm.driver.options import Options
-from farm.driver.runs import Run, open_run, require_secrets
+from farm.driver.runs import Run, open_run
+from farm.driver.secrets import hide_secrets, require_secrets
 from farm.history import open_history
 from farm.model.plan import Plan
 from farm.model.result import RunResult
@@ -84,6 +85,7 @@ def plan_for(suite: Path, select: Sequence[str], options: Options, rerun_failed:
     if options.is_remote and (options.bisect_budget is not None or options.repeat > 1):
         raise InputError("--bisect and --repeat do not work with --address http://...")
     plan = load_plan(suite, select=select, cpu=options.cpu)
+    hide_secrets(plan, options)
     if rerun_failed:
         names = jobs_to_rerun(plan, options.out)
         plan = replace(plan, jobs=tuple(job for job in plan.jobs if job.name in names))

@@ -1,12 +1,12 @@
 """`farm check`."""
 
-import sys
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from farm import api
 from farm.cli import arguments
+from farm.cli.guard import print_json
 from farm.cli.terminal import print_summary
 from farm.model.paths import result_json
 
@@ -50,7 +50,7 @@ def check(
         strict=strict,
     )
     if as_json:
-        sys.stdout.buffer.write(result_json(result))
+        print_json(result_json(result).decode())
     else:
         print_summary(result)
     raise Exit(result.exit_status)

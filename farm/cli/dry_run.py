@@ -4,7 +4,6 @@ from farm.checks.registry import choose_checks
 from farm.model.context import Context, Trace
 from farm.model.plan import Plan
 from farm.suite.template import NODE_NAMES, render_text
-from farm.util.excerpts import printable
 from farm.util.text import plural
 
 
@@ -32,4 +31,4 @@ def print_plan(plan: Plan) -> None:
     )
     lines.append(f"\nthe largest stage needs {largest}")
     lines.append(f"all jobs at once would take {plural(gpus, 'GPU')} and {plural(cpus, 'CPU')}")
-    print(printable("\n".join([*lines, *(f"note: {warning}" for warning in plan.warnings)])))
+    print("\n".join([*lines, *(f"note: {warning}" for warning in plan.warnings)]))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from typer import Exit
 
+from farm.cli.guard import print_own
 from farm.cli.run import run_in_terminal
 from farm.cli.terminal import exit_status_of
 from farm.model.paths import RunFolder, node_scratch
@@ -28,7 +29,7 @@ def head(action: str, run: str) -> None:
         with suppress(FileNotFoundError):
             folder.stop_request.touch()
     elif action == "fetch":
-        print(folder_as_text(folder.path))
+        print_own(folder_as_text(folder.path))
     else:
         # Ray's jobs API turns every failure into exit status 1, so the real one travels in a file.
         status = exit_status_of(sweep)

@@ -9,12 +9,12 @@ from typer import Argument, Option
 
 from farm.api.run_lookup import run_id
 from farm.cli import arguments
+from farm.cli.guard import print_json
 from farm.cli.terminal import say
 from farm.history import open_history
 from farm.history.records import StoredStage
 from farm.judging.waivers import needs_waiver
 from farm.reports.summary import sparkline
-from farm.util.excerpts import printable
 from farm.util.text import show_names
 
 Jobs = Annotated[list[str] | None, Argument(metavar="JOB", help="Only these jobs.", show_default=False)]
@@ -57,13 +57,13 @@ def history(
             stages = [stage for suite in store.suites() for stage in store.recent(last, suite, jobs or ())]
         later_runs = store.judged_against(stages) if distrust else []
     if as_json:
-        print(json.dumps([asdict(stage) for stage in stages], indent=1))
+        print_json(json.dumps([asdict(stage) for stage in stages], indent=1))
     elif distrust:
-        print(printable("\n".join(f"distrusted {stage.job} / {stage.stage} of run {stage.run}" for stage in stages)))
+        print("\n".join(f"distrusted {stage.job} / {stage.stage} of run {stage.run}" for stage in stages))
         if later_runs:
             print(f"these later runs were judged against it, and are still trusted: {show_names(later_runs, 10)}")
     else:
-        print(printable("\n".join(_trends(stages)) or "no runs match"))
+        print("\n".join(_trends(stages)) or "no runs match")
 
 
 def _trends(stages: list[StoredStage]) -> list[str]:

@@ -9,6 +9,7 @@ from typer import Option
 from farm.api.arguments import stage_info
 from farm.api.one_stage import one_stage_plan, shell_python
 from farm.cli import arguments
+from farm.cli.guard import print_json
 from farm.cli.run import run_in_terminal
 from farm.driver.options import Options
 from farm.events.codec import read_events
@@ -60,4 +61,4 @@ def init(
 
 def schema() -> None:
     """Print the suite's JSON Schema, for editors."""
-    print(json.dumps(suite_schema(), indent=1))
+    print_json(json.dumps(suite_schema(), indent=1))

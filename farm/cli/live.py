@@ -9,12 +9,12 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from farm.cli.guard import guarded
 from farm.cli.terminal import STYLES, plain_console, print_summary, say
 from farm.model.paths import RunFolder
 from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
 from farm.reports.summary import headline, progress, sparkline
-from farm.util.excerpts import printable
 from farm.util.text import plural
 
 _MOST_URGENT_FIRST = ("regressed", "crashed", "error", "running", "pending", "cancelled", "skipped", "passed")
@@ -79,10 +79,10 @@ class LiveTable(Display):
             rows = sorted(rows, key=lambda row: _MOST_URGENT_FIRST.index(row[1].status))[:room]
         for job, stage in rows:
             nodes = ", ".join(stage.attempt_log[-1].nodes) if stage.attempt_log else ""
-            remark = printable(stage.findings[0].message if stage.findings else stage.reason)
+            remark = guarded(stage.findings[0].message if stage.findings else stage.reason)
             cells = (job.name, stage.name, nodes, progress(stage), sparkline(stage.sketch))
             verdict = Text(f"{stage.status} {remark}", STYLES[stage.status], no_wrap=True, overflow="ellipsis")
-            table.add_row(*(Text(printable(cell)) for cell in cells), verdict)
+            table.add_row(*(Text(guarded(cell)) for cell in cells), verdict)
         self._live.update(table, refresh=True)
 
     def close(self) -> None:

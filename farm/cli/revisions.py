@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option
 
 from farm.api.run_lookup import run_id
 from farm.cli import arguments
+from farm.cli.guard import print_json
 from farm.cli.run import run_in_terminal
 from farm.cli.terminal import stopping_on_signals
 from farm.driver.options import Options
@@ -19,7 +20,7 @@ from farm.revisions.blame import bisect_job, bisect_past_run
 from farm.revisions.compare import compare as compare_revisions
 from farm.suite.loader import load_plan
 from farm.util.errors import InputError
-from farm.util.excerpts import printable
+from farm.util.masking import KNOWN
 from farm.util.text import show_names
 
 
@@ -70,7 +71,9 @@ def bisect(
         raise InputError(f"name one job with -k; these match: {show_names(job.name for job in jobs)}")
     if (good is None) == (run is None):
         raise InputError("give either --good REV, or --run RUN to take the ends from history")
-    options = Options(out=out, address=address, num_cpus=num_cpus, num_gpus=num_gpus, strict=strict, say=_say)
+    options = Options(
+        out=out, address=address, num_cpus=num_cpus, num_gpus=num_gpus, strict=strict, say=_say, history=history
+    )
     with stopping_on_signals(options.interruption), ExitStack() as stack:
         store = None
         # A history only saves learning the good end, so it may be absent unless a flag names it.
@@ -80,9 +83,9 @@ def bisect(
             found = bisect_past_run(plan, jobs[0], options, store, run_id(run))
         else:
             found = bisect_job(plan, jobs[0], options, store, good or "", bad or "HEAD")
-    print(json.dumps(asdict(found), indent=1) if as_json else printable(found.message))
+    print_json(json.dumps(KNOWN.value(asdict(found)), indent=1)) if as_json else print(found.message)
     raise Exit(130 if options.interruption.reason else 0 if found.first_bad else 3)
 
 
 def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(text, file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 
 from farm.api.run_lookup import FoundRun
 from farm.cli import arguments
+from farm.cli.guard import print_json
 from farm.cli.run import print_now
 from farm.cli.server import serve_folder
 from farm.cli.terminal import print_summary, say
@@ -33,7 +34,7 @@ def status(
         raise Exit(0 if running else found.remote.result().exit_status)
     result = found.result(running)
     if as_json:
-        sys.stdout.buffer.write(result_json(result))
+        print_json(result_json(result).decode())
     else:
         print_summary(result, found.folder.path)
     raise Exit(0 if result.status == "running" else result.exit_status)

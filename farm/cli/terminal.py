@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from farm.cli.guard import guarded, print_command, print_own, under_github
 from farm.driver.interruption import Interruption
 from farm.model.result import RunResult
 from farm.reports import github
@@ -30,21 +31,22 @@ STYLES = {
 
 
 def plain_console() -> Console:
-    """A console that reads no markup or emoji codes into users' text."""
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    """A console that reads no markup or emoji codes into text. It writes past the guard, so give it `guarded` text."""
+    sys.stdout.flush()
+    return Console(file=sys.__stdout__, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def say(text: str) -> None:
     # A closed pipe must not end the sweep.
     with suppress(OSError):
-        print(printable(text).replace("\n", " "), flush=True)
+        print(guarded(text).replace("\n", " "), flush=True)
 
 
 def print_summary(result: RunResult, folder: Path | None = None) -> None:
     if sys.stdout.isatty() or os.environ.get("FORCE_COLOR"):
         console = plain_console()
         for line, tone in summary(result, folder):
-            console.print(line, style=STYLES.get(tone))
+            console.print(guarded(line), style=STYLES.get(tone))
     else:
         with suppress(BrokenPipeError):
             print(*(line for line, _ in summary(result, folder)), sep="\n", flush=True)
@@ -81,20 +83,20 @@ def stopping_on_signals(interruption: Interruption) -> Iterator[None]:
 
 def reported_to_github(work: Callable[[], RunResult]) -> RunResult:
     """Under GitHub Actions, adds the result's job summary and annotations."""
-    if os.environ.get("GITHUB_ACTIONS") != "true":
+    if not under_github():
         return work()
-    # Actions obeys any printed `::command::`, so commands are turned off while the jobs' text is printed.
+    # Ray's own processes share the output and do not pass the guard, so commands are also turned off while they run.
     token = secrets.token_hex(16)
-    print(f"::stop-commands::{token}", flush=True)
+    print_own(f"::stop-commands::{token}")
     try:
         result = work()
     finally:
-        print(f"::{token}::", flush=True)
+        print_own(f"::{token}::")
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(path, "a", encoding="utf-8") as file:
             file.write(github.job_summary(result))
     for command in github.annotations(result):
-        print(command, flush=True)
+        print_command(command)
     return result
 
 

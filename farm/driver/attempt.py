@@ -153,7 +153,7 @@ class StageAttempt:
             raise Lost("the monitor and a runner were both lost")
         if not isinstance(answer, Verdict):
             raise FarmError(answer)
-        return answer
+        return answer.masked()
 
     def _replay(self, context: Context, ending: Ending) -> Verdict:
         try:

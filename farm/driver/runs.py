@@ -14,13 +14,13 @@ from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster
 from farm.driver.folder_lock import own_folder
 from farm.driver.options import Options
+from farm.driver.secrets import hide_secrets
 from farm.driver.sweep import Sweep
 from farm.model.paths import RunFolder, farm_home, slug, write_atomically
 from farm.model.plan import Plan, StagePlan
 from farm.model.result import JobResult, RunResult, StageResult, new_run_id
 from farm.reports.publisher import Publisher
-from farm.runner.masking import MIN_LENGTH
-from farm.util.errors import FarmError, InputError
+from farm.util.errors import FarmError
 from farm.util.git import commit_of
 from farm.util.log_file import logging_to
 
@@ -29,14 +29,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
-
-
-def require_secrets(plan: Plan) -> None:
-    for name in dict.fromkeys(name for job in plan.jobs for name in job.secrets):
-        if not os.environ.get(name):
-            raise InputError(f"the suite names the secret {name}, which is not set in this environment")
-        if len(os.environ[name]) < MIN_LENGTH:
-            raise InputError(f"the secret {name} has under {MIN_LENGTH} characters, too few to mask; put it in `env`")
 
 
 def pending_result(plan: Plan, run: str | None = None) -> RunResult:
@@ -101,6 +93,7 @@ class _ConcurrencyGroup:
 @contextmanager
 def open_run(plan: Plan, options: Options, history: "History | None") -> Iterator[Run]:
     """However the block ends, the run is left with a final status and its reports."""
+    hide_secrets(plan, options)
     result = pending_result(plan, options.run_id)
     result.commit, result.dirty = (options.commit, options.dirty) if options.commit else commit_of(plan.folder)
     result.recorded = history is not None and options.record

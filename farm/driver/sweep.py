@@ -14,6 +14,7 @@ from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster, WorkerGroup
 from farm.driver.job import JobRun
 from farm.driver.options import Options
+from farm.driver.secrets import hide_secrets
 from farm.driver.shipping import pack_folder
 from farm.model.paths import RunFolder, StageFolder, farm_home
 from farm.model.plan import JobPlan, Plan, StagePlan
@@ -49,7 +50,7 @@ class Sweep:
         self._jobs: list[JobRun] = []
         self._packing: asyncio.Task[Any] | None = None
         self._store = ThreadPoolExecutor(2)
-        self._secrets = {name: cluster.environment[name] for job in plan.jobs for name in job.secrets}
+        self._hidden = hide_secrets(plan, options, cluster.environment)
 
     async def run(self) -> None:
         durations = await self.in_store(self.baselines.durations, self.plan)
@@ -136,7 +137,8 @@ class Sweep:
                 fetch_suite=fetch_suite,
                 subfolder=str(plan.folder.relative_to(root)),
                 original=str(plan.copy_of.original) if plan.copy_of else None,
-                secrets=self._secrets,
+                secrets={name: cluster.environment[name] for name in job.plan.secrets},
+                hidden=self._hidden,
                 storage=plan.storage_location,
                 stored=tuple(job.stored),
                 roll_back_to=job.roll_back_to.get(node),

@@ -10,13 +10,16 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from farm.history.tables import REVISION
 from farm.model.paths import farm_home
+from farm.util.credentials import history_secrets
 from farm.util.errors import FarmError, InputError
+from farm.util.masking import KNOWN
 
 _MIGRATION_LOCK = 0x6661726D
 
 
 def history_url(where: str | None) -> URL:
     where = where or os.environ.get("FARM_HISTORY") or str(farm_home() / "history.db")
+    KNOWN.add(history_secrets(where))
     if "://" not in where:
         return URL.create("sqlite", database=str(Path(where).expanduser().absolute()))
     try:

@@ -13,6 +13,7 @@ from farm.model.context import Baseline, Trace
 from farm.model.curve import Curve
 from farm.model.plan import JobPlan, StagePlan
 from farm.model.verdict import Finding, Status
+from farm.util.masking import KNOWN
 
 _KEY_PARTS = {
     "suite": "the suite's name",
@@ -50,14 +51,15 @@ class StageKey:
 
     @property
     def identity(self) -> str:
-        return json.dumps(asdict(self), sort_keys=True)
+        """What the history keeps, so that it can say later which part has changed."""
+        return json.dumps(asdict(self) | {"run": KNOWN.text(self.run)}, sort_keys=True)
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.identity.encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()[:32]
 
     def changes_from(self, identity: str) -> str:
-        old, new = json.loads(identity), asdict(self)
+        old, new = json.loads(identity), json.loads(self.identity)
         return " and ".join(
             f"{what} changed" + ("" if part == "run" else f" from {old[part]} to {new[part]}")
             for part, what in _KEY_PARTS.items()

@@ -98,6 +98,8 @@ class Plan:
     concurrency: str | None = None
     wandb: WandbPlan | None = None
     webhook: str | None = None
+    secrets: tuple[str, ...] = ()
+    """The secret variables of the whole suite, which stay here when `jobs` is narrowed or `webhook` dropped."""
     copy_of: Copy | None = None
     warnings: tuple[str, ...] = ()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from farm.model.context import Trace
+from farm.util.masking import KNOWN
 
 Status = Literal["pending", "running", "passed", "regressed", "crashed", "error", "skipped", "cancelled"]
 Value = int | float | str | list[int | float | str | None] | None
@@ -97,3 +98,10 @@ class Verdict:
     """For each series, the highest and lowest points that thinning removed from its curve."""
     charts: dict[str, dict[str, dict[str, list[float]]]] = field(default_factory=dict)
     """The range that each check expected, by check and series."""
+
+    def masked(self) -> "Verdict":
+        """Masks the secrets in its text. Events have none, but a user's own check may read one and quote it."""
+        for name in ("findings", "warnings", "waived", "causes", "checks", "notices", "links"):
+            setattr(self, name, KNOWN.value(getattr(self, name)))
+        self.trace.facts = KNOWN.value(self.trace.facts)
+        return self

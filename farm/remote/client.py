@@ -14,7 +14,7 @@ from pathlib import Path
 from farm.backends.ray.jobs_api import JobsClient
 from farm.driver.folder_lock import own_folder
 from farm.driver.options import Options
-from farm.driver.runs import require_secrets
+from farm.driver.secrets import require_secrets, secret_names
 from farm.driver.shipping import pack_folder
 from farm.model.paths import RunFolder
 from farm.model.plan import Plan
@@ -41,8 +41,8 @@ class RemoteRun:
     def submit(cls, plan: Plan, options: Options) -> "RemoteRun":
         assert plan.path and options.address
         require_secrets(plan)
-        names = [name for job in plan.jobs for name in job.secrets]
-        names += [*filter(None, [plan.webhook]), *(_WANDB_VARIABLES if plan.wandb else ())]
+        # The head needs the secrets of the jobs that do not run as well, to mask them.
+        names = [*secret_names(plan), *(_WANDB_VARIABLES if plan.wandb else ())]
         env = {name: os.environ[name] for name in names if name in os.environ}
         if history := options.history or os.environ.get("FARM_HISTORY"):
             env["FARM_HISTORY"] = history
@@ -59,7 +59,8 @@ class RemoteRun:
         with own_folder(remote.folder, run), tempfile.TemporaryDirectory() as staging:
             # The folder travels as one file, because Ray puts a job's files on every worker's import path.
             Path(staging, SUITE_ARCHIVE).write_bytes(pack_folder(plan.folder))
-            variables = {SUBMISSION_VARIABLE: json.dumps(submission)}
+            # Ray expands `$NAME` in a job's variables, so each dollar sign travels as JSON's escape for it.
+            variables = {SUBMISSION_VARIABLE: json.dumps(submission).replace("$", r"\u0024")}
             remote._client.submit(remote._job, remote._command("run"), staging, variables)
             remote.remember()
         return remote

@@ -17,6 +17,7 @@ from farm.model.plan import WandbPlan
 from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
 from farm.reports.summary import remarks
+from farm.util.masking import KNOWN
 
 _STAGE_SECONDS = 60
 _SLOWEST_BYTES_A_SECOND = 1e6
@@ -55,7 +56,7 @@ class WandbUploads(Observer):
         ) as worker:
             while item := self._queue.get():
                 if problem := self._send(worker, *item):
-                    self._result.notices.append(f"nothing more is sent to W&B: {problem}")
+                    self._result.notices.append(f"nothing more is sent to W&B: {KNOWN.text(problem)}")
                     _end(worker)
                     break
             timer = threading.Timer(_STAGE_SECONDS, _end, [worker])

@@ -10,7 +10,8 @@ from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster
 from farm.driver.interruption import Interruption
 from farm.driver.options import Options
-from farm.driver.runs import Run, require_secrets
+from farm.driver.runs import Run
+from farm.driver.secrets import require_secrets
 from farm.model.paths import RunFolder, make_home, slug
 from farm.model.plan import JobPlan, Plan
 from farm.model.result import new_run_id

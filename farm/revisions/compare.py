@@ -7,7 +7,8 @@ from farm.backends.ray.session import run_on_ray
 from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster
 from farm.driver.options import Options
-from farm.driver.runs import open_run, require_secrets
+from farm.driver.runs import open_run
+from farm.driver.secrets import require_secrets
 from farm.model.plan import Plan
 from farm.model.result import RunResult
 from farm.revisions.repository import Repository

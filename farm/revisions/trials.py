@@ -50,7 +50,7 @@ class Trials(AbstractContextManager["Trials"]):
     def __init__(self, cluster: Cluster, options: Options, repository: Repository, plan: Plan, folder: Path) -> None:
         self.cluster, self.repository, self.folder = cluster, repository, folder
         self.interruption, self.progress = options.interruption, options.say
-        self._options = Options(strict=options.strict)
+        self._options = Options(strict=options.strict, history=options.history)
         self.data = UntrackedData(repository, plan)
         self.copies = Path(tempfile.mkdtemp(prefix=COPIES_PREFIX)).resolve()
         self.done: list[Trial] = []

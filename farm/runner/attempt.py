@@ -45,7 +45,7 @@ class Attempt:
     def __init__(self, spec: AttemptSpec, processes: Processes, node: NodeInfo) -> None:
         self.spec, self._processes = spec, processes
         self.control = StopControl(processes, spec.stage.grace)
-        self.masker = Masker(spec.secrets.values())
+        self.masker = Masker.of(spec)
         self.workspace = Workspace(spec, node.id)
         self.before: Listing = {}
         self.cleanup = ExitStack()
@@ -72,7 +72,7 @@ class Attempt:
             host=socket.gethostname(),
             port=port,
             devices=self._node.devices,
-            packages=installed_packages(self._python),
+            packages=installed_packages(self._python, inherited(spec)),
             listing=self.before,
         )
 

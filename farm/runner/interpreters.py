@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
@@ -88,18 +88,19 @@ def first_on_path(python: Path, workspace: Workspace) -> list[str]:
 
 
 @cache
-def _import_path(python: Path) -> list[str]:
+def _import_path(python: Path, env: tuple[tuple[str, str], ...]) -> list[str]:
     if python == Path(sys.executable):
         return sys.path
     with suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
         command = [str(python), "-E", "-c", "import json, sys; print(json.dumps(sys.path))"]
-        return list(json.loads(subprocess.check_output(command, timeout=60).splitlines()[-1]))
+        return list(json.loads(subprocess.check_output(command, env=dict(env), timeout=60).splitlines()[-1]))
     return []
 
 
-def installed_packages(python: Path) -> dict[str, str]:
+def installed_packages(python: Path, env: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Reads the versions from the names of the metadata folders, which is far quicker than opening them."""
+    path = _import_path(python, tuple(env.items()))
     # Ray puts its own copies of a few packages on the path. Where two folders have a package, the earlier one counts.
-    folders = [folder for folder in reversed(_import_path(python)) if folder and "thirdparty_files" not in folder]
+    folders = [folder for folder in reversed(path) if folder and "thirdparty_files" not in folder]
     entries = (each.stem.partition("-") for folder in folders for each in Path(folder).glob("*.dist-info"))
     return {name.lower().replace("_", "-"): version for name, _, version in entries}

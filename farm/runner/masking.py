@@ -1,50 +1,25 @@
-"""Keeps secrets out of logs and events."""
+"""Keeps secrets out of a stage's log and events."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import fields
-from typing import Any
+import os
 
-from farm.events import Event
-
-MASK = "***"
-MIN_LENGTH = 6
-"""A shorter secret would be masked in ordinary words and numbers too."""
+from farm.events import Event, Metrics
+from farm.runner.messages import AttemptSpec
+from farm.util import masking
+from farm.util.credentials import PASSWORD_VARIABLE, credentials
 
 
-class Masker:
-    """Each stream needs its own, because it holds back the last bytes if they could be the start of a secret."""
-
-    def __init__(self, secrets: Iterable[str]) -> None:
-        forms = {form for secret in secrets for form in (secret, repr(secret)[1:-1], *secret.splitlines())}
-        texts = sorted((form for form in forms if len(form) >= MIN_LENGTH), key=len, reverse=True)
-        self._secrets = [text.encode(errors="surrogateescape") for text in texts]
-        self._text = re.compile("|".join(map(re.escape, texts))) if texts else None
-        self._held = b""
-
-    def stream(self, data: bytes, last: bool = False) -> bytes:
-        if not self._secrets:
-            return data
-        data = self._held + data
-        for secret in self._secrets:
-            data = data.replace(secret, MASK.encode())
-        starts = (n for secret in self._secrets for n in range(1, len(secret)) if data.endswith(secret[:n]))
-        end = len(data) - (0 if last else max(starts, default=0))
-        data, self._held = data[:end], data[end:]
-        return data
-
-    def text(self, text: str) -> str:
-        return self._text.sub(MASK, text) if self._text else text
+class Masker(masking.Masker):
+    @classmethod
+    def of(cls, spec: AttemptSpec) -> "Masker":
+        """A node may have values of its own for the suite's secrets and the farm's, so those are masked too."""
+        declared = spec.hidden.names - {PASSWORD_VARIABLE}
+        on_node = credentials(os.environ) | {os.environ.get(name, "") for name in declared}
+        return cls([*spec.hidden.masked, *on_node])
 
     def events(self, events: list[Event]) -> None:
-        for event in events if self._text else ():
-            for field in fields(event):
-                if field.name != "source":
-                    setattr(event, field.name, self._value(getattr(event, field.name)))
-
-    def _value(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self.text(name): self._value(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return [self._value(each) for each in value]
-        return self.text(value) if isinstance(value, str) else value
+        # Nearly all events are metrics, whose only text is their names, and these repeat at every step.
+        names = {name for event in events if isinstance(event, Metrics) for name in event.values}
+        in_names = any(self.text(name) != name for name in names)
+        for event in events:
+            if in_names or not isinstance(event, Metrics):
+                self.value(event)

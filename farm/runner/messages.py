@@ -43,6 +43,17 @@ class LocalPaths:
     environment: dict[str, str]
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Hidden:
+    """The secrets of the whole suite and of the farm."""
+
+    names: frozenset[str] = frozenset()
+    """The variables that a job gets only if it declares them."""
+    values: frozenset[str] = frozenset()
+    """A variable of any name that holds one of these is withheld too."""
+    masked: frozenset[str] = frozenset()
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttemptSpec:
     """What one node needs to know for one attempt at a stage."""
@@ -62,8 +73,9 @@ class AttemptSpec:
     """The folder in which commands run, relative to the archive or to a repository's copy."""
     original: str | None = None
     """The repository that the folder is a copy of, when another revision is being tried."""
-    secrets: dict[str, str] = field(default_factory=dict)
-    """The secrets of the whole suite. All are masked, and the job gets only its own."""
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    """The job's own secrets."""
+    hidden: Hidden = Hidden()
     storage: str | None = None
     stored: tuple[str, ...] = ()
     """The archives that earlier stages left in `storage`, in order."""

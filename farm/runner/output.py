@@ -48,7 +48,7 @@ class Pipe:
         self._reader = LogReader(
             stage.patterns, step_name=stage.info.series.get("step"), rank=rank, from_step=stage.info.from_step
         )
-        self._masker = Masker(spec.secrets.values())
+        self._masker = Masker.of(spec)
         self._prefix = b"[rank%d] " % rank if rank is not None and (stage.processes or 1) > 1 else b""
         self._node = spec.node_rank
         self._partial = b""
@@ -67,7 +67,8 @@ class Pipe:
         if not data:
             return self.close()
         events = self._log_and_parse(self._masker.stream(data))
-        self.last_output_at = time.monotonic() if self._reader.holds_back else None
+        # While the masker has the line's last bytes, the reader must not take the rest for a whole line.
+        self.last_output_at = time.monotonic() if self._reader.holds_back and not self._masker.holds_back else None
         return events
 
     def output_since(self, size: int) -> bytes:

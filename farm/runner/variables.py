@@ -18,14 +18,15 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROU
 
 
 def inherited(spec: AttemptSpec) -> Env:
-    """The driver's variables, or on other nodes the node's, without those of Ray, a launcher or the farm."""
+    """The driver's variables, or on other nodes the node's, without Ray's, a launcher's or others' secrets."""
     source = spec.local.environment if spec.local else os.environ
+    names, values = {*_RANK_VARIABLES, *spec.hidden.names}, spec.hidden.values.difference(spec.secrets.values())
     env = {
         name: value
         for name, value in source.items()
-        if not name.startswith(("RAY_", "FARM_", "TORCHELASTIC_")) and name not in (*_RANK_VARIABLES, *spec.secrets)
+        if not name.startswith(("RAY_", "FARM_", "TORCHELASTIC_")) and name not in names and value not in values
     }
-    return env | {name: spec.secrets[name] for name in spec.job.secrets}
+    return env | spec.secrets
 
 
 def placeholders(spec: AttemptSpec, workspace: Workspace, address: str, port: int) -> dict[str, str]:

@@ -60,6 +60,7 @@ class _Planner:
                     raise SuiteError(("jobs", index, "name"), f"two jobs are called {job.name!r}")
                 if len(jobs) > MAX_JOBS:
                     raise SuiteError(("jobs", index), f"the suite has more than the limit of {MAX_JOBS:,} jobs")
+        secrets = {*(name for job in jobs.values() for name in job.secrets), *filter(None, [header.webhook])}
         return Plan(
             name=header.name or self._path.stem,
             folder=self._path.parent,
@@ -70,6 +71,7 @@ class _Planner:
             concurrency=header.concurrency,
             wandb=WandbPlan(**header.wandb.model_dump()) if header.wandb else None,
             webhook=header.webhook,
+            secrets=tuple(sorted(secrets)),
             warnings=tuple(self._warnings),
         )
 

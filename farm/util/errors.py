@@ -3,11 +3,17 @@
 import difflib
 from collections.abc import Iterable
 
+from farm.util.masking import KNOWN
+
 
 class FarmError(Exception):
     """The farm or the cluster could not do its part."""
 
     exit_status = 3
+
+    def __init__(self, *arguments: object) -> None:
+        # A message often quotes a library's, which may quote a URL or a token.
+        super().__init__(*(KNOWN.text(each) if isinstance(each, str) else each for each in arguments))
 
 
 class InputError(FarmError):

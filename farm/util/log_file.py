@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from farm.util.masking import KNOWN
+
 FORMATTER = logging.Formatter("%(asctime)s %(name)s: %(message)s")
 
 
 class _FileHandler(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return KNOWN.text(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, as the run's error, and not as a traceback for each line."""
 

@@ -1,4 +1,6 @@
+import hashlib
 import json
+import os
 import random
 from contextlib import closing
 
@@ -118,20 +120,25 @@ def test_a_submission_through_the_jobs_api_with_its_token(nodes, write, fake, tm
     suite = write(
         "s.yaml",
         """
+        webhook: HOOK
         jobs:
-          - {name: fits, secrets: [TOKEN], resources: {gpus: 1}, stages: [{kind: command, run: 'echo ${TOKEN:?}'}]}
+          - {name: fits, secrets: [TOKEN], resources: {gpus: 1}, stages: [{kind: command, run: 'echo "$TOKEN"; printenv TOKEN | md5sum; printenv OTHER HOOK || true'}]}
           - {name: too-large, resources: {gpus: 9}, stages: [{kind: command, run: x}]}
-          - {name: long, stages: [{kind: command, run: echo begun; sleep 600}]}
+          - {name: long, secrets: [OTHER], stages: [{kind: command, run: echo begun; sleep 600}]}
         """,
     )
-    refused = run_on(nodes, suite, address=nodes.url, RAY_AUTH_TOKEN="wrong", TOKEN="hunter-2026")
+    # Ray would expand the first three, and the last character is a byte that is not UTF-8.
+    token = "a$HOME ${PATH} ${UNSET} $$ \\$x \\u0024 '\"é\n\udcff"
+    given = {"TOKEN": token, "OTHER": "another-secret", "HOOK": "not-a-url"}
+    refused = run_on(nodes, suite, address=nodes.url, RAY_AUTH_TOKEN="wrong", **given)
     assert refused.returncode == 3 and "token" in refused.stderr
-    done = run_on(nodes, suite, "-k", "fits", "-k", "too", address=nodes.url, TOKEN="hunter-2026")
+    done = run_on(nodes, suite, "-k", "fits", "-k", "too", address=nodes.url, **given)
     assert done.returncode == 3 and "can never fit" in done.stdout, done.stdout + done.stderr
     assert [job["status"] for job in result_in("out")["jobs"]] == ["passed", "error"]
-    assert (tmp_path / "out/stages/fits/command/log.txt").read_text() == "***\n"
+    digest = hashlib.md5(os.fsencode(token + "\n")).hexdigest()
+    assert (tmp_path / "out/stages/fits/command/log.txt").read_text() == f"***\n{digest}  -\n"
 
-    assert run_on(nodes, suite, "-k", "long", "--detach", address=nodes.url, TOKEN="hunter-2026").returncode == 0
+    assert run_on(nodes, suite, "-k", "long", "--detach", address=nodes.url, **given).returncode == 0
     wait_for(lambda: "running   long" in farm("status", env=nodes.env).stdout)
     assert "begun" in farm("logs", env=nodes.env).stdout
     assert farm("stop", env=nodes.env).returncode == 0

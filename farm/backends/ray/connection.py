@@ -19,7 +19,9 @@ from farm.util.errors import FarmError, InputError
 
 log = logging.getLogger(__name__)
 # Ray reads its token only once in the life of a process, so every embedded Ray here must use the same one.
-_EMBEDDED = QUIET_RAY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_worker_niceness": "0"}
+# It begins with no digit, because output that could be the start of a secret is held back until more follows.
+_TOKEN = f"Ray{secrets.token_hex(32)}"
+_EMBEDDED = QUIET_RAY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN, "RAY_worker_niceness": "0"}
 # Ray's crash handler would replace the calling program's handler for SIGTERM.
 _ALWAYS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 _OBJECT_STORE_BYTES = 512 << 20
