@@ -1,5 +1,6 @@
 """Parses YAML so that every scalar stays text, and records the line of every key for error messages."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,13 +10,19 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
 
+from farm.suite.characters import INVISIBLE, error_hint, value_warning
 from farm.util.errors import InputError
 from farm.util.text import decode_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
+CHARACTERS_PER_VALUE = 100
+"""Against the limits, long text counts as one more value for each so many characters."""
+
+_LINE_BREAK = re.compile(r"\r\n?|\n")
 
 KeyPath = tuple[str | int, ...]
 """The keys and list indexes that lead to a value, such as ("jobs", 0, "name")."""
@@ -34,20 +41,25 @@ class Document:
     name: str
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    source: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def _line_of(self, key_path: KeyPath) -> int:
+        while key_path and key_path not in self.lines:
+            key_path = key_path[:-1]
+        return self.lines.get(key_path, 1)
 
     def describe(self, key_path: KeyPath, message: str) -> str:
-        known = key_path
-        while known and known not in self.lines:
-            known = known[:-1]
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key_path).lstrip(".")
-        return f"{self.name}:{self.lines.get(known, 1)}: " + (f"{key}: " if key else "") + message
+        return f"{self.name}:{self._line_of(key_path)}: " + (f"{key}: " if key else "") + message
 
     @contextmanager
     def locate_errors(self) -> Iterator[None]:
         try:
             yield
         except SuiteError as error:
-            raise InputError(self.describe(error.key_path, error.message)) from None
+            hint = error_hint(self.source, self._line_of(error.key_path))
+            raise InputError(self.describe(error.key_path, error.message + hint)) from None
 
 
 def read_document(path: Path) -> Document:
@@ -62,13 +74,13 @@ def read_document(path: Path) -> Document:
 
 
 def parse_document(text: str, name: str) -> Document:
-    document = Document(name)
-    # The YAML scanner takes quadratic time over open brackets, so these are refused before it sees them.
-    for number, line in enumerate(text.splitlines(), 1):
-        if "\ufffd" in line.partition("#")[0]:
-            raise InputError(f"{name}:{number}: not UTF-8 text; save the file as UTF-8")
-        if "[" * (MAX_DEPTH + 1) in line:
+    document = Document(name, source=_LINE_BREAK.split(text))
+    # The YAML scanner is slow, most of all over open brackets, so what is plainly too much is refused before it.
+    for number, line in enumerate(document.source, 1):
+        if "[" * (MAX_DEPTH + 1) in line.replace(" ", "").replace("{", "["):
             raise InputError(f"{name}:{number}: nested deeper than the limit of {MAX_DEPTH} levels")
+    if max(text.count(","), 2 * text.count(": ") + text.count("- ")) > MAX_VALUES:
+        raise InputError(f"{name} has more than the limit of {MAX_VALUES:,} values")
     try:
         with document.locate_errors():
             root = YAML(typ="base", pure=True).compose(text)
@@ -76,16 +88,19 @@ def parse_document(text: str, name: str) -> Document:
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(f"{name}:{mark.line + 1}: not valid YAML: {problem}{_hint(text, mark.line)}") from None
-    except YAMLError as error:
+        hint = _hint("".join(document.source[mark.line : mark.line + 1])) + error_hint(document.source, mark.line + 1)
+        raise InputError(f"{name}:{mark.line + 1}: not valid YAML: {problem}{hint}") from None
+    except ReaderError as error:
+        number = len(_LINE_BREAK.findall(text, 0, error.position)) + 1
+        raise InputError(f"{name}:{number}: it has the control character U+{error.character:04X}; delete it") from None
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         raise InputError(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"{name}: nested deeper than the limit of {MAX_DEPTH} levels") from None
     return document
 
 
-def _hint(text: str, index: int) -> str:
-    line = "".join(text.splitlines()[index : index + 1])
+def _hint(line: str) -> str:
     if "\t" in line:
         return " (indent with spaces, not tabs)"
     if "${{" in line:
@@ -97,7 +112,7 @@ class _Builder:
     """Turns YAML nodes into dicts, lists and text. It refuses aliases that loop or expand without bound."""
 
     def __init__(self, document: Document) -> None:
-        self._lines = document.lines
+        self._document, self._lines = document, document.lines
         self._ancestors: set[int] = set()
         self._values = 0
 
@@ -105,7 +120,8 @@ class _Builder:
         self._lines.setdefault(key_path, node.start_mark.line + 1)
         self._count(key_path)
         if isinstance(node, ScalarNode):
-            return node.value if node.value or node.style else None
+            text = self._text(node, key_path)
+            return text if text or node.style else None
         if id(node) in self._ancestors:
             raise SuiteError(key_path, "this alias refers to a value that contains it")
         if len(key_path) >= MAX_DEPTH:
@@ -122,8 +138,22 @@ class _Builder:
         self._ancestors.remove(id(node))
         return built
 
-    def _count(self, key_path: KeyPath) -> None:
-        self._values += 1
+    def _text(self, node: ScalarNode, key_path: KeyPath) -> str:
+        self._count(key_path, len(node.value) // CHARACTERS_PER_VALUE)
+        text: str = node.value
+        if text.isascii():
+            return text
+        if "\ufffd" in text:
+            raise SuiteError(key_path, "not UTF-8 text")
+        # YAML drops plain spaces around a value, and no one means the kinds that look like them.
+        text = text if node.style else text.strip(INVISIBLE + " ")
+        is_command = key_path[-1:] in (("run",), ("setup",))
+        if warning := value_warning(text, is_command, is_quoted=bool(node.style)):
+            self._document.warnings.append(self._document.describe(key_path, warning))
+        return text
+
+    def _count(self, key_path: KeyPath, values: int = 1) -> None:
+        self._values += values
         if self._values > MAX_VALUES:
             raise SuiteError(
                 key_path[:3], f"with its aliases written out, the file has more than {MAX_VALUES:,} values"
@@ -136,18 +166,21 @@ class _Builder:
         if node in merging:
             raise SuiteError(key_path, "this mapping merges itself")
         own: dict[str, tuple[Node, Node]] = {}
-        merged: dict[str, tuple[Node, Node]] = {}
+        sources: list[Node] = []
         for key, value in node.value:
             self._count(key_path)
             if not isinstance(key, ScalarNode):
                 raise SuiteError(key_path, 'a key must be plain text (write "${{ ... }}" in quotes)')
             if key.value == "<<" and not key.style:
-                for source in value.value if isinstance(value, SequenceNode) else [value]:
-                    merged = self._pairs(source, key_path, (*merging, node)) | merged
+                sources += value.value if isinstance(value, SequenceNode) else [value]
             elif key.value in own:
                 self._lines[(*key_path, key.value)] = key.start_mark.line + 1
                 first = own[key.value][0].start_mark.line + 1
                 raise SuiteError((*key_path, key.value), f"duplicate key; it is also on line {first}")
             else:
                 own[key.value] = key, value
+        self._count(key_path, len(sources))
+        merged: dict[str, tuple[Node, Node]] = {}
+        for source in reversed(sources):
+            merged |= self._pairs(source, key_path, (*merging, node))
         return merged | own

@@ -8,14 +8,13 @@ from typing import Any
 from farm.model.plan import JobPlan, Plan, WandbPlan
 from farm.suite.checks import read_checks
 from farm.suite.document import Document, KeyPath, SuiteError, read_document
-from farm.suite.matrix import expand, fill
+from farm.suite.matrix import fill
 from farm.suite.model import Defaults, Header, Job, Shared, Suite
+from farm.suite.size import Combinations, expand_within_limits
 from farm.suite.stages import kill_warning, plan_stages
 from farm.suite.validation import validate
 from farm.util.errors import InputError, did_you_mean
 from farm.util.text import show_names
-
-MAX_JOBS = 10_000
 
 
 def load_plan(path: Path, *, select: Sequence[str] = (), cpu: bool = False) -> Plan:
@@ -44,7 +43,7 @@ class _Planner:
     def __init__(self, document: Document, path: Path) -> None:
         self._document, self._path = document, path
         self._sources: dict[str, str] = {}
-        self._warnings: dict[str, None] = {}
+        self._warnings = dict.fromkeys(document.warnings)
 
     def plan(self) -> Plan:
         data = self._document.data
@@ -54,12 +53,11 @@ class _Planner:
         if not data.get("jobs") or not isinstance(data["jobs"], list):
             raise SuiteError(("jobs",), "expected a list of at least one job")
         jobs: dict[str, JobPlan] = {}
-        for index, written in enumerate(data["jobs"]):
-            for job in self._jobs(written, data.get("defaults") or {}, ("jobs", index)):
+        defaults = data.get("defaults") or {}
+        for index, combinations in enumerate(expand_within_limits(data["jobs"], defaults)):
+            for job in self._jobs(data["jobs"][index], combinations, defaults, ("jobs", index)):
                 if jobs.setdefault(job.name, job) is not job:
                     raise SuiteError(("jobs", index, "name"), f"two jobs are called {job.name!r}")
-                if len(jobs) > MAX_JOBS:
-                    raise SuiteError(("jobs", index), f"the suite has more than the limit of {MAX_JOBS:,} jobs")
         secrets = {*(name for job in jobs.values() for name in job.secrets), *filter(None, [header.webhook])}
         return Plan(
             name=header.name or self._path.stem,
@@ -75,12 +73,14 @@ class _Planner:
             warnings=tuple(self._warnings),
         )
 
-    def _jobs(self, written: Any, written_defaults: Any, key_path: KeyPath) -> Iterator[JobPlan]:
+    def _jobs(
+        self, written: Any, combinations: Combinations, written_defaults: Any, key_path: KeyPath
+    ) -> Iterator[JobPlan]:
         if not isinstance(written, dict) or not isinstance(written.get("name"), str):
             # This always raises, with the same wording as any other invalid job gets.
             validate(Job, written, key_path)
         body = {key: value for key, value in written.items() if key not in ("matrix", "name")}
-        for suffix, matrix in expand(written.get("matrix"), (*key_path, "matrix")):
+        for suffix, matrix in combinations:
             values = {f"matrix.{key}": value for key, value in matrix.items()}
             name = fill(written["name"], values, (*key_path, "name"))
             # A name that uses matrix values is already unique, so it gets no suffix.

@@ -23,7 +23,8 @@ def expand(matrix: Any, key_path: KeyPath) -> list[tuple[str, dict[str, str]]]:
         raise SuiteError(key_path, "expected a list of values for each name")
     axes = {name: _axis(name, matrix[name], key_path) for name in matrix if name not in ("include", "exclude")}
     if (width := math.prod(map(len, axes.values()))) > MAX_WIDTH:
-        raise SuiteError(key_path, f"it makes {width:,} jobs, and the limit is {MAX_WIDTH:,}")
+        count = f"{width:,}" if width < 10**12 else "over a trillion"
+        raise SuiteError(key_path, f"it makes {count} jobs, and the limit is {MAX_WIDTH:,}")
     rows = [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())] if axes else []
     for index, entry in enumerate(_entries(matrix, "exclude", key_path)):
         for name, value in entry.items():

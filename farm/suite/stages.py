@@ -1,9 +1,10 @@
 """Plans one job's stages: their order, and what each inherits."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
 from typing import Any
 
 from farm.checks.registry import find_check
@@ -20,16 +21,22 @@ _KILLS_BY_NAME = re.compile(r"(?:^|[\s;&|(/])(ray\s+stop|pkill|killall)\b")
 
 def plan_stages(job: Job, defaults: Defaults, key_path: KeyPath, sources: dict[str, str]) -> tuple[StagePlan, ...]:
     names = [stage.name or stage.kind for stage in job.stages]
-    needs = {name: _needs(index, job.stages[index], names, key_path) for index, name in enumerate(names)}
+    places: dict[str, int] = {}
+    for index, name in enumerate(names):
+        if places.setdefault(name, index) != index:
+            raise SuiteError((*key_path, index), f"two stages are called {name!r}; give one a `name`")
+    needs = {name: _needs(index, job.stages[index], names, places, key_path) for name, index in places.items()}
     planned: dict[str, StagePlan] = {}
-    for name in _in_order(needs, names, key_path):
-        index = names.index(name)
+    savers, trainers = _Nearest(), _Nearest()
+    for name in _in_order(needs, places, key_path):
+        index = places[name]
         stage = job.stages[index]
-        earlier = _nearest_first(needs[name], planned)
+        source = savers.find(name, needs[name], stage.checkpoint)
+        trainer = trainers.find(name, needs[name], name if stage.kind in _TRAINS else None)
         if stage.from_step is not None and stage.steps is not None and stage.steps <= stage.from_step:
             message = f"it is the last step, so it must be above from_step, {stage.from_step}"
             raise SuiteError((*key_path, index, "steps"), message)
-        planned[name] = _plan(name, stage, _inherit(stage, [defaults, job], sources), needs[name], earlier)
+        planned[name] = _plan(name, stage, _inherit(stage, [defaults, job], sources), needs[name], source, trainer)
     for stage_plan in list(planned.values()):
         if stage_plan.resumes:
             original = planned[stage_plan.resumes]
@@ -47,38 +54,45 @@ def kill_warning(command: str | None) -> str | None:
     )
 
 
-def _needs(index: int, stage: Stage, names: list[str], key_path: KeyPath) -> tuple[str, ...]:
-    if names.index(names[index]) != index:
-        raise SuiteError((*key_path, index), f"two stages are called {names[index]!r}; give one a `name`")
+def _needs(index: int, stage: Stage, names: list[str], places: dict[str, int], key_path: KeyPath) -> tuple[str, ...]:
     for need in stage.needs or ():
-        if need not in names:
+        if need not in places:
             choices = did_you_mean(need, names) or f"; it has {', '.join(names)}"
             raise SuiteError((*key_path, index, "needs"), f"this job has no stage {need!r}{choices}")
     return tuple(names[max(index - 1, 0) : index] if stage.needs is None else dict.fromkeys(stage.needs))
 
 
-def _in_order(needs: dict[str, tuple[str, ...]], names: list[str], key_path: KeyPath) -> list[str]:
+def _in_order(needs: dict[str, tuple[str, ...]], places: dict[str, int], key_path: KeyPath) -> Iterator[str]:
     """Puts each stage after those that it needs. Of the stages that are ready, the first in the file comes first."""
     sorter = TopologicalSorter(needs)
     try:
         sorter.prepare()
     except CycleError as error:
         cycle = error.args[1][::-1]
-        raise SuiteError((*key_path, names.index(cycle[0]), "needs"), f"a cycle: {' needs '.join(cycle)}") from None
-    order: list[str] = []
-    ready: list[str] = []
-    while ready := sorted([*ready, *sorter.get_ready()], key=names.index):
-        order.append(ready.pop(0))
-        sorter.done(order[-1])
-    return order
+        raise SuiteError((*key_path, places[cycle[0]], "needs"), f"a cycle: {' needs '.join(cycle)}") from None
+    ready: list[tuple[int, str]] = []
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heappush(ready, (places[name], name))
+        _, name = heappop(ready)
+        yield name
+        sorter.done(name)
 
 
-def _nearest_first(needs: Sequence[str], planned: dict[str, StagePlan]) -> list[StagePlan]:
-    """Returns all the stages that a stage needs, directly or not, nearest first."""
-    found = list(reversed(needs))
-    for name in found:
-        found += [need for need in reversed(planned[name].needs) if need not in found]
-    return [planned[name] for name in found]
+class _Nearest:
+    """Finds a value, such as a checkpoint, in the nearest stage that a stage needs, directly or not."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[int, str]] = {}
+        """For each stage, the distance to the nearest value, which may be its own, and that value."""
+
+    def find(self, name: str, needs: Sequence[str], own: str | None) -> str | None:
+        """Of two that are equally near, the one that is listed last wins."""
+        candidates = (self._found[need] for need in reversed(needs) if need in self._found)
+        distance, value = min(candidates, key=lambda each: each[0], default=(0, ""))
+        if own or value:
+            self._found[name] = (0, own) if own else (distance + 1, value)
+        return value or None
 
 
 def _inherit(stage: Stage, parents: list[Shared], sources: dict[str, str]) -> dict[str, Any]:
@@ -109,10 +123,8 @@ def _inherit(stage: Stage, parents: list[Shared], sources: dict[str, str]) -> di
 
 
 def _plan(
-    name: str, stage: Stage, shared: dict[str, Any], needs: tuple[str, ...], earlier: list[StagePlan]
+    name: str, stage: Stage, shared: dict[str, Any], needs: tuple[str, ...], source: str | None, original: str | None
 ) -> StagePlan:
-    source = next((each.info.checkpoint for each in earlier if each.info.checkpoint), None)
-    original = next((each.name for each in earlier if each.info.trains), None)
     return StagePlan(
         name=name,
         run=stage.run,

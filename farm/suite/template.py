@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-PLACEHOLDER = re.compile(r"\$\{\{\s*('\$\{\{'|[^{}]*?)\s*\}\}")
+PLACEHOLDER = re.compile(r"\$\{\{\s*(?!\s)('\$\{\{'|[^{}\s]+(?:\s+[^{}\s]+)*|)\s*\}\}")
 LITERAL = "'${{'"
 """`${{ '${{' }}` stands for the three characters themselves."""
 NODE_NAMES = ("job.dir", "stage.port", "stage.master_addr", "stage.gpus", "stage.nodes", "node.rank")
@@ -56,7 +56,8 @@ class _Quoting:
         self._contexts = ["plain"]
         """A stack of `plain`, a quote mark, `#`, `heredoc`, or `literal` for a heredoc that expands nothing."""
         self._heredocs: list[tuple[str, str]] = []
-        self._line = ""
+        self._line: list[str] = []
+        """The tokens of the present line, so far."""
 
     @property
     def context(self) -> str:
@@ -66,14 +67,18 @@ class _Quoting:
         index = 0
         while index < len(text):
             taken = self._take(text, index)
-            self._line = (self._line + text[index : index + taken]).rpartition("\n")[2]
+            token = text[index : index + taken]
+            if token.endswith("\n"):
+                self._line.clear()
+            else:
+                self._line.append(token)
             index += taken
 
     def _take(self, text: str, index: int) -> int:
         """Reads the token at `index`, and returns its length."""
         character, inside = text[index], self._contexts[-1]
         if inside in ("heredoc", "literal"):
-            if character == "\n" and self._line.strip() == self._heredocs[0][0]:
+            if character == "\n" and "".join(self._line).strip() == self._heredocs[0][0]:
                 self._contexts.pop()
                 del self._heredocs[0]
                 self._begin_heredoc()
@@ -106,7 +111,7 @@ class _Quoting:
         elif heredoc := _HEREDOC.match(text, index):
             self._heredocs.append((heredoc[2] or heredoc[4], "literal" if heredoc[1] or heredoc[3] else "heredoc"))
             return len(heredoc[0])
-        elif character in "'\"" or (character == "#" and self._line[-1:] in " \t;"):
+        elif character in "'\"" or (character == "#" and "".join(self._line[-1:])[-1:] in " \t;"):
             self._contexts.append(character)
         elif character == "(":
             self._contexts.append("plain")

@@ -9,7 +9,7 @@ import webencodings
 # The escape sequences of ECMA-48: CSI, the strings (OSC, DCS, SOS, PM, APC), and short ones such as `ESC ( B`.
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\x9c\n]*(?:\x07|\x1b\\|\x9c)|[ -/]*[0-~])")
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
-_AMOUNT = r"(\d+\.?\d*|\.\d+)"
+_AMOUNT = r"(?<!\d)(\d+(?:\.\d*)?|\.\d+)"
 _DURATION_PART = re.compile(rf"{_AMOUNT} *({'|'.join(sorted(_SECONDS, key=len, reverse=True))}) *")
 
 
