@@ -78,8 +78,8 @@ class _Header:
 
 def _find_headers(line: str) -> list[_Header]:
     """Returns each way to read the line as a header. Only a row shows whether `train loss` is one name or two."""
-    if "Trial name" in line:
-        # Each row of Ray Tune's table is another run.
+    if "=" in line or "Trial name" in line:
+        # The first is a line of settings. In the second, which is Ray Tune's table, each row is another run.
         return []
     line = re.sub(r"^ *#", lambda mark: " " * len(mark[0]), line)
     for delimiter in "|\t;,":
@@ -118,7 +118,7 @@ class Columns:
             self._headers, self._counts, self._follows_text, self._follows_other_header = headers, [], False, False
         elif self._headers and (words := _WORD_OR_NUMBER.findall(_DATE_OR_TIME.sub("", line))):
             numbers = sum(bool(_NUMBER.match(word)) for word in words)
-            if 2 * numbers > len(words):
+            if 2 * numbers + words[0].isdigit() > len(words):
                 self.unread = not self._follows_other_header and (len(words) > 1 or not self._follows_text)
             else:
                 self._follows_text = True

@@ -223,7 +223,7 @@ def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
 
 
 def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: bool) -> bytes:
-    """Fills in the layout, and returns the text with bars in place of the pairs that were read."""
+    """Fills in the layout, and returns the text with NULs in place of the pairs that were read."""
     pairs: dict[str, re.Match[bytes]] = {}
     rest = bytearray(text)
     eval_words = [each.start() for each in _EVAL_WORD.finditer(text)]
@@ -234,7 +234,7 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
             if name in pairs and bisect(eval_words, pairs[name].end()) < bisect(eval_words, match.start() - 1):
                 name = f"eval/{name}"
             if pairs.setdefault(name, match) is match:
-                rest[match.start() : match.end()] = b"|" * len(match[0])
+                rest[match.start() : match.end()] = bytes(len(match[0]))
             if re.search(r"\d", name):
                 layout.names_with_digits.append(slice(*match.span(group)))
     if not pairs:

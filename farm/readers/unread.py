@@ -12,7 +12,10 @@ _NAME = rb"(?i)(?<![\w/.-])([a-z_][\w/]{0,60})"
 _BEFORE_A_NUMBER = re.compile(
     _NAME + rb"(?=(?: is| was| of)?['\"]?(?:[ :=\x80-\xff]|->)[ :=>~'\"\x80-\xff-]{0,12}[\[(]?[+.]?(?:\d|nan\b|inf\b))"
 )
-_BEFORE_ANYTHING = re.compile(_NAME + rb"(?=['\"]? ?(?:[:=] {0,20}(?:[^ |{]|$)| {0,20}$| {0,20}(?:none|n/a|null)\b))")
+# A word after the name makes a sentence of the line, unless it stands where a value would.
+_BEFORE_ANYTHING = re.compile(
+    _NAME + rb"(?=['\"]? ?[:=](?! ?\{)|$| {1,20}(?:$|[^a-z \0]|none\b|n/a\b|null\b|\S{1,30} {1,20}\|))"
+)
 _MAX_QUOTED = 120
 
 
