@@ -164,6 +164,10 @@ def test_two_jobs_that_are_ray_applications_get_a_ray_each(run_suite, write, mon
         ray.init(address="auto" if sys_argv == "nan" else None)
         assert (ray.cluster_resources()["GPU"], ray.cluster_resources()["CPU"]) == (2, 1)
         ray.get(train.remote())
+        raylet = ray._private.worker._global_node.all_processes["raylet"][0].process.args
+        told = dict(word.split("=") for word in raylet if word.count("=") == 1 and "agent" in word and "port=" in word)
+        assert len(told) == 3 and "0" not in told.values(), told
+        assert os.stat(os.environ["RAY_TMPDIR"]).st_mode & 0o777 == 0o700
         """,
     )
     ran = run_suite("""

@@ -1,6 +1,6 @@
 """Starts the embedded Ray so that a loaded machine, or another Ray that starts beside it, cannot make it fail.
 
-`ray.init` has no arguments for most of this, so three of Ray's own functions are wrapped while it runs.
+`ray.init` has no arguments for most of this, so four of Ray's own functions are wrapped while it runs.
 """
 
 import logging
@@ -11,7 +11,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,12 @@ _RAYLET_SECONDS = 120
 TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "90",
     "RAY_gcs_rpc_server_connect_timeout_s": "30",
-    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "120",
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_register_timeout_seconds": "300",
 }
 """Ray's own limits, of 5 to 60 s, are too short for a loaded machine."""
+# A fatal line of Ray's own log, or an uncaught C++ exception.
+_FATAL = re.compile(r"^(?:\[[^]\n]* C \d+ \d+\]| *what\(\):)(.+)", re.MULTILINE)
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 
 
@@ -71,22 +72,23 @@ class _Start:
         self._folder = stack.enter_context(temporary_folder(parent="/tmp"))
         stack.callback(self._reap)
         self._mark = stack.enter_context(marked_processes(RAY_MARK_VARIABLE))
+        # A raylet that is not told its agents' ports gives them a fixed 15 s to start, and then aborts. One of those
+        # ports would also be the same for every Ray on the machine.
+        self._ports = {name: self._reserve_port() for name in _AGENT_PORTS}
 
     def run(self, init: Callable[..., None]) -> None:
         import ray
         from ray._private import parameter, services
 
         self._stack.callback(ray.shutdown)
-        # A raylet that is not told its agents' ports gives them a fixed 15 s to start, and then aborts. One of those
-        # ports would also be the same for every Ray on the machine.
-        ports = {name: self._reserve_port() for name in _AGENT_PORTS}
-        # The farm uses neither the autoscaler nor log forwarding here, and each would be one more process to start.
-        settings = {**ports, "no_monitor": True, "include_log_monitor": False}
+        # The autoscaler, log forwarding and the dashboard are not used here, and each would be a process to start.
+        settings = {**self._ports, "no_monitor": True, "include_log_monitor": False}
         with (
             # PYTHONUSERBASE keeps packages that were installed with --user in reach while HOME is changed.
             changed_environment({"HOME": quiet_home(self._folder), "PYTHONUSERBASE": site.getuserbase()}),
             _wrapped(parameter, "RayParams", lambda original, **given: original(**given | settings)),
             _wrapped(services, "start_ray_process", self._start_process),
+            _wrapped(services, "start_api_server", lambda *_, **__: (None, None)),
             _wrapped(services, "get_node", self._await_raylet),
         ):
             # Ray opens its folder to every user, so that folder lies inside a private one.
@@ -100,6 +102,10 @@ class _Start:
         return int(holder.getsockname()[1])
 
     def _start_process(self, original: Callable[..., Any], command: list[str], kind: str, **settings: Any) -> Any:
+        if kind == "raylet":
+            # Ray gives this port only to the agent. `undefok` is for an older raylet, which does not know the flag.
+            flag = "dashboard_agent_listen_port"
+            command = [*command, f"--{flag}={self._ports[flag]}", f"--undefok={flag}"]
         # Without SPT_NOENV, a process that changes its title would overwrite the mark.
         marks = {RAY_MARK_VARIABLE: self._mark, "SPT_NOENV": "1"}
         started = original(command, kind, **settings | {"env_updates": (settings.get("env_updates") or {}) | marks})
@@ -109,13 +115,13 @@ class _Start:
     def _await_raylet(self, get_node: Callable[..., Any], *arguments: Any) -> Any:
         """Ray would wait for a fixed 30 s, whether the raylet is slow or dead."""
         deadline = time.monotonic() + _RAYLET_SECONDS
-        while True:
-            try:
-                return get_node(*arguments)
-            except RuntimeError:
-                if self._deaths() or self._interruption.reason or time.monotonic() > deadline:
-                    raise TimeoutError(f"its raylet did not come up within {_RAYLET_SECONDS} s") from None
-            time.sleep(0.05)
+        while not (self._deaths() or self._interruption.reason or time.monotonic() > deadline):
+            # `get_node` blocks for long, so it is not called until the raylet is nearly up.
+            if (self._folder / "ray/session_latest/sockets/raylet").exists():
+                with suppress(RuntimeError):
+                    return get_node(*arguments)
+            time.sleep(0.02)
+        raise TimeoutError(f"its raylet did not come up within {_RAYLET_SECONDS} s")
 
     def _deaths(self) -> list[str]:
         deaths = []
@@ -127,9 +133,8 @@ class _Start:
 
     def _last_words(self, kind: str) -> str:
         logs = sorted(self._folder.glob(f"ray/session_latest/logs/{kind}.*"))
-        text = "\n".join(each.read_text(errors="replace") for each in logs)
-        fatal = re.findall(r"(?:Check failed:|what\(\):|^\[[^]]* C \d+ \d+\](?!.*Check failed:)) *(.+)", text, re.M)
-        return f": {fatal[0]}" if fatal else ""
+        fatal = _FATAL.search("\n".join(each.read_text(errors="replace") for each in logs))
+        return f": {fatal[1].rpartition('Check failed:')[2]}" if fatal else ""
 
     def explain(self, error: Exception) -> str:
         return " ".join(("; ".join(self._deaths()) or str(error) or type(error).__name__).split())[:400]

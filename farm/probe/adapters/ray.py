@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import os
+import socket
 from typing import Any
 
 from ..hooks import Hook
 from ..stage import STAGE
+
+_LISTEN_PORT = "dashboard_agent_listen_port"
+_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_port", _LISTEN_PORT)
+_held_ports: dict[str, socket.socket] = {}
 
 
 def attach(ray: Any) -> None:
@@ -16,6 +21,38 @@ def attach(ray: Any) -> None:
     hook.wrap(ray, "init", functools.partial(_init, ray))
     # This is the name that Ray calls when a first remote call starts it implicitly.
     hook.run(lambda: setattr(ray._private.worker, "init", ray.init))
+    hook = Hook("ray.ports")
+    hook.wrap(ray, "_private.services.start_raylet", functools.partial(_start_raylet, hook))
+    hook.wrap(ray, "_private.services.start_ray_process", _start_process)
+
+
+def _start_raylet(hook: Hook, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A raylet that is not told its agents' ports aborts unless they start within 15 s, as on a loaded machine."""
+    _held_ports.clear()
+    # The variable is set only while the private Ray starts. A Ray that the job starts in another way is its own.
+    for name in _AGENT_PORTS if "FARM_REAL_HOME" in os.environ else ():
+        if name in kwargs and (not kwargs[name] or name == _LISTEN_PORT):
+            kwargs[name] = hook.run(_hold_port, name) or kwargs[name]
+    return original(*args, **kwargs)
+
+
+def _hold_port(name: str) -> int:
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _held_ports[name] = holder
+    return int(holder.getsockname()[1])
+
+
+def _start_process(original: Any, /, command: list[str], *args: Any, **kwargs: Any) -> Any:
+    if args[:1] == ("raylet",) and _LISTEN_PORT in _held_ports:
+        # Ray gives this port only to the agent. `undefok` is for an older raylet, which does not know the flag.
+        command = [
+            *command,
+            f"--{_LISTEN_PORT}={_held_ports[_LISTEN_PORT].getsockname()[1]}",
+            f"--undefok={_LISTEN_PORT}",
+        ]
+    return original(command, *args, **kwargs)
 
 
 def _init(ray: Any, original: Any, /, address: str | None = None, **kwargs: Any) -> Any:
