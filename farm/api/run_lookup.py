@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from farm.driver.dead_runs import end_dead_run, is_unfinished, mark_dead
 from farm.driver.folder_lock import has_driver
 from farm.model.paths import RunFolder, farm_home
 from farm.model.plan import Plan
@@ -87,11 +88,12 @@ class FoundRun:
 
     def result(self, running: bool) -> RunResult:
         """What result.json holds. A run that has no end and no driver is an `error`."""
+        if not running:
+            end_dead_run(self.folder)
         result = self.folder.read_result()
-        if not running and result.ended is None:
-            result.close_unfinished("error", "its driver died")
-            result.update_status()
-            result.status = "error" if result.status == "passed" else result.status
+        # The folder may be a copy, or read-only.
+        if not running and is_unfinished(result):
+            mark_dead(result, self.folder.result.stat().st_mtime)
         return result
 
     def request_stop(self) -> None:

@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from farm.api.arguments import PathLike
+from farm.driver.dead_runs import end_dead_runs
 from farm.history import open_history
 from farm.model.verdict import Status
 from farm.suite.loader import load_plan
@@ -26,6 +27,8 @@ class HistoryRow:
     """The last finite value of the series, or None if this run did not give it."""
     job: str
     stage: str
+    reason: str = ""
+    """For an `error`, why the farm could not judge it."""
 
 
 def history(
@@ -46,15 +49,20 @@ def history(
     name = load_plan(Path(suite)).name if os.path.isfile(suite) else os.fspath(suite)
     rows, known = [], set[str]()
     with open_history(None if history is None else os.fspath(history)) as store:
+        end_dead_runs(store)
         if name not in (suites := store.suites()):
             raise InputError(f"the history at {store.name} has no suite {name!r}{did_you_mean(name, suites)}")
         for stage, trace in store.traces(name, job, last):
             known.update(trace.curves)
             curve = trace.curves.get(series) or trace.curves.get(trace.leads.get(series, ""))
             began, value = datetime.fromtimestamp(stage.started, timezone.utc), curve.values[-1] if curve else None
-            rows.append(HistoryRow(stage.run, began, stage.commit, stage.status, value, stage.job, stage.stage))
+            rows.append(
+                HistoryRow(stage.run, began, stage.commit, stage.status, value, stage.job, stage.stage, stage.reason)
+            )
     having = {(row.job, row.stage) for row in rows if row.value is not None}
-    if rows and not having:
+    judged = {(row.job, row.stage) for row in rows if row.status != "error"}
+    if judged and not having:
         advice = did_you_mean(series, known) or f"; they gave {show_names(sorted(known), 12) or 'no metrics'}"
         raise InputError(f"none of these runs gave {series!r}{advice}")
-    return [row for row in rows if (row.job, row.stage) in having]
+    # A stage that has never been judged may well have the series.
+    return [row for row in rows if (row.job, row.stage) not in judged - having]

@@ -8,18 +8,18 @@ import gzip
 import lzma
 import shutil
 import tarfile
-import tempfile
 import weakref
 import zipfile
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from farm.artifacts.contents import MODEL_SUFFIXES, READABLE_SUFFIXES
 from farm.artifacts.tensors import Damaged, cut_short
+from farm.util.cleanup import temporary_folder
 
 _BLOCK = 1 << 20
 _COMPRESSED: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -39,8 +39,9 @@ class Archive:
     unpacked: dict[str, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="farm-checkpoint-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        cleanup = ExitStack()
+        self._folder = cleanup.enter_context(temporary_folder("farm-checkpoint-"))
+        weakref.finalize(self, cleanup.close)
 
     def create(self, name: str) -> IO[bytes]:
         # Only the last part of the name is used, so a member cannot be written outside the folder.

@@ -2,7 +2,6 @@
 
 import glob
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from farm.checks.registry import choose_checks
 from farm.events import Event
 from farm.events.artifacts import Checkpoint, Difference, Output
 from farm.model.context import Context
+from farm.util.cleanup import temporary_folder
 
 _MAX_FILES = 64
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.", "_forward_module.")
@@ -136,7 +136,7 @@ class Inspection:
 
     def _repeat(self, repeat: Callable[[], str], tolerance: float) -> list[Event]:
         files = [file for name in self._stage.outputs for file in self._files(name)]
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             # The outputs are moved away, so that a script that skips finished work must do it again.
             originals = [Path(shutil.move(file, Path(folder, f"{n}-{file.name}"))) for n, file in enumerate(files)]
             try:

@@ -11,6 +11,7 @@ from farm.api.run_lookup import run_id
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.terminal import say
+from farm.driver.dead_runs import end_dead_runs
 from farm.history import open_history
 from farm.history.records import StoredStage
 from farm.judging.waivers import needs_waiver
@@ -51,6 +52,7 @@ def history(
 ) -> None:
     """Show each stage's recent runs and their trend, or distrust one."""
     with open_history(history) as store:
+        end_dead_runs(store)
         if distrust:
             stages = store.distrust(run_id(distrust), jobs or ())
         else:
@@ -73,12 +75,13 @@ def _trends(stages: list[StoredStage]) -> list[str]:
     lines = []
     for name, runs in groups.items():
         losses = [each.final_loss for each in runs if each.final_loss is not None and each.status == "passed"]
-        lines.append(f"{name}   final loss {sparkline(losses)}   time {sparkline([each.seconds for each in runs])}")
+        seconds = [each.seconds for each in runs if each.status != "error"]
+        lines.append(f"{name}   final loss {sparkline(losses)}   time {sparkline(seconds)}")
         for each in runs:
             loss = "" if each.final_loss is None else f"loss {each.final_loss:.6g}"
             trust = "accepted" if each.accepted else "trusted" if each.trusted else ""
             day = time.strftime("%F", time.gmtime(each.started))
             step = "" if each.last_step is None else f"step {each.last_step}"
             facts = f"{each.status:<9} {step:<11} {loss:<15} {each.seconds:7.1f} s  {(each.commit or '')[:10]:<10}"
-            lines.append(f"  {each.run}  {day}  {facts}  {trust}".rstrip())
+            lines.append(f"  {each.run}  {day}  {facts}  {trust or ' '.join(each.reason.split())}".rstrip())
     return lines

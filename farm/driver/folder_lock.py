@@ -1,9 +1,13 @@
 """A driver locks its run folder, which also shows other commands that it is alive."""
 
 import fcntl
+import os
 import shutil
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import IO, Any
 
 from farm.model.paths import RunFolder, make_home
 from farm.util.errors import InputError
@@ -23,10 +27,15 @@ def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot use {folder.path} as the run folder: {error.strerror}") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is using {folder.path}") from None
+        while not _try_lock(lock, fcntl.LOCK_EX):
+            # A command that only looks at the folder, or ends a dead run in it, lets go in a moment.
+            if has_driver(folder):
+                raise InputError(f"another run is using {folder.path}")
+            time.sleep(0.05)
+        with suppress(OSError):
+            # On NFS, closing another descriptor of this file could release the lock.
+            lock.truncate(0)
+            os.write(lock.fileno(), _place(folder))
         for file in (folder.result, folder.junit, folder.report, folder.stop_request, folder.remote, folder.fetched):
             file.unlink(missing_ok=True)
         for part in (folder.stages, folder.trials):
@@ -42,8 +51,30 @@ def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
 
 def has_driver(folder: RunFolder) -> bool:
     with suppress(FileNotFoundError), folder.lock.open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        return not _try_lock(lock, fcntl.LOCK_SH)
     return False
+
+
+@contextmanager
+def without_driver(folder: RunFolder) -> Iterator[bool]:
+    """Yields True if the folder's driver is certainly gone. Drivers and other callers then wait for the block's end."""
+    with folder.lock.open("rb") as lock:
+        # A free lock proves nothing in a copy of the folder, or on another machine, which may not see our locks.
+        if folder.remote.exists() or not _try_lock(lock, fcntl.LOCK_SH) or lock.read() not in (b"", _place(folder)):
+            yield False
+            return
+        with folder.log.open("a") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            yield True
+
+
+def _place(folder: RunFolder) -> bytes:
+    return os.fsencode(f"{socket.gethostname()}:{folder.path.resolve()}")
+
+
+def _try_lock(file: IO[Any], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

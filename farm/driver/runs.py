@@ -5,13 +5,14 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster
+from farm.driver.dead_runs import end_dead_run, end_dead_runs, ended_if_killed, heartbeat
 from farm.driver.folder_lock import own_folder
 from farm.driver.options import Options
 from farm.driver.secrets import hide_secrets
@@ -23,6 +24,7 @@ from farm.reports.publisher import Publisher
 from farm.util.errors import FarmError
 from farm.util.git import commit_of
 from farm.util.log_file import logging_to
+from farm.util.masking import KNOWN
 
 if TYPE_CHECKING:
     from farm.history.store import History
@@ -98,8 +100,12 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
     result.commit, result.dirty = (options.commit, options.dirty) if options.commit else commit_of(plan.folder)
     result.recorded = history is not None and options.record
     folder = RunFolder.for_run(result.run, options.out)
+    end_dead_run(folder, history.url if history else None)
+    if history:
+        end_dead_runs(history)
     with (
         own_folder(folder, result.run),
+        ended_if_killed(folder, history),
         logging_to(folder.log),
         Publisher(plan, folder, result, history, options.display) as publisher,
     ):
@@ -107,14 +113,15 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
         try:
             if history and result.recorded:
                 history.start_run(result)
-            yield Run(plan, options, folder, result, publisher)
+            with heartbeat(history, result.run) if history and result.recorded else nullcontext():
+                yield Run(plan, options, folder, result, publisher)
         except KeyboardInterrupt:
             result.interrupted = True
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, FarmError | OSError) else f"internal error: {error!r}"
             log.info("the run cannot go on: %s", reason)
-            result.close_unfinished("error", reason)
+            result.close_unfinished("error", KNOWN.text(reason))
             raise
         finally:
             result.close_unfinished("cancelled" if result.interrupted else "error", "the run ended before it")
@@ -122,4 +129,8 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
             result.update_status()
             log.info("run %s ends: %s", result.run, result.status)
             if history and result.recorded:
-                history.finish_run(result)
+                try:
+                    history.finish_run(result)
+                except FarmError as error:
+                    # The verdicts stand. The next run finds this one's result.json, and stores its end.
+                    result.notices.append(f"the run's end is not in the history yet: {error}")

@@ -36,6 +36,8 @@ class Database:
         url = history_url(where)
         self._sqlite = url.get_backend_name() == "sqlite"
         self.name = str(url.database) if self._sqlite else url.set(query={}).render_as_string(hide_password=True)
+        self.url = self.name if self._sqlite else url.render_as_string(hide_password=False)
+        """Opens this store from another process. Unlike `name`, it may hold a password."""
         if self._sqlite and not create and not Path(self.name).exists():
             raise InputError(f"there is no history at {self.name} yet; `farm run` makes it")
         if self._sqlite:

@@ -114,6 +114,8 @@ class StoredStage:
     seconds: float
     last_step: int | None
     final_loss: float | None
+    reason: str = ""
+    """For an `error`, why the farm could not judge it."""
 
 
 @dataclass

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Connection, Row, Select, func, insert, select, true, update
 
+from farm.history import run_rows
 from farm.history.database import Database
 from farm.history.records import (
     Acceptance,
@@ -25,7 +26,7 @@ from farm.history.tables import runs, stages
 from farm.judging.waivers import FACT, needs_waiver, waiver_for, why_unacceptable
 from farm.model.context import MIN_RUNS, RECENT_RUNS, Baseline, Trace, Waiver
 from farm.model.result import RunResult, StageResult
-from farm.model.verdict import Finding
+from farm.model.verdict import Finding, Status
 from farm.util.errors import InputError, did_you_mean
 
 _TRUSTED = stages.c.trusted == true()
@@ -34,21 +35,34 @@ _TRUSTED = stages.c.trusted == true()
 class History:
     def __init__(self, where: str | None = None, create: bool = True) -> None:
         self._database = Database(where, create)
-        self.name = self._database.name
+        self.name, self.url = self._database.name, self._database.url
 
     def close(self) -> None:
         self._database.close()
 
     def start_run(self, result: RunResult) -> None:
-        row = {"id": result.run, "suite": result.suite, "started": result.started, "status": "running"}
         with self._database.transaction(write=True) as connection:
-            connection.execute(insert(runs), row | {"git_commit": result.commit, "dirty": result.dirty})
+            run_rows.start(connection, result)
+
+    def keep_alive(self, run: str) -> None:
+        with self._database.transaction(write=True) as connection:
+            run_rows.keep_alive(connection, run)
 
     def finish_run(self, result: RunResult) -> None:
+        """Stores the run's status, and its `error` stages."""
         with self._database.transaction(write=True) as connection:
-            connection.execute(
-                update(runs).where(runs.c.id == result.run), {"status": result.status, "ended": result.ended}
-            )
+            run_rows.finish(connection, result)
+
+    def running(self) -> list[str]:
+        with self._database.transaction(write=False) as connection:
+            return list(connection.scalars(select(runs.c.id).where(run_rows.RUNNING)))
+
+    def verdicts(self, run: str) -> dict[tuple[str, str], tuple[Status, int | None, list[Finding]]]:
+        """The status, last step and findings of each stage that the run has stored, by job and stage."""
+        columns = (stages.c[name] for name in ("job", "stage", "status", "last_step", "findings"))
+        with self._database.transaction(write=False) as connection:
+            rows = connection.execute(select(*columns).where(stages.c.run == run).order_by(stages.c.id))
+            return {(row.job, row.stage): (row.status, row.last_step, _findings(row.findings)) for row in rows}
 
     def record(
         self, run: str, key: StageKey, result: StageResult, trace: Trace, packages: dict[str, str], seconds: float
@@ -250,7 +264,7 @@ def _provenance(connection: Connection, where: ColumnElement[bool]) -> Provenanc
 
 def _stored_columns() -> Select[Any]:
     names = ("run", "suite", "job", "stage", "status", "trusted", "seconds", "last_step", "final_loss")
-    columns = [*(stages.c[name] for name in names), runs.c.started, runs.c.git_commit.label("commit")]
+    columns = [*(stages.c[name] for name in names), runs.c.started, runs.c.git_commit.label("commit"), run_rows.REASON]
     return select(*columns, stages.c.accepted.is_not(None).label("accepted")).join_from(stages, runs)
 
 

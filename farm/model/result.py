@@ -139,13 +139,13 @@ class RunResult:
     def all_stages(self) -> list[tuple[JobResult, StageResult]]:
         return [(job, stage) for job in self.jobs for stage in job.stages]
 
-    def close_unfinished(self, status: Status, reason: str) -> None:
+    def close_unfinished(self, status: Status, reason: str, at: float | None = None) -> None:
         for _, stage in self.all_stages():
             if stage.status in ("pending", "running"):
                 stage.status, stage.reason = status, reason
                 for attempt in stage.attempt_log[-1:]:
                     if attempt.ended is None:
-                        attempt.status, attempt.ended = status, time.time()
+                        attempt.status, attempt.ended = status, at or time.time()
 
     def update_job_statuses(self) -> None:
         for job in self.jobs:

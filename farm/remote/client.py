@@ -6,10 +6,8 @@ import io
 import json
 import os
 import re
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from farm.backends.ray.jobs_api import JobsClient
 from farm.driver.folder_lock import own_folder
@@ -21,6 +19,7 @@ from farm.model.plan import Plan
 from farm.model.result import RunResult, new_run_id
 from farm.remote.head import ARCHIVE_PREFIX, EXIT_STATUS, FORWARDED_OPTIONS, SUBMISSION_VARIABLE, SUITE_ARCHIVE
 from farm.runner.archives import unpack
+from farm.util.cleanup import temporary_folder
 from farm.util.errors import FarmError, InputError
 from farm.util.git import commit_of
 
@@ -56,12 +55,12 @@ class RemoteRun:
         }
         run = new_run_id()
         remote = cls(options.address, run, RunFolder.for_run(run, options.out))
-        with own_folder(remote.folder, run), tempfile.TemporaryDirectory() as staging:
+        with own_folder(remote.folder, run), temporary_folder() as staging:
             # The folder travels as one file, because Ray puts a job's files on every worker's import path.
-            Path(staging, SUITE_ARCHIVE).write_bytes(pack_folder(plan.folder))
+            (staging / SUITE_ARCHIVE).write_bytes(pack_folder(plan.folder))
             # Ray expands `$NAME` in a job's variables, so each dollar sign travels as JSON's escape for it.
             variables = {SUBMISSION_VARIABLE: json.dumps(submission).replace("$", r"\u0024")}
-            remote._client.submit(remote._job, remote._command("run"), staging, variables)
+            remote._client.submit(remote._job, remote._command("run"), str(staging), variables)
             remote.remember()
         return remote
 

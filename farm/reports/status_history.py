@@ -25,7 +25,9 @@ class StatusHistory:
         """The run since which the job has always failed, or None if it passed last time."""
         since = None
         for run, status in self.statuses.get(job, {}).items():
-            since = (since or run) if status in FAILED else None
+            # An `error` says nothing about the job, so it neither begins nor ends a failure.
+            if status != "error":
+                since = (since or run) if status in FAILED else None
         return since
 
 

@@ -4,9 +4,8 @@ import asyncio
 import itertools
 import re
 import shutil
-import tempfile
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from farm.model.plan import Copy, Plan
 from farm.model.result import RunResult
 from farm.revisions.data import UntrackedData, is_code, within
 from farm.revisions.repository import Repository
+from farm.util.cleanup import temporary_folder
 from farm.util.errors import InputError
 
 NOISY_RUNS = 8
@@ -52,12 +52,13 @@ class Trials(AbstractContextManager["Trials"]):
         self.interruption, self.progress = options.interruption, options.say
         self._options = Options(strict=options.strict, history=options.history)
         self.data = UntrackedData(repository, plan)
-        self.copies = Path(tempfile.mkdtemp(prefix=COPIES_PREFIX)).resolve()
+        self._cleanup = ExitStack()
+        self.copies = self._cleanup.enter_context(temporary_folder(COPIES_PREFIX)).resolve()
         self.done: list[Trial] = []
         self._numbers = itertools.count(1)
 
     def __exit__(self, *error: object) -> None:
-        shutil.rmtree(self.copies, ignore_errors=True)
+        self._cleanup.close()
 
     def on_copy(self, plan: Plan, commit: str | None, name: str) -> Plan:
         """Copies a commit, or with None the working tree, and returns a plan that runs there."""

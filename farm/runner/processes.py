@@ -6,14 +6,14 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import psutil
-
 from farm.runner import supervisor
+from farm.util.cleanup import marked_processes
 from farm.util.environment import RAY_MARK_VARIABLE
 from farm.util.errors import FarmError, Lost
+from farm.util.janitor import kill_marked
 
 MARK_VARIABLE = "FARM_SUPERVISOR"
 
@@ -37,7 +37,9 @@ class Processes:
             )
         pid: int = json.loads(self.connection.recv(4096))["supervisor"]
         self._supervisor = pid
-        self._mark = f"{pid}-{os.urandom(8).hex()}"
+        # The janitor ends the commands before it removes their folders, even if the supervisor is killed as well.
+        self._lifetime = ExitStack()
+        self._mark = self._lifetime.enter_context(marked_processes(MARK_VARIABLE))
         self._bash = shutil.which("bash") or "/bin/bash"
         self._started: list[int] = []
         self.exits: dict[int, int] = {}
@@ -101,7 +103,4 @@ class Processes:
 
     def _kill_orphans(self) -> None:
         self.empty = True
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if process.environ().get(MARK_VARIABLE) == self._mark:
-                    process.kill()
+        kill_marked(f"{MARK_VARIABLE}={self._mark}")

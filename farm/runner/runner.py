@@ -14,6 +14,7 @@ from farm.runner.attempt import Attempt, EndedEarly
 from farm.runner.messages import Actor, AttemptSpec, NodeInfo, Outcome, Prepared
 from farm.runner.processes import Processes
 from farm.runner.workspace import prune
+from farm.util.cleanup import temporary_folder
 from farm.util.errors import FarmError, Lost
 
 CHUNK_BYTES = 16 << 20
@@ -102,8 +103,8 @@ class Runner:
         if within is not None:
             target = Path(within).resolve()
             folder, names = target.parent, [target.name, *(f"{target.name}/{n}" for n in archives.list_folder(target))]
-        with tempfile.NamedTemporaryFile(dir=attempt.workspace.job_dir.parent, suffix=".tar", delete=False) as file:
-            attempt.cleanup.callback(Path(file.name).unlink, missing_ok=True)
+        staging = attempt.cleanup.enter_context(temporary_folder(parent=attempt.workspace.job_dir.parent))
+        with open(staging / "export.tar", "wb") as file:
             archives.pack(folder, names, file)
         return file.name
 

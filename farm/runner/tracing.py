@@ -1,9 +1,8 @@
 """Follows a script of several commands as it runs: how each command ended, what it printed, and which gave steps."""
 
 import os
-import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import psutil
 from farm.runner.crashes import final_error
 from farm.runner.output import Pipe
 from farm.runner.shell_syntax import Program, Source, program_of
+from farm.util.cleanup import temporary_folder
 
 # Output that passes through `tee` arrives a moment after its program has ended.
 _OUTPUT_DELAY = 0.25
@@ -55,7 +55,8 @@ class Trace:
         self.commands: list[Command] = []
         self.step_sources: set[frozenset[Command]] = set()
         """Each set of commands that was running when a step or a metric arrived."""
-        self._folder = tempfile.TemporaryDirectory(prefix="farm")
+        self._cleanup = ExitStack()
+        self._folder = self._cleanup.enter_context(temporary_folder())
         self.messages, self._answers = (self._open_fifo(name) for name in ("messages", "answers"))
         self._running: list[Command] = []
         self._current: dict[int, Command] = {}
@@ -67,17 +68,17 @@ class Trace:
         """True once the farm has begun to end the script's processes. Nothing that happens then is evidence."""
 
     def _open_fifo(self, name: str) -> int:
-        os.mkfifo(path := Path(self._folder.name, name))
+        os.mkfifo(path := self._folder / name)
         return os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
     def close(self) -> None:
         os.close(self.messages)
         os.close(self._answers)
-        self._folder.cleanup()
+        self._cleanup.close()
 
     def variables(self, env: dict[str, str]) -> dict[str, str]:
         own = {"FARM_BASH_ENV": env["BASH_ENV"]} if env.get("BASH_ENV") else {}
-        return own | {"BASH_ENV": str(Path(__file__).with_name("trace.sh")), "FARM_TRACE": self._folder.name}
+        return own | {"BASH_ENV": str(Path(__file__).with_name("trace.sh")), "FARM_TRACE": str(self._folder)}
 
     def saw_steps(self) -> None:
         sources = {each for each in self._running if each.program.kind not in ("syntax", "silent")}

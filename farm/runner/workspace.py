@@ -4,16 +4,16 @@ import fcntl
 import io
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from farm.model.paths import StageFolder, node_scratch, slug
 from farm.runner import archives
 from farm.runner.messages import AttemptSpec
 from farm.runner.storage import open_stored
+from farm.util.cleanup import temporary_folder
 
 KEEP_PASSED_DAYS, KEEP_FAILED_DAYS = 2, 14
 _PASSED = "passed"
@@ -45,8 +45,9 @@ class Workspace:
         for folder in (self.job_dir, stage_folder):
             folder.mkdir(parents=True, exist_ok=True)
         (self._job / _PASSED).unlink(missing_ok=True)
+        self._cleanup = ExitStack()
         # The path must be short, because a job's own Ray puts sockets here, and local, because it holds a named pipe.
-        self.channel = Path(tempfile.mkdtemp(prefix="farm", dir="/tmp"))
+        self.channel = self._cleanup.enter_context(temporary_folder(parent="/tmp"))
 
     def marker(self, name: str) -> Path:
         return self._markers / slug(name)
@@ -81,7 +82,7 @@ class Workspace:
         return name
 
     def close(self, passed: bool) -> None:
-        shutil.rmtree(self.channel, ignore_errors=True)
+        self._cleanup.close()
         with suppress(OSError):
             (self._job / (_PASSED if passed else "failed")).touch()
 

@@ -13,12 +13,12 @@ import time
 from contextlib import suppress
 
 # A process that is stuck in the kernel cannot be killed, and must not hold up the rest.
-_KILL_SECONDS = 10
+_PATIENCE_SECONDS = 10
 
 
 def kill_marked(mark: str) -> None:
     """Kills the processes that have `mark`, a NAME=VALUE, in their environment, and waits until they are gone."""
-    deadline, found = time.monotonic() + _KILL_SECONDS, True
+    deadline, found = time.monotonic() + _PATIENCE_SECONDS, True
     # The search is repeated, since a process may fork while the list is being read.
     while found and time.monotonic() < deadline:
         found = False
@@ -50,12 +50,15 @@ def _serve() -> None:
     # Processes go first, or they could write new files into a folder that has been removed.
     for mark in (duty["mark"] for duty in duties if "mark" in duty):
         kill_marked(mark)
-    for duty in duties:
-        if "argv" in duty:
-            with suppress(OSError):
-                os.posix_spawn(duty["argv"][0], duty["argv"], duty["env"])
-        elif "folder" in duty:
-            remove_folder(duty["folder"])
+    for duty in (duty for duty in duties if "argv" in duty):
+        with suppress(OSError):
+            os.posix_spawn(duty["argv"][0], duty["argv"], duty["env"])
+    folders, deadline = [duty["folder"] for duty in duties if "folder" in duty], time.monotonic() + _PATIENCE_SECONDS
+    # A child without a mark, such as git, may still be filling a folder.
+    while any(map(os.path.exists, folders)) and time.monotonic() < deadline:
+        for folder in folders:
+            remove_folder(folder)
+        time.sleep(0.5)
 
 
 # Ray kills the children of a dead actor, so the work is done by a grandchild.

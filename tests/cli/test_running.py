@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.helpers.commands import FARM, farm, marked, result_in, start_farm, wait_for
+from tests.helpers.commands import FARM, farm, folders_of, marked, result_in, start_farm, wait_for
 
 LONG = """
     name: s
@@ -45,10 +45,12 @@ def test_a_signal_stops_everything_and_writes_the_reports(write, fake, number):
 
 def test_after_sigkill_nothing_survives_and_nothing_says_passed(write, fake):
     driver, mark = started(write)
+    folders = folders_of(marked(mark))
+    assert len(folders) >= 2 and all(folder.stat().st_mode & 0o777 == 0o700 for folder in folders)
     driver.kill()
     driver.wait()
-    wait_for(lambda: not marked(mark), 60)
-    assert result_in("out")["status"] == "running"
+    wait_for(lambda: result_in("out")["status"] == "error" and not marked(mark), 60)
+    wait_for(lambda: not any(folder.exists() for folder in folders), 60)
     status = farm("status")
     assert status.returncode == 3 and "its driver died" in status.stdout
     again = farm("run", "s.yaml", "--out", "out", "--rerun-failed", env={"STEPS": "20"})

@@ -1,8 +1,10 @@
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
 
+from farm.history import open_history
 from tests.helpers.commands import wait_for
 
 
@@ -35,6 +37,7 @@ SECOND_STAGE = """
             run: |
               test $(cat ${{ job.dir }}/first) = kept && test ! -e ${{ job.dir }}/half || exit 1
               echo spoilt >> ${{ job.dir }}/%s
+              echo $FARM_CHANNEL $__farm_folder >> folders
               test -e began || { touch began; python fake.py hang=9; }
               python fake.py
 """
@@ -48,6 +51,9 @@ def test_a_lost_runner_is_retried_from_a_clean_stage(run_suite, tmp_path, writte
     assert (stage.status, stage.flaky, ran["j/first"].attempts) == ("passed", False, first_attempts)
     assert (stage.attempt_log[0].status, stage.attempt_log[-1].status) == ("error", "passed")
     assert (ran.folder / stage.folder / "attempt-1" / "log.txt").exists()
+    folders = (tmp_path / "folders").read_text().split()
+    assert len(folders) == 4
+    wait_for(lambda: not any(Path(folder).exists() for folder in folders), 30)
 
 
 def test_a_restarted_monitor_counts_every_event_once(run_suite, tmp_path):
@@ -78,3 +84,6 @@ def test_a_port_clash_is_retried_and_a_failure_only_on_request(run_suite):
     """)
     assert ran.statuses == {"clash": "error", "flaky": "passed", "broken": "regressed"}
     assert [ran[name].attempts for name in ran.statuses] == [3, 2, 2] and ran["flaky"].flaky
+    with open_history(None) as history:
+        clash = next(stage for stage in history.stages_of("last") if stage.job == "clash")
+    assert (clash.status, clash.trusted, clash.reason) == ("error", False, ran["clash"].findings[0].message)

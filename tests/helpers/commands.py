@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -50,3 +52,13 @@ def marked(mark):
         except psutil.Error:
             continue
     return found
+
+
+def folders_of(processes):
+    """The temporary folders that these processes of Ray or of a job were given."""
+    found = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            found.update(filter(None, map(process.environ().get, ("FARM_CHANNEL", "FARM_TRACE"))))
+            found.update(re.findall(r"(/tmp/farm\w+)/ray", " ".join(process.cmdline())))
+    return set(map(Path, found))

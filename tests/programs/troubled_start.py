@@ -25,7 +25,9 @@ def agent_of(raylet):
 
 def troubled(self, original, command, kind, **settings):
     trouble = troubles.pop(0) if kind == "raylet" and troubles else ""
-    started = start_process(self, original, command + ["--object_store_memory=0"] * (trouble == "refuses"), kind, **settings)
+    started = start_process(
+        self, original, command + ["--object_store_memory=0"] * (trouble == "refuses"), kind, **settings
+    )
     with open(f"made-{os.environ['MARK']}", "a") as file:
         print(self._folder, file=file)
     if trouble == "killed":
