@@ -21,12 +21,14 @@ from farm.model.result import RunResult
 from farm.remote.client import RemoteRun
 from farm.revisions.blame import bisect_new_failures
 from farm.suite.loader import load_plan
+from farm.util.advice import rewording_errors
 from farm.util.errors import InputError
 
 # A process has one Ray connection and one `farm` logger, so calls from several threads take turns.
 _ONE_AT_A_TIME = threading.Lock()
 
 
+@rewording_errors("python")
 def run(
     suite: PathLike,
     *,

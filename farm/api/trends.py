@@ -10,6 +10,7 @@ from farm.driver.dead_runs import end_dead_runs
 from farm.history import open_history
 from farm.model.verdict import Status
 from farm.suite.loader import load_plan
+from farm.util.advice import rewording_errors
 from farm.util.errors import InputError, did_you_mean
 from farm.util.text import show_names
 
@@ -31,6 +32,7 @@ class HistoryRow:
     """For an `error`, why the farm could not judge it."""
 
 
+@rewording_errors("python")
 def history(
     suite: PathLike,
     *,

@@ -125,7 +125,7 @@ def watch(
         "watch",
         command,
         sources,
-        info=stage_info(arguments.series_names(series), profile, **limits),
+        info=stage_info(arguments.series_names(series), profile, caller="watch", **limits),
         timeout=arguments.seconds("--timeout", timeout),
         checks=chosen,
         patterns=valid_patterns(patterns),

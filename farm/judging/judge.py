@@ -17,6 +17,7 @@ from farm.model.verdict import CheckReport, Finding, Status, Verdict
 from farm.series.family import Family
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series, Stream
+from farm.util.advice import reword
 from farm.util.errors import did_you_mean
 from farm.util.text import show_names
 
@@ -108,6 +109,9 @@ class Judge:
         """Returns True if the finding fails the stage."""
         make_plain(finding)
         finding.line = self._line
+        if finding.check != "exit":
+            # A crash's message quotes the job.
+            finding.message = self._reword(finding.message)
         if self._waivers.waive(finding):
             return False
         if is_warning:
@@ -116,7 +120,11 @@ class Judge:
             self.findings.append(finding)
         return self._strict or not is_warning
 
+    def _reword(self, message: str) -> str:
+        return reword(message, self.stage.caller, builtin_checks())
+
     def _notify(self, message: str) -> None:
+        message = self._reword(message)
         if message not in self.notices and len(self.notices) < MAX_NOTICES:
             self.notices.append(message)
 
@@ -144,6 +152,8 @@ class Judge:
         if kept := self._waivers.to_store(ran_to_the_end=ending.how == "finished"):
             facts[waivers.FACT] = kept
         reports = [_report(each) for each in self.checks]
+        for report in reports:
+            report.note = self._reword(report.note)
         for failure in self._failed_hooks.values():
             self._note_lost_signals(failure, reports)
         learning = [each for each in self.checks if each.learning and not each.failed]
@@ -169,7 +179,7 @@ class Judge:
             waived=self._waivers.waived,
             checks=[report for each, report in zip(self.checks, reports, strict=True) if each.concerns_this_stage()],
             series={lead.kind.value: lead.name for lead in shown},
-            series_reasons=[self.stream.explain_choice(lead) for lead in shown],
+            series_reasons=[self._reword(self.stream.explain_choice(lead)) for lead in shown],
             notices=self.notices,
             no_baseline=next((each.note for each in learning if "past-runs" in needs_of(type(each))), ""),
             links=self._links,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from farm.model.curve import Curve
+from farm.util.advice import Caller
 
 StageKind = Literal["train", "resume", "convert", "infer", "command"]
 Profile = Literal["auto", "supervised", "rl"]
@@ -40,6 +41,8 @@ class StageInfo:
     """True if a later stage resumes this one."""
     resumed_at: tuple[int, ...] = ()
     """The `from_step` of each later stage that resumes this one."""
+    caller: Caller = "suite"
+    """How these settings were given, so that advice can name the key, the flag or the argument."""
 
     @property
     def trains(self) -> bool:

@@ -122,7 +122,7 @@ class Stream:
         others = [other for other in self._alternatives(lead) if other.probe == lead.probe]
         names = show_names(repr(other.name) for other in others)
         if lead.name in self._named:
-            why = "the suite names it"
+            why = "`series` names it"
         elif lead.probe:
             why = "the script gave none"
         elif not others:

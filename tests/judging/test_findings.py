@@ -152,7 +152,7 @@ def test_a_stage_with_no_loss_fails_with_progress_off():
     [
         (steps(loss=[1]), {}, "'loss' (source: log) as the loss, because the script gave no other"),
         (steps(aux_loss=[1], loss=[1]), {}, "ranks above 'aux_loss'"),
-        (steps(loss=[1], cost=[1]), {"loss_drop": {"metric": "cost"}}, "'cost' (source: log) as the loss, because the suite names it"),
+        (steps(loss=[1], cost=[1]), {"loss_drop": {"metric": "cost"}}, "'cost' (source: log) as the loss, because `series` names it"),
         (steps(loss=[1], source="probe"), {}, "because the script gave none"),
     ],
 )  # fmt: skip
