@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from farm import api
+from farm.api import saved_files
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.terminal import print_summary
@@ -34,21 +34,22 @@ def check(
 ) -> None:
     """Judge saved logs or metric files, each on its own, without Ray."""
 
-    result = api.check(
-        files,
-        baseline=baseline,
-        require_baseline=require_baseline,
-        resume_of=resume_of,
-        from_step=from_step,
-        asserts=asserts,
-        checks=checks,
-        steps=steps,
-        profile=profile,
-        series=arguments.series_names(series),
-        patterns=patterns,
-        kind=kind,
-        strict=strict,
-    )
+    with saved_files.called_as("check"):
+        result = saved_files.check(
+            files,
+            baseline=baseline,
+            require_baseline=require_baseline,
+            resume_of=resume_of,
+            from_step=from_step,
+            asserts=asserts,
+            checks=checks,
+            steps=steps,
+            profile=profile,
+            series=arguments.series_names(series),
+            patterns=patterns,
+            kind=kind,
+            strict=strict,
+        )
     if as_json:
         print_json(result_json(result).decode())
     else:

@@ -2,13 +2,17 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from farm.events import Event, Metrics, Notice, Unreadable
-from farm.readers.base import CHUNK
-from farm.readers.files import FileReader
+from farm.readers.base import CHUNK, Row
+from farm.readers.files import FileReader, read_start
+from farm.readers.numbering import RowNumbering
+from farm.readers.record_reader import is_run_column
+from farm.readers.row_order import main_name
 from farm.util.errors import InputError
 
 _TAIL_BYTES = 256
@@ -29,13 +33,27 @@ class _File:
     emitted: int = 0
     to_skip: int = 0
     error: str = ""
+    numbering: RowNumbering = field(default_factory=lambda: RowNumbering(None))
+    run: str = ""
+    """What the latest row had in its column that names the run."""
+    first_steps: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """For each main metric, the run that gave its first step, and that step."""
+    held_notices: dict[str, None] = field(default_factory=dict)
+    """The notices of the latest reading of a file that is rewritten. Their counts change, so they wait for the end."""
 
 
 class FileFollower:
     """Create this before the command starts, so that what the files already hold is not taken for its metrics."""
 
-    def __init__(self, globs: Sequence[str], *, step_name: str | None = None, from_step: int | None = None) -> None:
-        self._globs, self._step_name, self._from_step = globs, step_name, from_step
+    def __init__(
+        self,
+        globs: Sequence[str],
+        *,
+        step_name: str | None = None,
+        from_step: int | None = None,
+        named: Collection[str] = (),
+    ) -> None:
+        self._globs, self._step_name, self._from_step, self._named = globs, step_name, from_step, named
         self._last_steps: dict[str, int] = {}
         self._files: dict[str, _File] = {}
         self._saw_metrics = False
@@ -63,7 +81,7 @@ class FileFollower:
             if version != file.version:
                 file.version = version
                 try:
-                    events += self._without_repeats(file, self._read(path, file, last))
+                    events.extend(self._fresh(path, file, self._read(path, file, last)))
                 except InputError as error:
                     # The file may be half written. It is read again from the start when it next changes.
                     file.error, file.reader = str(error), None
@@ -77,57 +95,66 @@ class FileFollower:
                 # It was too short to show its format, so the last poll must read it as it is.
                 file.version = 0, 0, 0
         events = self.poll(last=True)
-        for file in self._files.values():
+        for path, file in self._files.items():
             try:
-                events += self._without_repeats(file, file.reader.close()) if file.reader else []
-            except InputError as error:
+                events += self._fresh(path, file, file.reader.close()) if file.reader else []
+            except (InputError, OSError) as error:
                 file.error = str(error)
+            events += [Notice(message=message) for message in file.held_notices]
             if file.error:
                 events.append(Unreadable(message=file.error))
         if self._globs and not self._saw_metrics:
             events.append(Unreadable(message=f"the stage wrote no metrics to {' or '.join(self._globs)}"))
         return events
 
-    def _read(self, path: str, file: _File, last: bool) -> list[Event]:
+    def _read(self, path: str, file: _File, last: bool) -> Iterator[Event]:
         with open(path, "rb") as raw:
             raw.seek(file.offset - len(file.tail))
             grew = raw.read(len(file.tail)) == file.tail and file.version[1] > file.offset
             if not grew or file.reader is None:
                 raw.seek(0)
-                start = raw.read(CHUNK)
+                start = read_start(raw)
                 shows_format = start.count(b"\n") >= 2 or start.rstrip().endswith(b"}") or b"\0" in start
                 if not shows_format and not last:
-                    return []
-                file.reader = FileReader(path, start, (), self._step_name, self._from_step)
+                    return
+                reader = FileReader(
+                    path, start, (), self._step_name, self._from_step, path=Path(path), named=self._named
+                )
+                file.reader, file.numbering = reader, RowNumbering(self._from_step)
                 raw.seek(0)
-                if grew and file.predates_stage:
-                    file.reader.feed(raw.read(file.offset))
-                file.rereading = file.emitted > 0 or file.reader.needs_whole_file
+                while grew and file.predates_stage and (chunk := raw.read(min(CHUNK, file.offset - raw.tell()))):
+                    earlier = reader.feed(chunk)
+                    if self._from_step:
+                        # A resumed stage goes on counting these epochs. Any other stage is a new run.
+                        list(file.numbering.number(earlier))
+                file.rereading = file.emitted > 0 or reader.needs_whole_file
                 file.to_skip, file.predates_stage, file.error = file.emitted, False, ""
-            events = []
+                file.run, file.first_steps, file.held_notices = "", {}, {}
             while chunk := raw.read(CHUNK):
-                events += file.reader.feed(chunk)
+                yield from file.reader.feed(chunk)
             file.offset = raw.tell()
             raw.seek(max(file.offset - _TAIL_BYTES, 0))
             file.tail = raw.read(min(file.offset, _TAIL_BYTES))
         if file.reader.needs_whole_file:
             reader, file.reader = file.reader, None
-            events += reader.close()
-        return events
+            yield from reader.close()
 
-    def _without_repeats(self, file: _File, events: list[Event]) -> list[Event]:
-        """Drops the metrics that a rewritten file repeats."""
-        fresh: list[Event] = []
-        for event in events:
-            event.line = None
-            if isinstance(event, Metrics):
-                self._saw_metrics, event.source = True, "file"
-                if not self._is_new(file, event):
-                    continue
-                file.emitted += 1
-            if not isinstance(event, Notice) or not file.rereading:
-                fresh.append(event)
-        return fresh
+    def _fresh(self, path: str, file: _File, events: Iterable[Event]) -> Iterator[Event]:
+        """Gives rows their steps, and drops the metrics that a rewritten file repeats."""
+        for read in events:
+            if isinstance(read, Row):
+                _expect_one_run(path, file, read)
+            for event in file.numbering.number([read]):
+                event.line = None
+                if isinstance(event, Metrics):
+                    self._saw_metrics, event.source = True, "file"
+                    if not self._is_new(file, event):
+                        continue
+                    file.emitted += 1
+                if isinstance(event, Notice) and file.rereading:
+                    file.held_notices[event.message] = None
+                else:
+                    yield event
 
     def _is_new(self, file: _File, event: Metrics) -> bool:
         file.to_skip -= 1
@@ -139,3 +166,12 @@ class FileFollower:
             event.values = {name: value for name, value in event.values.items() if event.step > last.get(name, floor)}
         self._last_steps.update(dict.fromkeys(event.values, event.step))
         return bool(event.values)
+
+
+def _expect_one_run(path: str, file: _File, row: Row) -> None:
+    """A stage gets one verdict, which must not rest on the average of several runs."""
+    file.run = next((text for column, text in row.labels.items() if is_run_column(column)), file.run)
+    if file.run and row.step is not None and (name := main_name(row.values, None)):
+        run, step = file.first_steps.setdefault(name, (file.run, row.step))
+        if run != file.run and row.step <= step:
+            raise InputError(f"{path}: it holds the runs {run!r} and {file.run!r}; give each run a file of its own")

@@ -1,13 +1,14 @@
 """Reads JSON Lines, and logs that begin as JSON Lines and go on with other text."""
 
-import codecs
 import json
 
-from farm.events import Event, Metrics, Notice
+from farm.events import Event
 from farm.readers.base import FileHead, FormatReader
-from farm.readers.log import LogReader
-from farm.readers.records import MAX_RECORD, JsonRecords
+from farm.readers.json_values import JsonRecords, invalid_json, parse_values
+from farm.readers.records import MAX_RECORD, too_long
 from farm.util.errors import InputError
+
+SUFFIXES = (".jsonl", ".ndjson")
 
 
 class JsonLinesReader(FormatReader):
@@ -17,38 +18,42 @@ class JsonLinesReader(FormatReader):
             head.name.endswith(".json") or all(line.startswith('{"') for line in head.lines[:-1])
         ):
             return True
-        return head.name.endswith((".jsonl", ".ndjson"))
+        return head.name.endswith(SUFFIXES)
 
     def __init__(self, head: FileHead, step_name: str | None) -> None:
-        self._log = None if head.name.endswith((".jsonl", ".ndjson", ".json")) else LogReader(step_name=step_name)
-        self._records, self._partial_line, self._line = JsonRecords(step_name), b"", 0
+        self._is_log = not head.name.endswith((*SUFFIXES, ".json"))
+        self._records, self._partial_line, self._line = JsonRecords(head, step_name), b"", 0
 
     def feed(self, data: bytes) -> list[Event]:
-        *lines, rest = (self._partial_line + data).split(b"\n")
-        self._partial_line = rest[: MAX_RECORD + 1]
-        return [event for line in lines for piece in line.rstrip(b"\r").split(b"\r") for event in self._read(piece)]
+        lines = (self._partial_line + data).splitlines(keepends=True)
+        self._partial_line = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
+        events = [event for line in lines for event in self._read(line)]
+        if len(self._partial_line.rstrip(b"\r")) > MAX_RECORD:
+            raise too_long(self._line + 1)
+        return events
 
     def close(self) -> list[Event]:
-        try:
-            return self.feed(b"\n")
-        except InputError:
-            return [Notice(message=f"the last line, {self._line}, is cut short and was not read")]
+        return self._read(self._partial_line, may_be_cut=True) + self._records.close()
 
-    def _read(self, line: bytes) -> list[Event]:
+    def _read(self, line: bytes, may_be_cut: bool = False) -> list[Event]:
         self._line += 1
-        line = line.strip().removeprefix(codecs.BOM_UTF8)
-        if len(line) > MAX_RECORD:
-            raise InputError(f"line {self._line} is longer than the limit of {MAX_RECORD:,} bytes")
-        if self._log and not line.startswith(b'{"'):
-            events = self._log.feed(line + b"\n")
-            for event in events:
-                event.line = self._line
-                if isinstance(event, Metrics):
-                    event.source = "file"
-            return events
-        if not line.startswith(b"{"):
+        if len(line.rstrip(b"\r\n")) > MAX_RECORD:
+            raise too_long(self._line)
+        # Files that were joined with `cat` have a byte order mark each.
+        text = line.decode().strip().lstrip("\ufeff")
+        if self._is_log and not text.startswith('{"'):
+            return self._records.read_log(text.encode() + b"\n", self._line)
+        if not text.startswith(("{", "[{")):
+            if text.strip("[],") and not text.startswith("```"):
+                self._records.skip(self._line, "it is no JSON object")
             return []
         try:
-            return self._records.read(json.loads(line.decode(errors="replace").rstrip(",")), self._line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"line {self._line} is not valid JSON: {error}") from None
+            values = [each for value in parse_values(text) for each in (value if isinstance(value, list) else [value])]
+        except json.JSONDecodeError as error:
+            if not may_be_cut:
+                raise invalid_json(error, self._line - 1) from None
+            self._records.skip(self._line, "it is cut short")
+            return []
+        except InputError as error:
+            raise InputError(f"line {self._line}: {error}") from None
+        return [event for value in values for event in self._records.read_value(value, self._line)]

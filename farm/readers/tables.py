@@ -1,148 +1,170 @@
-"""Reads CSV and TSV files, whether a program or a spreadsheet saved them."""
+"""Reads CSV and TSV files, whether a program, a tracker or a spreadsheet saved them."""
 
-import csv
 import re
+from collections import Counter
 from typing import Any
 
 from farm.events import Event, Notice
-from farm.readers.base import HEAD_LINES, FileHead, FormatReader
-from farm.readers.records import MAX_RECORD, record_event, step_name_among
-from farm.series.names import Kind, classify, step_place
+from farm.readers.base import HEAD_LINES, SECTION, FileHead, FormatReader
+from farm.readers.cells import CellNumbers, is_empty, number_text
+from farm.readers.csv_rows import CsvRows, split_line
+from farm.readers.headers import MAX_COLUMNS, WALL_TIME, Header, downloaded_tag, find_header, is_metric, wandb_columns
+from farm.readers.record_reader import RecordReader, long_form
+from farm.readers.records import MESSAGE_NAMES, step_name_among
 from farm.util.errors import InputError
 
-_DELIMITERS = ",;\t|"
-_EMPTY = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none"}
-_MUST_BE_NUMBERS = (Kind.LOSS, Kind.EVAL_LOSS, Kind.GRAD_NORM, Kind.LR)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
-_NAME_COLUMNS = ("tag", "name", "metric", "key")
+_SUFFIXES = (".csv", ".tsv")
+# The rule under a Markdown table's header, and the fence around pasted text.
+_DECORATION = re.compile(r"```\w*|[-=|:+ ]*(---|===)[-=|:+ ]*")
+# A spreadsheet's errors, such as #NUM!, begin as a comment does.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
+_NUMERIC_CELL = re.compile(r'(^|[,;\t| ])"?-?\d[\d.]*"?([,;\t| ]|$)')
+_LOGGED_VALUE = re.compile(r"(loss|reward)\w*['\"]*[:= ] *['\"]*[-\d]", re.IGNORECASE)
 
 
-def _split_row(line: str, delimiter: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-    except csv.Error:
-        return []
-
-
-def _find_header(line: str) -> tuple[str, list[str]] | None:
-    """Returns the delimiter and the column names, if this line is a header with at least one known name."""
-    delimiter = max(_DELIMITERS, key=lambda each: len(_split_row(line, each)))
-    names = _split_row(line, delimiter)
-    filled = [name for name in names if name]
-    if len(filled) < 2 and not (len(names) == 1 and re.fullmatch(r"[\w/]+", names[0])):
-        return None
-    if any(re.search(r"[:=] *[-\d]|^[-+.,\d]+$|^#", name) for name in filled):
-        return None
-    known = any(step_place(name) is not None or classify(name)[0] is not Kind.OTHER for name in filled)
-    return (delimiter, names) if known else None
-
-
-def _is_header_of(line: str, next_line: str) -> bool:
-    delimiter, names = _find_header(line) or (",", [])
-    cells = _split_row(next_line, delimiter)
-    return len(cells) == len(names) > 1 and any(cell.replace(".", "").isdigit() for cell in cells)
+def _is_header_of(line: str, next_line: str, head: FileHead) -> bool:
+    header = find_header(line, head.named, spaces=line.startswith("#"))
+    # A log may print its settings as a table of names and values.
+    if header is None or not any(is_metric(name, head.named) for name in header.names):
+        return False
+    cells = split_line(next_line, header.delimiter)
+    if header.delimiter == " ":
+        return len(cells) == len(header.names) > 1 and all(map(number_text, cells))
+    return len(cells) == len(header.names) > 1 and any(cell.replace(".", "").isdigit() for cell in cells)
 
 
 class TableReader(FormatReader):
     @staticmethod
     def recognises(head: FileHead) -> bool:
-        return head.name.endswith((".csv", ".tsv")) or any(map(_is_header_of, head.lines, head.lines[1:]))
+        pairs = zip(head.lines, head.lines[1:], strict=False)
+        if any(_is_header_of(line, next_line, head) for line, next_line in pairs):
+            return True
+        if not head.name.endswith(_SUFFIXES):
+            return False
+        # Without a header, the file may be a log that was saved under this name.
+        return any(find_header(line, head.named) for line in head.lines) or not _LOGGED_VALUE.search(head.text)
 
     def __init__(self, head: FileHead, step_name: str | None) -> None:
-        self._step_name = step_name
-        self._partial_line, self._line, self._open_row = b"", 0, ""
-        self._delimiter = ","
-        self._names: list[str] = []
+        self._head, self._step_name = head, step_name
+        self._rows, self._numbers = CsvRows(), CellNumbers()
+        self._records = RecordReader(step_name, head.named)
+        self._header: Header | None = None
+        self._problem = ""
+        """What is wrong with the header. It is no error yet, since the line may be a title above the real one."""
         self._step_column: str | None = None
-        self._rows = 0
-        self._decimal: str | None = None
-        self._saw_step = False
+        self._long_form: tuple[str, str] | None = None
+        self._runs: dict[str, dict[str, str]] = {}
+        self._shared_columns: list[str] = []
+        self._section = 0
+        self._has_rows = self._has_steps = self._has_short_rows = self._is_unfinished = self._has_means = False
 
     def feed(self, data: bytes) -> list[Event]:
-        lines = (self._partial_line + data).splitlines(keepends=True)
-        self._partial_line = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
-        if len(self._partial_line) + len(self._open_row) > MAX_RECORD:
-            raise InputError(f"line {self._line + 1} is longer than the limit of {MAX_RECORD:,} bytes")
-        return [event for line in lines for event in self._read(line.decode(errors="replace").strip("\r\n"))]
+        self._rows.feed(data)
+        return self._read_rows()
 
     def close(self) -> list[Event]:
-        events = self.feed(b"\n")
-        if self._open_row:
-            raise InputError("a quoted cell is never closed")
-        if not self._names:
-            raise InputError("it has no header row with a name such as step or loss")
+        self._is_unfinished = self._rows.close()
+        events = self._read_rows()
+        if self._rows.next_line is not None:
+            raise self._rows.unclosed_quote()
+        if self._problem or not self._header:
+            raise InputError(self._problem or "it has no header row with a name such as step or loss")
+        if self._has_means:
+            events.append(Notice(message="its values are W&B's means over several runs or steps, which may hide one"))
+        return events + self._records.close() + self._numbers.notices()
+
+    def _read_rows(self) -> list[Event]:
+        events: list[Event] = []
+        while (text := self._rows.next_line) is not None:
+            line = self._rows.line
+            if not text.strip() or _DECORATION.fullmatch(text[:200]) or self._took_header(text, line):
+                self._rows.skip_line()
+            elif self._header is None or _COMMENT.match(text):
+                if self._header is None and line > HEAD_LINES:
+                    raise InputError(f"its first {HEAD_LINES} lines have no header with a name such as step or loss")
+                if self._header or sum(bool(number_text(cell)) for cell in re.split("[,;\t]", text, maxsplit=9)) > 1:
+                    self._records.skip(line, "a comment" if self._header else "it is above the header")
+                self._rows.skip_line()
+            elif (cells := self._rows.take(self._header.delimiter)) is None:
+                break
+            elif any(cells):
+                events += self._read_row(self._header.names, cells, line)
         return events
 
-    def _read(self, line: str) -> list[Event]:
-        self._line += 1
-        line, self._open_row = self._open_row + line, ""
-        if self._names and line.count('"') % 2 and re.search(rf'(^|[{_DELIMITERS}])"[^"]*(""[^"]*)*$', line):
-            # A quoted cell continues on the next line.
-            self._open_row = line + " "
+    def _took_header(self, text: str, line: int) -> bool:
+        """A header may follow a title that looked like one, or come again where a script appended another table."""
+        if self._has_rows and _NUMERIC_CELL.search(text) and " - " not in text:
+            return False
+        spaces = text.startswith("#") or (self._header is None and self._head.name.endswith(_SUFFIXES))
+        if (header := find_header(text, self._head.named, spaces=spaces)) is None:
+            return False
+        step_column = step_name_among(header.names, self._step_name)
+        if self._header and header != self._header:
+            is_wider = len(header.names) >= max(len(self._header.names), 2) or self._header.delimiter == " "
+            is_prose = header.delimiter == " " != self._header.delimiter
+            has_log = any(name.lower() in MESSAGE_NAMES for name in self._header.names)
+            follows_title = is_wider and not (self._has_rows or self._step_column or has_log)
+            if is_prose or not (step_column or follows_title):
+                return False
+        if len(header.names) > MAX_COLUMNS:
+            raise InputError(f"line {line} has {len(header.names):,} columns, and the limit is {MAX_COLUMNS:,}")
+        twice = next((name for name, count in Counter(header.names).items() if name and count > 1), None)
+        self._problem = f"line {line} has two columns called {twice!r}; rename one" if twice else ""
+        if not self._has_rows:
+            self._numbers = CellNumbers(header.delimiter)
+        self._header, self._step_column, self._section = header, step_column, line
+        self._long_form = long_form(header.names, self._head.named)
+        self._runs = wandb_columns(header.names, self._head.named)
+        self._shared_columns = [name for name in header.names if name and " - " not in name]
+        return True
+
+    def _read_row(self, names: list[str], cells: list[str], line: int) -> list[Event]:
+        row = dict(zip(names, cells, strict=False))
+        row.pop("", None)
+        if reason := self._reason_to_skip(row, len(cells) < len(names)):
+            self._records.skip(line, reason)
             return []
-        if not self._rows and (header := _find_header(line)):
-            self._take_header(*header)
-            return []
-        if not self._names:
-            if self._line > HEAD_LINES:
-                raise InputError(f"its first {HEAD_LINES} lines have no header row with a name such as step or loss")
-            return []
-        cells = _split_row(line, self._delimiter)
-        if cells == self._names or not any(cells) or line.startswith("#"):
-            return []
-        if any(cells[len(self._names) :]):
+        if self._problem:
+            raise InputError(self._problem)
+        if any(cells[len(names) :]):
             raise InputError(
-                f"line {self._line} has {len(cells)} cells under {len(self._names)} names; "
+                f"line {line} has {len(cells)} cells under {len(names)} names; "
                 "with decimal commas, quote the numbers or separate them with semicolons"
             )
-        return self._read_row(dict(zip(self._names, cells, strict=False)))
-
-    def _take_header(self, delimiter: str, names: list[str]) -> None:
-        duplicate = next((name for name in names if name and names.count(name) > 1), None)
-        if duplicate is not None:
-            raise InputError(f"line {self._line} has two columns called {duplicate!r}; rename one")
-        self._delimiter, self._names = delimiter, names
-        self._step_column = step_name_among(names, self._step_name)
-
-    def _read_row(self, row: dict[str, str]) -> list[Event]:
-        row.pop("", None)
-        lowered = {name.lower(): name for name in row}
-        label = next((lowered[name] for name in _NAME_COLUMNS if name in lowered), None)
-        if label and "value" in lowered:
-            # In a long-format table, one column names the metric and another holds its value.
-            name = row.pop(label)
-            row[name] = row.pop(lowered["value"])
-        record: dict[str, Any] = {name: self._number(name, cell) for name, cell in row.items()}
-        if self._step_column and not isinstance(record.get(self._step_column), float):
-            if self._saw_step or not any(isinstance(value, float) for value in record.values()):
-                return [Notice(message="rows with no step, such as titles and totals, were not read")]
-        else:
-            self._saw_step = True
-        for name, value in record.items():
-            if isinstance(value, str) and value.lower() not in _EMPTY and classify(name)[0] in _MUST_BE_NUMBERS:
-                raise InputError(f"line {self._line}: {value!r} under {name!r} is not a number")
-        self._rows += 1
-        return record_event(record, self._step_name, self._line)
-
-    def _number(self, name: str, cell: str) -> float | str:
-        """Reads a number as any locale or spreadsheet writes it. Other text is returned unchanged."""
-        text = re.sub("[ '\u2019\u00a0\u202f\ufffd]", "", cell).replace("\u2212", "-").removesuffix("%")
-        if wrapped := re.fullmatch(r"(?:tensor|np\.\w+)\(([^,()]+).*\)|=\"(.*)\"", text):
-            text = wrapped[1] or wrapped[2]
-        text = re.sub(r"^\((.*)\)$|^([\d.,]+)-$", lambda negative: "-" + (negative[1] or negative[2]), text)
-        if not re.fullmatch(r"[-+]?(?:[\d.,]+(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity))", text):
-            return cell
-        marks = [character for character in text if character in ".,"]
-        grouped = _THOUSANDS.fullmatch(text)
-        decimal = marks[-1] if marks else None
-        if grouped and (name == self._step_column or len(marks) > 1):
-            decimal = None
-        elif grouped and self._decimal not in (None, decimal):
-            # 1,234 is ambiguous, so the decimal mark of the earlier numbers decides.
-            decimal = None
-        elif marks and not grouped and marks.count(marks[-1]) == 1:
-            self._decimal = decimal
+        self._has_rows = True
+        if self._step_column and not self._has_steps and not is_empty(row.get(self._step_column, "")):
+            self._records.mention(line, f"the {self._step_column} is not a number, so the row was counted instead")
+        if self._long_form and (metric := row.pop(self._long_form[0], "")):
+            row[metric] = row.pop(self._long_form[1], "")
+        elif WALL_TIME in row and "Value" in row:
+            row[downloaded_tag(self._head)] = row.pop("Value")
         try:
-            return float(re.sub("[.,]", lambda mark: "." if mark[0] == decimal else "", text))
-        except ValueError:
-            return cell
+            record: dict[str, Any] = row | self._numbers.read(row, self._step_column)
+        except InputError as error:
+            raise InputError(f"line {line}: {error}") from None
+        labels = {SECTION: str(self._section)}
+        if not self._runs:
+            return self._records.read(record, line, labels)
+        events: list[Event] = []
+        shared = {name: record.get(name, "") for name in self._shared_columns}
+        for run, columns in self._runs.items():
+            if own := {metric: record[name] for metric, name in columns.items() if not is_empty(row.get(name, ""))}:
+                self._has_means |= any(row.get(f"{name}__MIN") != row.get(f"{name}__MAX") for name in columns.values())
+                events += self._records.read(shared | own, line, labels | {"run": run})
+        if not events:
+            self._records.skip(line, "it has no values")
+        return events
+
+    def _reason_to_skip(self, row: dict[str, str], is_short: bool) -> str:
+        if is_short and self._is_unfinished and self._has_rows and not self._has_short_rows:
+            return "it is cut short"
+        if self._step_column and number_text(row.get(self._step_column, "")):
+            self._has_steps = True
+        elif self._step_column and self._has_steps and not is_empty(row.get(self._step_column, "")):
+            return "it has no step"
+        elif not any(map(number_text, row.values())) and not self._records.has_message(row):
+            return "it has no numbers"
+        elif self._step_column and self._has_steps and not self._records.has_message(row):
+            return "it has no step"
+        self._has_short_rows |= is_short
+        return ""

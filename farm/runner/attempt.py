@@ -126,8 +126,12 @@ class Attempt:
         self.cleanup.callback(reader.close)
         files = None
         if spec.stage.metrics and not spec.node_rank:
+            # The import is late because it loads the checks, which most runners never need.
+            from farm.judging.replay import named_metrics
+
             globs = [self._glob(pattern) for pattern in spec.stage.metrics]
-            files = FileFollower(globs, step_name=info.series.get("step"), from_step=info.from_step)
+            named = named_metrics(pickle.loads(context))
+            files = FileFollower(globs, step_name=info.series.get("step"), from_step=info.from_step, named=named)
         if not spec.node_rank and (info.checkpoint or info.outputs):
             # The import is late because numpy would slow down every runner's start.
             from farm.artifacts.inspection import Inspection

@@ -36,7 +36,7 @@ _LOSS_SIGNS: dict[Sign, str] = {
 _SIGN_CHANGES = 3
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def signs_of(name: str) -> frozenset[Sign]:
     """What a metric's name suggests about the run that logs it."""
     words, kind = words_of(name), classify(name)[0]
@@ -94,7 +94,7 @@ class Family:
         if stage.profile != "auto":
             return "its profile is rl" if stage.profile == "rl" else ""
         if "reward" in stage.series:
-            return "the suite names its reward"
+            return "`series` names its reward"
         if self._trainer:
             return f"it trains with {self._trainer}"
         if name := names.get("rl only") or names.get("episode return"):

@@ -84,7 +84,7 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def step_place(name: str) -> int | None:
     """If the name means the step, returns its priority among such names. The lowest is used."""
     text = " ".join(words_of(name))
@@ -104,7 +104,7 @@ def is_whole_loss(name: str) -> bool:
     return " ".join(words_of(name)) in _WHOLE_LOSS
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def classify(name: str) -> tuple[Kind, int]:
     """Returns the name's kind, and its priority among names of that kind. The lowest is taken as the main one."""
     ordered = words_of(name)

@@ -13,9 +13,10 @@ from farm.util.environment import QUIET_RAY
 
 os.environ.update(QUIET_RAY, TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1")
 
-from tests.benchmarks.overhead import files, monitor, sweeps
+from tests.benchmarks.overhead import files, monitor, sweeps, tables
 
 WITHOUT_RAY = {"start": files.start_up, "log": files.large_log, "steps": files.many_steps, "history": files.many_runs}
+WITHOUT_RAY["tables"] = tables.metric_files
 ON_RAY = {
     "step": sweeps.step_time,
     "report": sweeps.report_call,

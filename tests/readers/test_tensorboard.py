@@ -1,0 +1,47 @@
+import gzip
+from pathlib import Path
+
+import pytest
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from farm.api import InputError, check
+from farm.events import Metrics
+from farm.readers.follower import FileFollower
+from tests.readers.samples import FLAT, GOOD, STEPS, save, statuses, verdicts
+
+
+def written(folder, losses=GOOD):
+    writer = EventFileWriter(folder)
+    for step, loss in enumerate(losses, 1):
+        writer.add_event(Event(step=step, summary=Summary(value=[Summary.Value(tag="loss", simple_value=loss)])))
+    writer.close()
+    return max(Path(folder).iterdir())
+
+
+def test_each_folder_is_a_run_except_those_of_one_runs_training_and_validation():
+    written("board/a/train"), written("board/a/validation", FLAT), written("board/test", FLAT)
+    first, second = check("board").jobs
+    assert (first.name, first.status, first.stages[0].series["eval_loss"]) == ("board[run=a]", "passed", "eval/loss")
+    assert (second.name, second.status) == ("board[run=test]", "regressed")
+
+
+def test_a_growing_file_is_followed_from_where_the_stage_found_it():
+    data, start = written("board").read_bytes(), len(written("short", GOOD[:5]).read_bytes())
+    follower, events = FileFollower([save("live.tfevents", data[:start])]), []
+    with open("live.tfevents", "ab", buffering=0) as file:
+        for at in range(start, len(data), 17):
+            file.write(data[at : at + 17])
+            events += follower.poll()
+    assert [(type(each), each.step) for each in events] == [(Metrics, step) for step in STEPS[5:]]
+    assert follower.close() == []
+
+
+def test_a_compressed_a_cut_and_a_damaged_file():
+    data = written("board").read_bytes()
+    assert statuses("a.tfevents.gz", gzip.compress(data)) == {"": "passed"}
+    (cut,) = verdicts("a.tfevents", data[:-3])
+    assert cut.last_step == 19 and "cut short" in cut.notices[0]
+    with pytest.raises(InputError, match="damaged TensorBoard file"):
+        check(save("a.tfevents", data[:-50] + bytes([data[-50] ^ 1]) + data[-49:]))
