@@ -16,7 +16,7 @@ from farm.util.errors import InputError
 
 def _id_in(folder: RunFolder) -> str | None:
     for file in (folder.remote, folder.result):
-        with suppress(OSError, ValueError, KeyError):
+        with suppress(OSError, ValueError, KeyError, TypeError):
             return str(json.loads(file.read_bytes())["run"])
     return None
 

@@ -1,6 +1,7 @@
 """Reads one series' final values from the history."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -61,6 +62,8 @@ def history(
             rows.append(
                 HistoryRow(stage.run, began, stage.commit, stage.status, value, stage.job, stage.stage, stage.reason)
             )
+    for notice in store.notices:
+        warnings.warn(notice, stacklevel=2)
     having = {(row.job, row.stage) for row in rows if row.value is not None}
     judged = {(row.job, row.stage) for row in rows if row.status != "error"}
     if judged and not having:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from farm.api.run_lookup import run_id
 from farm.cli import arguments
 from farm.cli.guard import print_json
-from farm.cli.terminal import say
+from farm.cli.terminal import print_notes, say
 from farm.driver.dead_runs import end_dead_runs
 from farm.history import open_history
 from farm.history.records import StoredStage
@@ -29,6 +29,7 @@ def accept(
     """Make a run the new normal: the jobs named, else those that regressed, else all."""
     with open_history(history) as store:
         done = store.accept(run_id(run), jobs or ())
+    print_notes(store.notices)
     for stage in done.stages:
         reach = "" if stage.last_step is None else f", up to step {stage.last_step}"
         say(f"accepted {stage.job} / {stage.stage} of run {stage.run}{reach}")
@@ -56,8 +57,9 @@ def history(
         if distrust:
             stages = store.distrust(run_id(distrust), jobs or ())
         else:
-            stages = [stage for suite in store.suites() for stage in store.recent(last, suite, jobs or ())]
+            stages = [stage for suite in store.suites() for stage in store.recent(last, suite, jobs or (), verify=True)]
         later_runs = store.judged_against(stages) if distrust else []
+    print_notes(store.notices)
     if as_json:
         print_json(json.dumps([asdict(stage) for stage in stages], indent=1))
     elif distrust:

@@ -13,7 +13,7 @@ from farm.api.run_lookup import run_id
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.run import run_in_terminal
-from farm.cli.terminal import stopping_on_signals
+from farm.cli.terminal import print_notes, stopping_on_signals
 from farm.driver.options import Options
 from farm.history import open_history
 from farm.revisions.blame import bisect_job, bisect_past_run
@@ -79,6 +79,7 @@ def bisect(
         # A history only saves learning the good end, so it may be absent unless a flag names it.
         with ExitStack() if run or history else suppress(InputError):
             store = stack.enter_context(open_history(history))
+            stack.callback(print_notes, store.notices)
         if run and store:
             found = bisect_past_run(plan, jobs[0], options, store, run_id(run))
         else:

@@ -13,7 +13,7 @@ from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.run import print_now
 from farm.cli.server import serve_folder
-from farm.cli.terminal import print_summary, say
+from farm.cli.terminal import print_notes, print_summary, say
 from farm.history import open_history
 from farm.model.paths import result_json
 from farm.reports.html import write_report
@@ -102,8 +102,13 @@ def report(
     found = FoundRun(run)
     if not found.refresh() and not found.folder.remote.exists():
         result, earlier = found.result(running=False), StatusHistory()
-        with suppress(InputError), open_history(history) as store:
-            earlier = read_status_history(store, result.suite, before=result.started)
+        try:
+            with suppress(InputError), open_history(history) as store:
+                earlier = read_status_history(store, result.suite, before=result.started)
+        except FarmError as error:
+            earlier.notices.append(f"earlier runs are not shown: {error}")
+        print_notes(earlier.notices)
+        result.notices += [notice for notice in earlier.notices if notice not in result.notices]
         write_report(found.folder, result, earlier)
     if serve:
         serve_folder(found.folder, port)

@@ -42,6 +42,12 @@ def say(text: str) -> None:
         print(guarded(text).replace("\n", " "), flush=True)
 
 
+def print_notes(notices: list[str]) -> None:
+    """They go to standard error, since a program may be reading the output."""
+    for notice in notices:
+        print(f"note: {notice}", file=sys.stderr)
+
+
 def print_summary(result: RunResult, folder: Path | None = None) -> None:
     if sys.stdout.isatty() or os.environ.get("FORCE_COLOR"):
         console = plain_console()

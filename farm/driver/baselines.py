@@ -1,5 +1,6 @@
 """Where a sweep gets its baselines, and where it records its stages."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ from farm.history.records import BaselineLookup, StageKey
 from farm.model.context import Baseline, Trace
 from farm.model.plan import Plan
 from farm.model.result import StageResult
+from farm.util.errors import FarmError
 
 if TYPE_CHECKING:
     from farm.history.store import History
@@ -27,7 +29,10 @@ class BaselineProvider:
 
     def durations(self, plan: Plan) -> dict[tuple[str, str], float]:
         names = [(job.name, stage.name) for job in plan.jobs for stage in job.stages]
-        return self.history.durations(plan.name, names) if self.history else {}
+        # They only order the jobs, so a damaged history must not end the sweep here.
+        with suppress(FarmError):
+            return self.history.durations(plan.name, names) if self.history else {}
+        return {}
 
     def look_up(self, key: StageKey) -> BaselineLookup:
         given = BaselineLookup(baseline=self.baselines.get((key.job, key.stage), Baseline()))

@@ -36,6 +36,7 @@ def fill_result(
     if result.untrusted:
         advice = "if that is the new normal, `farm accept` the run"
         result.notices.append(f"this run does not join the baseline: {result.untrusted} ({advice})")
+    result.notices += judged.lookup.notices
     if judged.lookup.reset:
         result.notices.append(f"the baseline starts afresh: {judged.lookup.reset}")
     if (good := judged.lookup.last_good) and result.findings:

@@ -1,11 +1,14 @@
 """Opens the store, SQLite or PostgreSQL, and brings it to this release's schema."""
 
 import os
+import re
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, create_engine, inspect, make_url, text
+from sqlalchemy import URL, Connection, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from farm.history.tables import REVISION
@@ -15,6 +18,7 @@ from farm.util.errors import FarmError, InputError
 from farm.util.masking import KNOWN
 
 _MIGRATION_LOCK = 0x6661726D
+_IF_DAMAGED = "if the file is damaged, restore a copy, rescue its runs with sqlite3's `.recover`, or move it away"
 
 
 def history_url(where: str | None) -> URL:
@@ -29,6 +33,18 @@ def history_url(where: str | None) -> URL:
     if url.get_backend_name() not in ("sqlite", "postgres", "postgresql"):
         raise InputError(f"history is kept in SQLite or PostgreSQL, not {url.get_backend_name()}")
     return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
+
+
+def is_damage(error: Exception) -> bool:
+    """True if SQLite found its file malformed, as opposed to busy or out of reach."""
+    cause = getattr(error, "orig", None) or error
+    # A damaged length reads as a huge value, and damaged names reach SQLite's own messages.
+    return type(cause) in (sqlite3.DatabaseError, sqlite3.DataError, MemoryError, UnicodeDecodeError)
+
+
+def _replace_damaged_text(connection: sqlite3.Connection, _: object) -> None:
+    """Otherwise one byte that is not UTF-8 would fail the whole query."""
+    connection.text_factory = partial(str, encoding="utf-8", errors="replace")
 
 
 class Database:
@@ -47,6 +63,8 @@ class Database:
             self._engine = create_engine(url, connect_args=arguments, pool_pre_ping=not self._sqlite)
         except ImportError:
             raise InputError("PostgreSQL history needs its driver: pip install 'regression-farm[postgres]'") from None
+        if self._sqlite:
+            event.listen(self._engine, "connect", _replace_damaged_text)
         with self.transaction(write=False) as connection:
             current = self._revision(connection)
         if current != REVISION:
@@ -63,15 +81,18 @@ class Database:
                     # A writer takes the lock at once and waits its turn. Upgrading a read lock later could fail.
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield connection
-        except SQLAlchemyError as error:
-            cause = str(getattr(error, "orig", None) or error).splitlines()[0]
+        except (SQLAlchemyError, MemoryError, UnicodeDecodeError) as error:
+            cause = str(getattr(error, "orig", None) or error).partition("\n")[0]
+            cause += f"; {_IF_DAMAGED}" * is_damage(error)
             raise FarmError(f"cannot {'write' if write else 'read'} the history at {self.name}: {cause}") from None
 
     def _revision(self, connection: Connection) -> str | None:
         if not inspect(connection).has_table("farm_version"):
             return None
         revision: str | None = connection.scalar(text("SELECT version_num FROM farm_version"))
-        if revision is not None and not (revision.isdecimal() and int(revision) <= int(REVISION)):
+        if revision is not None and not re.fullmatch(r"(?!0+$)[0-9]{4}", str(revision)):
+            raise FarmError(f"the history at {self.name} has the unknown schema {revision!r}; {_IF_DAMAGED}")
+        if revision is not None and int(revision) > int(REVISION):
             raise InputError(
                 f"the history at {self.name} has schema {revision}, from a newer farm (this one knows {REVISION}); "
                 "it was left untouched, so upgrade the farm"

@@ -5,16 +5,25 @@ from __future__ import annotations
 import hashlib
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import cache
+from math import isfinite
+from operator import lt
+from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
-from farm.model.context import Baseline, Trace
+from farm.judging.waivers import FACT
+from farm.model.context import Baseline, Trace, Waiver
 from farm.model.curve import Curve
 from farm.model.plan import JobPlan, StagePlan
 from farm.model.verdict import Finding, Status
 from farm.util.masking import KNOWN
 
+_adapter: Any = cache(TypeAdapter)
 _KEY_PARTS = {
     "suite": "the suite's name",
     "hardware": "the hardware",
@@ -98,6 +107,8 @@ class BaselineLookup:
     last_good: Provenance | None = None
     reset: str = ""
     """Why the stage has no baseline although it has run before."""
+    notices: list[str] = field(default_factory=list)
+    """What was damaged, and so left out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,11 +144,45 @@ def pack(value: object) -> bytes:
     return zlib.compress(to_json(value, inf_nan_mode="constants"), 1)
 
 
-def unpack_trace(data: bytes, run: str) -> Trace:
-    fields = from_json(zlib.decompress(data))
-    curves = {name: Curve(**curve) for name, curve in fields["curves"].items()}
-    return Trace(run=run, curves=curves, leads=fields["leads"], facts=fields["facts"])
+def pack_trace(trace: Trace, findings: str) -> bytes:
+    """The findings go in too, because zlib has a checksum, and a flipped bit in their own column may still decode."""
+    return pack(vars(trace) | {"findings": findings})
 
 
-def unpack_packages(data: bytes) -> dict[str, str]:
-    return dict(from_json(zlib.decompress(data)))
+class Damaged(Exception):
+    """A stored value is not what was written."""
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except (zlib.error, ValueError, TypeError, KeyError) as error:
+        raise Damaged from error
+
+
+def unpack_trace(data: Any, run: str) -> tuple[Trace, str | None]:
+    """Returns the trace and the copy of the findings, which the first release did not keep."""
+    with _decoding():
+        fields = from_json(zlib.decompress(data))
+        parts = {name: fields[name] for name in ("curves", "leads", "facts")}
+        trace = _adapter(Trace).validate_python(parts | {"run": run})
+        _adapter(list[Waiver]).validate_python(trace.facts.get(FACT, []))
+        if not all(map(_is_whole, trace.curves.values())):
+            raise Damaged
+        return trace, fields.get("findings")
+
+
+def _is_whole(curve: Curve) -> bool:
+    steps, values = curve.steps, curve.values
+    return 0 < len(steps) == len(values) and all(map(lt, steps, steps[1:])) and all(map(isfinite, values))
+
+
+def unpack_packages(data: Any) -> dict[str, str]:
+    with _decoding():
+        return dict(_adapter(dict[str, str]).validate_json(zlib.decompress(data)))
+
+
+def unpack_findings(text: Any) -> list[Finding]:
+    with _decoding():
+        return list(_adapter(list[Finding]).validate_python(json.loads(text)))

@@ -6,7 +6,6 @@ import json
 import shlex
 import time
 from collections import Counter
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,10 +49,17 @@ def _template() -> Template:
     return environment.get_template("report.html.j2")
 
 
-def _drawings(folder: RunFolder, job: JobResult, stage: StageResult) -> list[drawing.Drawing]:
-    charts = {}
-    with suppress(OSError, ValueError):
-        charts = json.loads(folder.stage(job.name, stage.name).charts.read_bytes())
+def _drawings(folder: RunFolder, job: JobResult, stage: StageResult, notices: list[str]) -> list[drawing.Drawing]:
+    try:
+        return _draw(json.loads(folder.stage(job.name, stage.name).charts.read_bytes()), stage)
+    except OSError:
+        return []
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
+        notices.append(f"the charts of {job.name} / {stage.name} are damaged, so they are left out")
+        return []
+
+
+def _draw(charts: dict[str, Any], stage: StageResult) -> list[drawing.Drawing]:
     step = next((each.step for each in stage.findings if each.step is not None), None)
     marks = [] if step is None else [(step, f"{'stopped' if stage.stopped_early else 'failed'} at step {step}")]
     compared = {each.series for each in stage.findings} & {
@@ -75,14 +81,14 @@ def _commands(result: RunResult, job: JobResult, stage: StageResult) -> dict[str
 
 
 def write_report(folder: RunFolder, result: RunResult, status_history: StatusHistory) -> None:
-    stages = result.all_stages()
+    stages, notices = result.all_stages(), list(result.notices)
     failed = sorted(((j, s) for j, s in stages if s.status in FAILED), key=lambda each: FAILED.index(each[1].status))
     failures: list[dict[str, Any]] = [
         {
             "job": job,
             "stage": stage,
             "since": status_history.failing_since(job.name),
-            "drawings": _drawings(folder, job, stage) if index < _CHARTED_FAILURES else [],
+            "drawings": _drawings(folder, job, stage, notices) if index < _CHARTED_FAILURES else [],
             "commands": _commands(result, job, stage),
         }
         for index, (job, stage) in enumerate(failed)
@@ -91,10 +97,11 @@ def write_report(folder: RunFolder, result: RunResult, status_history: StatusHis
     now = result.ended or time.time()
     page = _template().render(
         result=result,
+        notices=notices,
         counts=Counter(job.status for job in result.jobs),
         stages=stages,
         failures=failures,
-        passes=[(job, stage, _drawings(folder, job, stage)) for job, stage in passed],
+        passes=[(job, stage, _drawings(folder, job, stage, notices)) for job, stage in passed],
         status_history=status_history,
         lanes=drawing.timeline(result, now),
         seconds=now - result.started,

@@ -53,6 +53,7 @@ class Publisher:
     ) -> None:
         self._plan, self._folder, self._result = plan, folder, result
         self._status_history = read_status_history(history, result.suite) if history else StatusHistory()
+        result.notices += self._status_history.notices
         self._services: list[Observer] = [display(result, folder)]
         if plan.wandb:
             self._services.append(WandbUploads(plan.wandb, result, folder))

@@ -19,7 +19,7 @@ from farm.reports.status_history import read_status_history
 from farm.revisions.bisect import Bisection, Bisector
 from farm.revisions.repository import Repository
 from farm.revisions.trials import Trials
-from farm.util.errors import InputError
+from farm.util.errors import FarmError, InputError
 from farm.util.log_file import logging_to
 from farm.util.text import show_duration
 
@@ -91,7 +91,7 @@ async def bisect_new_failures(cluster: Cluster, run: Run, history: "History") ->
             if stage := next((each for each in job.stages if each.failed), None):
                 try:
                     stage.first_bad, notice = await bisect(plan, stage.last_good_commit, result.commit)
-                except InputError as error:
+                except FarmError as error:
                     notice = f"not bisected: {error}"
                 log.info("%s: %s", job.name, notice)
                 stage.notices.append(notice)
