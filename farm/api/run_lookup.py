@@ -1,8 +1,9 @@
 """Finds the run that a command names, here or on a cluster's head."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from farm.driver.dead_runs import end_dead_run, is_unfinished, mark_dead
@@ -42,18 +43,31 @@ def _find_folder(run: str) -> RunFolder:
     return found
 
 
-def run_id(run: str) -> str:
-    """If `run` is a run folder, returns its run's id."""
-    return _id_in(RunFolder(Path(run))) or run
+def run_id(run: str, jobs: Sequence[str] = ()) -> str:
+    """If `run` is a run folder, returns its run's id, or that of the run from which it has kept all of `jobs`."""
+    folder, origins = RunFolder(Path(run)), set()
+    with suppress(InputError):
+        results = folder.read_result().jobs if jobs else []
+        origins = {job.kept_from for job in results if job.name in jobs or job.name.partition("[")[0] in jobs}
+    return (origins.pop() if len(origins) == 1 else None) or _id_in(folder) or run
 
 
-def jobs_to_rerun(plan: Plan, out: Path | None) -> set[str]:
-    """The jobs that the suite's last run had and did not pass. A job reruns whole, since its stages share files."""
-    folders = [RunFolder(out)] if out and RunFolder(out).result.exists() else _listed()
-    for folder in folders:
+def plan_rerun(plan: Plan, suite: Plan, out: Path | None) -> Plan:
+    """Narrows the plan to the jobs that the last run did not pass. A job reruns whole, since its stages share files.
+
+    If that run is in `out`, its other jobs are kept there, unless `suite`, the plan before any `-k`, has lost them.
+    """
+    in_place = bool(out and RunFolder(out).result.exists())
+    for folder in [RunFolder(out)] if out and in_place else _listed():
         if folder.result.exists() and (result := folder.read_result()).suite == plan.name:
-            return {job.name for job in result.jobs if job.status != "passed"}
-    raise InputError(f"--rerun-failed: there is no earlier run of {plan.name} under {farm_home()}")
+            failed = {job.name for job in result.jobs if job.status != "passed"}
+            jobs = tuple(job for job in plan.jobs if job.name in failed)
+            others = {job.name for job in suite.jobs} - {job.name for job in jobs}
+            return replace(
+                plan, jobs=jobs, kept_jobs=tuple(job.name for job in result.jobs if in_place and job.name in others)
+            )
+    where = f"in {out}" if in_place else f"under {farm_home()}"
+    raise InputError(f"--rerun-failed: there is no earlier run of {plan.name} {where}")
 
 
 class FoundRun:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from farm.api.arguments import PathLike, texts
-from farm.api.run_lookup import jobs_to_rerun
+from farm.api.run_lookup import plan_rerun
 from farm.backends.ray.session import run_on_ray
 from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster
@@ -89,8 +89,7 @@ def plan_for(suite: Path, select: Sequence[str], options: Options, rerun_failed:
     plan = load_plan(suite, select=select, cpu=options.cpu)
     hide_secrets(plan, options)
     if rerun_failed:
-        names = jobs_to_rerun(plan, options.out)
-        plan = replace(plan, jobs=tuple(job for job in plan.jobs if job.name in names))
+        plan = plan_rerun(plan, load_plan(suite) if select else plan, options.out)
     if not plan.jobs:
         raise InputError("no job was selected: every one passed in the last run")
     return plan
@@ -112,7 +111,9 @@ def run_plan(plan: Plan, options: Options) -> RunResult:
         async def work(cluster: Cluster) -> None:
             while True:
                 await runs[-1].sweep(cluster, BaselineProvider(history=history, writes=options.record))
-                if runs[-1].result.exit_status or len(runs) == options.repeat:
+                result = runs[-1].result
+                failed = any(job.status != "passed" for job in result.own_jobs().values())
+                if failed or result.interrupted or len(runs) == options.repeat:
                     break
                 begin_next()
             if options.bisect_budget and history and not options.interruption.reason:

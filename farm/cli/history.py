@@ -28,7 +28,7 @@ def accept(
 ) -> None:
     """Make a run the new normal: the jobs named, else those that regressed, else all."""
     with open_history(history) as store:
-        done = store.accept(run_id(run), jobs or ())
+        done = store.accept(run_id(run, jobs or ()), jobs or ())
     print_notes(store.notices)
     for stage in done.stages:
         reach = "" if stage.last_step is None else f", up to step {stage.last_step}"
@@ -55,7 +55,7 @@ def history(
     with open_history(history) as store:
         end_dead_runs(store)
         if distrust:
-            stages = store.distrust(run_id(distrust), jobs or ())
+            stages = store.distrust(run_id(distrust, jobs or ()), jobs or ())
         else:
             stages = [stage for suite in store.suites() for stage in store.recent(last, suite, jobs or (), verify=True)]
         later_runs = store.judged_against(stages) if distrust else []

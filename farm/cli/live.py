@@ -41,7 +41,7 @@ class StatusLines(Display):
     """One line for each change of status, for logs and pipes."""
 
     def __init__(self, result: RunResult, folder: RunFolder) -> None:
-        say(f"run {result.run} of {result.suite}: {plural(len(result.jobs), 'job')}")
+        say(f"run {result.run} of {result.suite}: {plural(len(result.own_jobs()), 'job')}")
         super().__init__(result, folder)
         self._heartbeat = time.monotonic()
 

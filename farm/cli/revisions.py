@@ -81,7 +81,7 @@ def bisect(
             store = stack.enter_context(open_history(history))
             stack.callback(print_notes, store.notices)
         if run and store:
-            found = bisect_past_run(plan, jobs[0], options, store, run_id(run))
+            found = bisect_past_run(plan, jobs[0], options, store, run_id(run, [jobs[0].name]))
         else:
             found = bisect_job(plan, jobs[0], options, store, good or "", bad or "HEAD")
     print_json(json.dumps(KNOWN.value(asdict(found)), indent=1)) if as_json else print(found.message)

@@ -5,17 +5,20 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from farm.model.paths import RunFolder, make_home
+from farm.model.paths import RunFolder, make_home, slug
 from farm.util.errors import InputError
 
 
 @contextmanager
-def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
-    """Locks the folder, and removes what an earlier run left in it. The user's own files are never touched."""
+def own_folder(folder: RunFolder, run: str, kept_jobs: Collection[str] = ()) -> Iterator[None]:
+    """Locks the folder, and removes what an earlier run left in it. The user's own files are never touched.
+
+    The files of `kept_jobs` stay. So does result.json then, until the new one replaces it: a kill must lose nothing.
+    """
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         was_a_run = folder.lock.exists()
@@ -36,11 +39,15 @@ def own_folder(folder: RunFolder, run: str) -> Iterator[None]:
             # On NFS, closing another descriptor of this file could release the lock.
             lock.truncate(0)
             os.write(lock.fileno(), _place(folder))
-        for file in (folder.result, folder.junit, folder.report, folder.stop_request, folder.remote, folder.fetched):
+        for file in (folder.junit, folder.report, folder.stop_request, folder.remote, folder.fetched):
             file.unlink(missing_ok=True)
+        if not kept_jobs:
+            folder.result.unlink(missing_ok=True)
+        kept = set(map(slug, kept_jobs))
         for part in (folder.stages, folder.trials):
-            shutil.rmtree(part, ignore_errors=True)
-        if was_a_run:
+            for stale in [each for each in part.glob("*") if each.name not in kept] if kept else [part]:
+                shutil.rmtree(stale, ignore_errors=True)
+        if was_a_run and not kept:
             folder.log.write_text("")
         listed = RunFolder.for_run(run).path
         with suppress(OSError):

@@ -15,6 +15,7 @@ from farm.driver.cluster import Cluster
 from farm.driver.dead_runs import end_dead_run, end_dead_runs, ended_if_killed, heartbeat
 from farm.driver.folder_lock import own_folder
 from farm.driver.options import Options
+from farm.driver.reruns import keep_jobs
 from farm.driver.secrets import hide_secrets
 from farm.driver.sweep import Sweep
 from farm.model.paths import RunFolder, farm_home, slug, write_atomically
@@ -93,6 +94,13 @@ class _ConcurrencyGroup:
 
 
 @contextmanager
+def _taking_over(folder: RunFolder, result: RunResult, plan: Plan) -> Iterator[None]:
+    with own_folder(folder, result.run, plan.kept_jobs):
+        keep_jobs(result, folder, plan.kept_jobs)
+        yield
+
+
+@contextmanager
 def open_run(plan: Plan, options: Options, history: "History | None") -> Iterator[Run]:
     """However the block ends, the run is left with a final status and its reports."""
     hide_secrets(plan, options)
@@ -100,11 +108,13 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
     result.commit, result.dirty = (options.commit, options.dirty) if options.commit else commit_of(plan.folder)
     result.recorded = history is not None and options.record
     folder = RunFolder.for_run(result.run, options.out)
-    end_dead_run(folder, history.url if history else None)
+    # A submitted run's folder is new, but may hold its own first result, with the kept jobs.
+    if not options.run_id:
+        end_dead_run(folder, history.url if history else None)
     if history:
         end_dead_runs(history)
     with (
-        own_folder(folder, result.run),
+        _taking_over(folder, result, plan),
         ended_if_killed(folder, history),
         logging_to(folder.log),
         Publisher(plan, folder, result, history, options.display) as publisher,

@@ -54,9 +54,10 @@ class Sweep:
 
     async def run(self) -> None:
         durations = await self.in_store(self.baselines.durations, self.plan)
-        for index, (job, result) in enumerate(zip(self.plan.jobs, self.result.jobs, strict=True)):
+        results = self.result.own_jobs()
+        for index, job in enumerate(self.plan.jobs):
             seconds = sum(durations.get((job.name, stage.name), float("inf")) for stage in job.stages)
-            self._jobs.append(JobRun(self, job, result, (-seconds, self.result.started, index)))
+            self._jobs.append(JobRun(self, job, results[job.name], (-seconds, self.result.started, index)))
         order = sorted(self._jobs, key=lambda job: job.priority)
         log.info("jobs in order, new and slow ones first: %s", show_names((job.plan.name for job in order), 50))
         runnable = [job for job in self._jobs if not job.refuse_what_cannot_fit()]

@@ -56,7 +56,7 @@ def finish(connection: Connection, result: RunResult) -> None:
         known = stored.get((job.name, stage.name))
         # A stage that lacked only a required baseline was judged, and is stored as the start of one.
         seeds = known == "passed" and any(finding.code == "no-baseline" for finding in stage.findings)
-        if stage.status == "error" and known != "error" and not seeds:
+        if stage.status == "error" and known != "error" and not (seeds or job.kept_from):
             connection.execute(insert(stages), _error_row(result, job.name, stage))
 
 

@@ -100,6 +100,8 @@ class Plan:
     webhook: str | None = None
     secrets: tuple[str, ...] = ()
     """The secret variables of the whole suite, which stay here when `jobs` is narrowed or `webhook` dropped."""
+    kept_jobs: tuple[str, ...] = ()
+    """The jobs whose results and files stay in the run folder from the run before, under `--rerun-failed`."""
     copy_of: Copy | None = None
     warnings: tuple[str, ...] = ()
 

@@ -116,6 +116,10 @@ class JobResult:
     name: str
     status: Status = "pending"
     stages: list[StageResult] = field(default_factory=list)
+    kept_from: str | None = None
+    """The earlier run that this result is from, if `--rerun-failed` did not run the job again."""
+    kept_commit: str | None = None
+    """That run's commit."""
 
 
 @dataclass(kw_only=True)
@@ -135,6 +139,10 @@ class RunResult:
     interrupted: bool = False
     notices: list[str] = field(default_factory=list)
     jobs: list[JobResult] = field(default_factory=list)
+
+    def own_jobs(self) -> dict[str, JobResult]:
+        """The jobs of this very run by name, without those that were kept from an earlier one."""
+        return {job.name: job for job in self.jobs if job.kept_from is None}
 
     def all_stages(self) -> list[tuple[JobResult, StageResult]]:
         return [(job, stage) for job in self.jobs for stage in job.stages]

@@ -8,17 +8,28 @@ import os
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 from farm.backends.ray.jobs_api import JobsClient
 from farm.driver.folder_lock import own_folder
 from farm.driver.options import Options
+from farm.driver.reruns import keep_jobs
+from farm.driver.runs import pending_result
 from farm.driver.secrets import require_secrets, secret_names
 from farm.driver.shipping import pack_folder
 from farm.model.paths import RunFolder
 from farm.model.plan import Plan
 from farm.model.result import RunResult, new_run_id
-from farm.remote.head import ARCHIVE_PREFIX, EXIT_STATUS, FORWARDED_OPTIONS, SUBMISSION_VARIABLE, SUITE_ARCHIVE
-from farm.runner.archives import unpack
+from farm.remote.head import (
+    ARCHIVE_PREFIX,
+    EXIT_STATUS,
+    FORWARDED_OPTIONS,
+    KEPT_ARCHIVE,
+    SUBMISSION_VARIABLE,
+    SUITE_ARCHIVE,
+)
+from farm.runner.archives import pack, unpack
 from farm.util.cleanup import temporary_folder
 from farm.util.errors import FarmError, InputError
 from farm.util.git import commit_of
@@ -55,14 +66,25 @@ class RemoteRun:
         }
         run = new_run_id()
         remote = cls(options.address, run, RunFolder.for_run(run, options.out))
-        with own_folder(remote.folder, run), temporary_folder() as staging:
+        with own_folder(remote.folder, run, plan.kept_jobs), temporary_folder() as staging:
             # The folder travels as one file, because Ray puts a job's files on every worker's import path.
             (staging / SUITE_ARCHIVE).write_bytes(pack_folder(plan.folder))
+            if plan.kept_jobs:
+                remote._send_kept_jobs(plan, staging / KEPT_ARCHIVE)
             # Ray expands `$NAME` in a job's variables, so each dollar sign travels as JSON's escape for it.
             variables = {SUBMISSION_VARIABLE: json.dumps(submission).replace("$", r"\u0024")}
             remote._client.submit(remote._job, remote._command("run"), str(staging), variables)
             remote.remember()
         return remote
+
+    def _send_kept_jobs(self, plan: Plan, archive: Path) -> None:
+        """The head writes the reports, so it needs the kept jobs' results and charts. Their logs stay here."""
+        folder, result = self.folder, replace(pending_result(plan, self.run), status="running")
+        keep_jobs(result, folder, plan.kept_jobs)
+        folder.write_result(result)
+        files = [folder.result, folder.log, *folder.stages.glob("*/*/charts.json")]
+        with archive.open("wb") as file:
+            pack(folder.path, [os.path.relpath(each, folder.path) for each in files if each.exists()], file)
 
     def _command(self, action: str) -> str:
         return f"python -m farm head {action} {self.run}"
@@ -118,7 +140,8 @@ class RemoteRun:
         if not (self.folder.path / EXIT_STATUS).exists():
             raise FarmError(f"the driver of run {self.run} died on the head before it had a verdict")
         status = int((self.folder.path / EXIT_STATUS).read_text())
-        if self.folder.result.exists() and (result := self.folder.read_result()).exit_status == status:
+        result = self.folder.read_result() if self.folder.result.exists() else None
+        if result and result.ended and result.exit_status == status:
             return result
         last_line = self._client.output(self._job).strip().rpartition("\n")[2].removeprefix("farm: ")
         raise (InputError if status == InputError.exit_status else FarmError)(f"on the head: {last_line}")

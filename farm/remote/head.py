@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from farm.driver.options import Options
+from farm.model.paths import RunFolder
 from farm.model.plan import Plan
 from farm.runner.archives import list_folder, pack, unpack
 from farm.suite.loader import load_plan
 
 SUBMISSION_VARIABLE = "FARM_SUBMISSION"
-SUITE_ARCHIVE, EXIT_STATUS = "suite.bin", "exit-status"
+SUITE_ARCHIVE, KEPT_ARCHIVE, EXIT_STATUS = "suite.bin", "kept.bin", "exit-status"
 ARCHIVE_PREFIX = "farm-archive:"
 FORWARDED_OPTIONS = ("cpu", "fail_fast", "strict", "record", "require_baseline", "wait_for_nodes")
 _LINE = 1 << 16
@@ -30,7 +31,18 @@ def receive(run: str, folder: Path) -> tuple[Plan, Options]:
     plan = load_plan(folder / Path(submission["suite"]).name, cpu=options.cpu)
     jobs = tuple(job for job in plan.jobs if job.name in submission["jobs"])
     # Reports name the suite by the user's path, so that their commands work on the user's machine.
-    return replace(plan, jobs=jobs, path=Path(submission["suite"])), options
+    return replace(plan, jobs=jobs, path=Path(submission["suite"]), kept_jobs=_receive_kept_jobs(run)), options
+
+
+def _receive_kept_jobs(run: str) -> tuple[str, ...]:
+    if not os.path.exists(KEPT_ARCHIVE):
+        return ()
+    folder = RunFolder.for_run(run)
+    with open(KEPT_ARCHIVE, "rb") as file:
+        unpack(file, folder.path)
+    # Only a folder that has a lock is taken for an earlier run's.
+    folder.lock.touch()
+    return tuple(job.name for job in folder.read_result().jobs if job.kept_from)
 
 
 def folder_as_text(folder: Path) -> str:

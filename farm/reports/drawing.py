@@ -89,7 +89,8 @@ class Bar:
 def timeline(result: RunResult, now: float) -> dict[str, list[Bar]]:
     """One lane for each GPU, and as many as the stages without a GPU need. Positions are percentages of the run."""
     span = max(now - result.started, 1e-3)
-    attempts = [(each, job, stage) for job in result.jobs for stage in job.stages for each in stage.attempt_log]
+    jobs = result.own_jobs().values()
+    attempts = [(each, job, stage) for job in jobs for stage in job.stages for each in stage.attempt_log]
     lanes: dict[str, list[Bar]] = {}
     for attempt, job, stage in sorted(attempts, key=lambda each: each[0].started):
         left, seconds = 100 * (attempt.started - result.started) / span, (attempt.ended or now) - attempt.started

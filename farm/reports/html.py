@@ -70,13 +70,13 @@ def _draw(charts: dict[str, Any], stage: StageResult) -> list[drawing.Drawing]:
 
 
 def _commands(result: RunResult, job: JobResult, stage: StageResult) -> dict[str, str]:
-    commands = {}
+    commands, run = {}, job.kept_from or result.run
     if result.suite_path:
         commands["Run it again"] = ["farm", "run", result.suite_path, "-k", job.name]
     if result.recorded and stage.status == "regressed" and not any(map(why_unacceptable, stage.findings)):
-        commands["If the change is meant"] = ["farm", "accept", result.run, job.name]
+        commands["If the change is meant"] = ["farm", "accept", run, job.name]
     if result.suite_path and result.recorded and stage.last_good_commit not in (None, result.commit):
-        commands["Find the commit"] = ["farm", "bisect", result.suite_path, "-k", job.name, "--run", result.run]
+        commands["Find the commit"] = ["farm", "bisect", result.suite_path, "-k", job.name, "--run", run]
     return {purpose: shlex.join(words) for purpose, words in commands.items()}
 
 

@@ -18,7 +18,7 @@ _TIMEOUT = 10
 
 def message(result: RunResult, status_history: StatusHistory) -> str | None:
     lines = []
-    for job in result.jobs:
+    for job in result.own_jobs().values():
         failed_before = status_history.failing_since(job.name) is not None
         if job.status in FAILED and not failed_before:
             stage = next(stage for stage in job.stages if stage.status == job.status)

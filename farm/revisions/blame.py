@@ -87,7 +87,9 @@ async def bisect_new_failures(cluster: Cluster, run: Run, history: "History") ->
         return found.first_bad, f"bisected: {found.message}"
 
     with run.options.interruption.calling(stop.request):
-        for plan, job in zip(run.plan.jobs, result.jobs, strict=True):
+        jobs = result.own_jobs()
+        for plan in run.plan.jobs:
+            job = jobs[plan.name]
             if stage := next((each for each in job.stages if each.failed), None):
                 try:
                     stage.first_bad, notice = await bisect(plan, stage.last_good_commit, result.commit)

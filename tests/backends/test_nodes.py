@@ -138,6 +138,21 @@ def test_a_submission_through_the_jobs_api_with_its_token(nodes, write, fake, tm
     digest = hashlib.md5(os.fsencode(token + "\n")).hexdigest()
     assert (tmp_path / "out/stages/fits/command/log.txt").read_text() == f"***\n{digest}  -\n"
 
+    suite.write_text(
+        suite.read_text().replace(
+            "{gpus: 9}, stages: [{kind: command, run: x", "{gpus: 1}, stages: [{kind: command, run: ls"
+        )
+    )
+    first = result_in("out")["run"]
+    assert run_on(nodes, suite, "--rerun-failed", address=nodes.url).returncode == 0
+    assert [(job["status"], job["kept_from"]) for job in result_in("out")["jobs"]] == [
+        ("passed", first),
+        ("passed", None),
+    ]
+    assert (tmp_path / "out/stages/fits/command/log.txt").exists() and "fits" in (
+        tmp_path / "out/junit.xml"
+    ).read_text()
+
     assert run_on(nodes, suite, "-k", "long", "--detach", address=nodes.url, **given).returncode == 0
     wait_for(lambda: "running   long" in farm("status", env=nodes.env).stdout)
     assert "begun" in farm("logs", env=nodes.env).stdout

@@ -54,7 +54,7 @@ def test_after_sigkill_nothing_survives_and_nothing_says_passed(write, fake):
     status = farm("status")
     assert status.returncode == 3 and "its driver died" in status.stdout
     again = farm("run", "s.yaml", "--out", "out", "--rerun-failed", env={"STEPS": "20"})
-    assert again.returncode == 0 and [job["name"] for job in result_in("out")["jobs"]] == ["long"]
+    assert again.returncode == 0 and [job["name"] for job in result_in("out")["jobs"]] == ["quick", "long"]
 
 
 def test_status_logs_concurrency_and_stop(write, fake):
