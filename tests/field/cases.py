@@ -11,7 +11,7 @@ class Case:
     resume_from: str
     """What it saves halfway."""
     from_step: int
-    """The number in that name. Where the name counts epochs, it is the epochs done times the log's batches an epoch."""
+    """The number in that name or, where the name counts epochs or batches, the steps that had been done."""
 
     @property
     def output_dir(self):
@@ -28,7 +28,7 @@ CASES = [
     Case("sft", "final", "checkpoint-30", 30),
     Case("dpo", "final", "checkpoint-30", 30),
     Case("grpo", "final", "checkpoint-20", 20),
-    Case("accelerate", "step_160", "step_80", 80),
+    Case("accelerate", "step_160", "step_80", 40),
     Case("diffusers", "pipeline", "checkpoint-30", 30),
     Case("timm", "last.pth.tar", "checkpoint-1.pth.tar", 40),
     Case("ppo", "ppo_cartpole.zip", "rl_model_4096_steps.zip", 4096),
