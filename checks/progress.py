@@ -59,6 +59,9 @@ class Progress(Check[ProgressSettings]):
 
     def start(self) -> None:
         self._counts: dict[str, _Count] = {}
+        self._last_tick = self._moved_at = 0.0
+        self._stamp: float | None = None
+        """The time of the latest step, by the clock of the node that gave it."""
 
     def follow(self, series: Series) -> Listener | None:
         if series.name in self.settings.values or ("" in self.settings.values and series.kind is Kind.LOSS):
@@ -71,13 +74,17 @@ class Progress(Check[ProgressSettings]):
         if isinstance(event, Unreadable):
             self.fail(event.message, code="unreadable", step=clock.step)
             return
+        now = event.time or 0
+        if clock.moved_at is not None and clock.moved_at != self._stamp:
+            # The nodes' clocks drift apart as they leave out pauses, but a new step lies between two ticks.
+            self._stamp, self._moved_at = clock.moved_at, min(max(clock.moved_at, self._last_tick), now)
+        self._last_tick = now
         if clock.is_blind:
             return
-        now = event.time or 0
         stall = stage.stall or (DEFAULT_STALL if stage.trains else None)
         startup = stage.startup or (DEFAULT_STARTUP if stage.trains or stage.steps else None)
         if clock.moved_at is not None:
-            waited = now - clock.moved_at
+            waited = now - self._moved_at
             if stage.steps is not None and (clock.step or 0) >= stage.steps and stall:
                 # Saving and evaluating after the last step may take as long as starting did.
                 stall = max(stall, stage.startup or 0) if stage.stall else DEFAULT_STARTUP

@@ -36,8 +36,17 @@ class _StepTimes:
         self.block: list[float] = []
         self.kept: deque[float] = deque(maxlen=_MAX_KEPT)
         self.slowest = 0.0
+        self._skips_next = False
+
+    def note_pause(self) -> None:
+        """Forgets the steps that a pause may have touched, which include the next one."""
+        self.seen -= len(self.block)
+        self.block, self._skips_next = [], True
 
     def add(self, seconds: float) -> None:
+        if self._skips_next:
+            self._skips_next = False
+            return
         self.seen += 1
         if self.seen > _WARM_UP and len(self.block) < _MAX_KEPT:
             self.block.append(seconds)
@@ -59,7 +68,7 @@ class Speed(Check[SpeedSettings]):
         self._time = self._block_began = 0.0
         self._loads: list[Tick] = []
         self._crowding: deque[float] = deque(maxlen=_MAX_KEPT)
-        self._live = False
+        self._live = self._was_paused = False
 
     def follow(self, series: Series) -> Listener | None:
         if series.kind is not Kind.STEP_TIME or not series.leads:
@@ -83,6 +92,10 @@ class Speed(Check[SpeedSettings]):
         return "probe" if self._timings["probe"].seen else "clock" if self._live else "logged"
 
     def _on_tick(self, tick: Tick, now: float) -> None:
+        if tick.paused:
+            self._was_paused = True
+            for each in self._timings.values():
+                each.note_pause()
         timing = self._timings[self._source()]
         self._loads = [*self._loads[-63:], tick]
         if not timing.block:
@@ -136,6 +149,8 @@ class Speed(Check[SpeedSettings]):
         if timing.block:
             self._close_block(timing)
         if timing.seen < _WARM_UP + _MIN_STEPS or not timing.kept:
+            if self._was_paused and ending.complete:
+                self.learning, self.note = self.asked, "the machine was paused, and too few other steps were timed"
             return
         if ending.complete:
             self._judge(median(timing.kept), "steady", timing.seen - _WARM_UP, median(self._crowding or [0]))

@@ -6,11 +6,13 @@ named pipe then wakes the runner.
 
 from __future__ import annotations
 
+import errno
 import functools
 import json
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 FOLDER_VARIABLE = "FARM_CHANNEL"
@@ -19,6 +21,8 @@ FROM_STEP_VARIABLE = "FARM_FROM_STEP"
 # The files in the channel's folder.
 EVENTS_FILE, WAKEUP_PIPE, STOP_FILE, POLLS_STOP_FILE = "events", "bell", "stop", "cooperates"
 STACKS_FOLDER, ISOLATION_ERROR_FILE = "stacks", "refusal"
+# This goes down the pipe, which needs no room on the disk, if an event could not be written.
+LOST_EVENT = b"?"
 # A real-time signal, which no trainer or launcher uses.
 STACKS_SIGNAL = 49
 # The runner is woken at most this often. It reads once more this long after each wake-up.
@@ -67,14 +71,19 @@ class _Channel:
     def send(self, event: dict[str, Any]) -> None:
         now = time.monotonic()
         event.setdefault("time", now)
+        line = (_encode(event) + "\n").encode()
         try:
-            os.write(self.events, (_encode(event) + "\n").encode())
+            if os.write(self.events, line) < len(line):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if now > self.next_wakeup:
                 self.next_wakeup = now + WAKEUP_INTERVAL
                 os.write(self.wakeup, b"!")
         except BlockingIOError:
             pass
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                with suppress(OSError):
+                    os.write(self.wakeup, LOST_EVENT)
             self.disconnect(error)
 
     def report(self, step: int, metrics: dict[str, Any]) -> None:

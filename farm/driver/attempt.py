@@ -72,7 +72,10 @@ class StageAttempt:
         arguments = first.address, first.port, self._monitor, pickle.dumps(context)
         fetching = asyncio.create_task(self._keep_fetching())
         try:
-            outcomes = await self._on_all_nodes(self._call(runner, "run", *arguments) for runner in self._runners)
+            outcomes = await self._on_all_nodes(
+                self._call(runner, "run", *arguments, [peer for peer in self._runners if peer is not runner])
+                for runner in self._runners
+            )
             self._event_bytes = {node: outcome.event_bytes for node, outcome in enumerate(outcomes)}
             outcome = _worst(outcomes)
             if outcome.how == "finished":

@@ -61,6 +61,9 @@ class Cluster(Protocol):
     @property
     def pool(self) -> Pool: ...
 
+    def failure(self) -> str:
+        """Why the cluster can run nothing more, or an empty string while it can."""
+
     def share(self, data: bytes) -> Callable[[], bytes]:
         """Returns a function that gives the data on any node."""
 

@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from farm.model.paths import RunFolder, make_home, slug
-from farm.util.errors import InputError
+from farm.util.disks import NO_ROOM, describe_error
+from farm.util.errors import DiskFull, InputError
 
 
 @contextmanager
@@ -28,6 +29,8 @@ def own_folder(folder: RunFolder, run: str, kept_jobs: Collection[str] = ()) -> 
             raise InputError(f"{folder.path} holds a {taken[0]} that no run wrote; give --out another folder")
         lock = folder.lock.open("a")
     except OSError as error:
+        if error.errno in NO_ROOM:
+            raise DiskFull(describe_error(error, {"the run folder": folder.path})) from None
         raise InputError(f"cannot use {folder.path} as the run folder: {error.strerror}") from None
     with lock:
         while not _try_lock(lock, fcntl.LOCK_EX):

@@ -60,6 +60,13 @@ class JobRun:
         for stage in self.stages.values():
             stage.cancel()
 
+    def abandon(self, cause: str) -> None:
+        """Ends the job without waiting for its runners, because the cluster has died."""
+        self.cancel()
+        for stage in self.stages.values():
+            if stage.result.status in ("pending", "running"):
+                stage.give_up("lost", cause)
+
     async def run(self) -> None:
         while not await self._run_stages():
             self.generation += 1

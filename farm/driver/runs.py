@@ -22,6 +22,7 @@ from farm.model.paths import RunFolder, farm_home, slug, write_atomically
 from farm.model.plan import Plan, StagePlan
 from farm.model.result import JobResult, RunResult, StageResult, new_run_id
 from farm.reports.publisher import Publisher
+from farm.util.disks import reserved_room
 from farm.util.errors import FarmError
 from farm.util.git import commit_of
 from farm.util.log_file import logging_to
@@ -123,7 +124,11 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
         try:
             if history and result.recorded:
                 history.start_run(result)
-            with heartbeat(history, result.run) if history and result.recorded else nullcontext():
+            # A job may fill the disk, and the reports must still be able to say so.
+            with (
+                reserved_room(folder.path),
+                heartbeat(history, result.run) if history and result.recorded else nullcontext(),
+            ):
                 yield Run(plan, options, folder, result, publisher)
         except KeyboardInterrupt:
             result.interrupted = True

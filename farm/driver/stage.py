@@ -19,7 +19,8 @@ from farm.model.result import Attempt, StageResult
 from farm.model.verdict import Finding, Status, Verdict
 from farm.reports.charts import write_charts
 from farm.runner.messages import Listing, Outcome, Prepared
-from farm.util.errors import FarmError, Lost
+from farm.util.disks import NO_ROOM, describe_error
+from farm.util.errors import DiskFull, FarmError, Lost
 from farm.util.excerpts import lines_around
 from farm.util.text import plural
 
@@ -67,6 +68,7 @@ class StageRun:
 
     def give_up(self, code: str, message: str) -> None:
         self._log(message)
+        self._end_attempt("error", message)
         lines = lines_around(self._folder.log(), None)
         self.result.findings = [
             Finding(check="farm", code=code, step=self.result.last_step, message=message, log=lines)
@@ -92,8 +94,9 @@ class StageRun:
                     return
                 self._log(f"retry {self._lost_attempts} of {self.plan.retries}, because {lost}")
             except (FarmError, OSError) as error:
-                self._end_attempt("error", str(error))
-                self.give_up("not-judged", str(error))
+                message = describe_error(error, self._sweep.written_folders)
+                is_full = isinstance(error, DiskFull) or getattr(error, "errno", None) in NO_ROOM
+                self.give_up("disk-full" if is_full else "not-judged", message)
                 return
             else:
                 if judged is None:
@@ -223,8 +226,8 @@ class StageRun:
         outcome = await attempt.run(prepared[0], context)
         seconds = time.monotonic() - began
         verdict = await attempt.judge(outcome, context)
-        # Ranks hang when a peer's node is lost, so a stall then says nothing about the job. Other findings stand.
-        if all(finding.stall for finding in verdict.findings):
+        # A lost node or a full disk makes ranks hang or crawl, and cuts reports short. Other findings stand.
+        if all(finding.stall or finding.code in ("slow-steps", "unreadable") for finding in verdict.findings):
             _raise_if_unjudged(outcome)
         if outcome.how in ("stopped", "bounded"):
             by = (
@@ -269,7 +272,7 @@ class StageRun:
         try:
             await self._store(judged)
         except (FarmError, OSError) as error:
-            result.add_error("not-stored", str(error))
+            result.add_error("not-stored", describe_error(error, sweep.written_folders))
         if sweep.options.require_baseline and verdict.no_baseline:
             usual = "--require-baseline: the stage has no baseline yet, or the history was lost"
             result.add_error("no-baseline", sweep.baselines.why_missing.get(self._job.plan.name, usual))
@@ -287,8 +290,10 @@ class StageRun:
 
 
 def _raise_if_unjudged(outcome: Outcome) -> None:
-    if outcome.how in ("lost", "error"):
-        raise Lost(outcome.message) if outcome.how == "lost" else FarmError(outcome.message)
+    if outcome.how == "lost":
+        raise Lost(outcome.message)
+    if outcome.how == "error":
+        raise (DiskFull if outcome.code == "disk-full" else FarmError)(outcome.message)
 
 
 def _failed_setup(outcome: Outcome, key: StageKey) -> JudgedAttempt | None:

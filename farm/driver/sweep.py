@@ -44,6 +44,7 @@ class Sweep:
     ) -> None:
         self.cluster, self.plan, self.options, self.folder, self.result = cluster, plan, options, folder, result
         self.baselines, self._observers = baselines, observers
+        self.written_folders = {"the run folder": folder.path, "the farm's home": farm_home()}
         self.cancellation = ""
         self.watched: dict[str, StageResult] = {}
         self._cancelled = asyncio.Event()
@@ -66,8 +67,12 @@ class Sweep:
         work: asyncio.Future[Any] = asyncio.gather(*(job.run() for job in runnable))
         following, overdue = asyncio.create_task(self._follow_progress()), asyncio.create_task(self._overdue())
         try:
-            await asyncio.wait([work, overdue], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
+            while not (work.done() or overdue.done() or self.cluster.failure()):
+                await asyncio.wait([work, overdue], timeout=_PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if (failure := self.cluster.failure()) and not self.cancellation:
+                for each in runnable:
+                    each.abandon(failure)
+            elif work.done():
                 work.result()
         finally:
             for task in (work, following, overdue):

@@ -77,6 +77,8 @@ class Tick(Event):
     """Cores that this stage's threads were waiting for."""
     quiet: float = 0.0
     """Seconds since the stage last printed anything."""
+    paused: float = 0.0
+    """Seconds since the previous tick for which a node was paused. No event's `time` includes them."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -14,6 +14,7 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from farm.history.tables import REVISION
 from farm.model.paths import farm_home
 from farm.util.credentials import history_secrets
+from farm.util.disks import full_disk
 from farm.util.errors import FarmError, InputError
 from farm.util.masking import KNOWN
 
@@ -84,6 +85,9 @@ class Database:
         except (SQLAlchemyError, MemoryError, UnicodeDecodeError) as error:
             cause = str(getattr(error, "orig", None) or error).partition("\n")[0]
             cause += f"; {_IF_DAMAGED}" * is_damage(error)
+            # SQLite reports a quota as an I/O error, and a lack of inodes as a file that it cannot open.
+            if self._sqlite and not is_damage(error) and ("disk" in cause or "unable to open" in cause):
+                cause = full_disk({"the history": Path(self.name)}) or cause
             raise FarmError(f"cannot {'write' if write else 'read'} the history at {self.name}: {cause}") from None
 
     def _revision(self, connection: Connection) -> str | None:

@@ -5,6 +5,7 @@ same verdicts.
 """
 
 import importlib
+import itertools
 import pickle
 import signal
 import threading
@@ -26,7 +27,7 @@ from farm.util.event_socket import Answer, EventSocketServer, Ticket
 UNKNOWN = -1
 # A script that asks `farm.should_stop()` gets this many steps to act on it.
 _OVERRUN = 10
-_OWN_CHECK_SECONDS = 10
+_OWN_CHECK_SECONDS, _ALARM_SECONDS = 10, 0.1
 
 
 @dataclass
@@ -45,11 +46,15 @@ class _Stage:
 def _time_limit() -> Iterator[None]:
     """Interrupts a user's check that hangs, which would otherwise keep every other stage from being stopped."""
 
+    alarms = itertools.count(1)
+
     def interrupt(*_: object) -> None:
-        raise TimeoutError(f"it took over {_OWN_CHECK_SECONDS} s for one batch of values")
+        # Alarms are counted in place of seconds, because a paused machine gets only one however long it waits.
+        if next(alarms) * _ALARM_SECONDS >= _OWN_CHECK_SECONDS:
+            raise TimeoutError(f"it took over {_OWN_CHECK_SECONDS} s for one batch of values")
 
     signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, _OWN_CHECK_SECONDS, 0.1)
+    signal.setitimer(signal.ITIMER_REAL, _ALARM_SECONDS, _ALARM_SECONDS)
     try:
         yield
     finally:

@@ -18,6 +18,7 @@ from farm.reports.observer import Observer
 from farm.reports.status_history import StatusHistory, read_status_history
 from farm.reports.wandb import WandbUploads
 from farm.reports.webhook import notify
+from farm.util.disks import describe_error
 from farm.util.errors import FarmError
 
 if TYPE_CHECKING:
@@ -62,9 +63,16 @@ class Publisher:
         self._thread = threading.Thread(target=self._keep_refreshing, daemon=True)
 
     def __enter__(self) -> Publisher:
-        self._write_result()
+        try:
+            self._write_result()
+        except OSError as error:
+            raise self._cannot_write(error) from None
         self._thread.start()
         return self
+
+    def _cannot_write(self, error: OSError) -> FarmError:
+        cause = describe_error(error, {"the run folder": self._folder.path})
+        return FarmError(f"the reports in {self._folder.path} could not be written: {cause}")
 
     def _write_result(self) -> None:
         self._result.update_job_statuses()
@@ -95,7 +103,7 @@ class Publisher:
             write_junit(folder, result)
             write_report(folder, result, self._status_history)
         except OSError as error:
-            failure = FarmError(f"the reports in {folder.path} could not be written: {error.strerror}")
+            failure = self._cannot_write(error)
         if kind is None:
             for observer in self._services:
                 observer.published()

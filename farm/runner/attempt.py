@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,8 @@ from farm.events import Event, Notice
 from farm.readers.follower import FileFollower
 from farm.runner import archives
 from farm.runner.channel_reader import ChannelReader
-from farm.runner.execution import EventSources, Execution, StopControl
+from farm.runner.disk_watch import TEMPORARY, DiskWatch
+from farm.runner.execution import EventSources, Execution
 from farm.runner.interpreters import choose_interpreter, first_on_path, installed_packages
 from farm.runner.masking import Masker
 from farm.runner.messages import Actor, AttemptSpec, Listing, NodeInfo, Outcome, Prepared
@@ -23,6 +25,7 @@ from farm.runner.output import Log
 from farm.runner.ports import reserve_port
 from farm.runner.processes import Processes
 from farm.runner.sender import Sender
+from farm.runner.stop_control import StopControl
 from farm.runner.variables import Env, inherited, placeholders, rank_variables, stage_variables
 from farm.runner.workspace import Workspace, once
 from farm.suite.template import render_command, render_text
@@ -47,6 +50,8 @@ class Attempt:
         self.control = StopControl(processes, spec.stage.grace)
         self.masker = Masker.of(spec)
         self.workspace = Workspace(spec, node.id)
+        folders = {"job.dir": self.workspace.job_dir, "the stage's log": self.workspace.stage_folder.path}
+        self.disks = DiskWatch(folders | {TEMPORARY: self.workspace.channel}, self.workspace.cwd)
         self.before: Listing = {}
         self.cleanup = ExitStack()
         self._log = Log(self.workspace.stage_folder.log(spec.node_rank))
@@ -81,7 +86,7 @@ class Attempt:
 
         def build(script: str) -> bool:
             outcome = self._execute("pip", script, base, [{}], None)
-            if outcome.how in ("cancelled", "timeout"):
+            if outcome.how in ("cancelled", "timeout", "lost", "error"):
                 raise EndedEarly(outcome)
             return outcome.how == "finished"
 
@@ -99,7 +104,7 @@ class Attempt:
         return script, stage_variables(self.spec, self.workspace, self._values, self._node.devices, path) | variables
 
     def _execute(self, name: str, script: str, env: Env, ranks: list[Env], sources: EventSources | None) -> Outcome:
-        execution = Execution(self.spec, self._processes, self.control, self._log, sources)
+        execution = Execution(self.spec, self._processes, self.control, self._log, sources, self.disks)
         outcome = execution.run(name, script, env, self.workspace.cwd, ranks)
         if name == "`setup`":
             self._setup_notes = execution.notes
@@ -115,7 +120,7 @@ class Attempt:
         filled = render_text(pattern, {name: glob.escape(value) for name, value in self._values.items()})
         return os.path.join(glob.escape(str(self.workspace.cwd)), filled)
 
-    def run(self, address: str, port: int, monitor: Actor, context: bytes) -> Outcome:
+    def run(self, address: str, port: int, monitor: Actor, context: bytes, peers: Sequence[Actor]) -> Outcome:
         spec, info = self.spec, self.spec.stage.info
         self._values = placeholders(spec, self.workspace, address, port)
         self.before = archives.list_folder(self.workspace.job_dir)
@@ -140,12 +145,31 @@ class Attempt:
             self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob, ranks)
         if self._setup_notes:
             self._put([Notice(time=0.0, message=note) for note in self._setup_notes])
-        sources = EventSources(reader, files, self._put, self._sender.start)
-        outcome = self._execute("the command", *self._render(spec.stage.run), rank_variables(spec), sources)
-        outcome = replace(outcome, event_bytes=self._sender.drain())
+        sources = EventSources(reader, files, self._put, self._sender.start, peers)
+        script, env = self._render(spec.stage.run)
+        self._watch_other_disks(env)
+        outcome = self._execute("the command", script, env, rank_variables(spec), sources)
+        if reader.lost_an_event():
+            self.disks.note_lost_report()
+        # A script may swallow a failed write, so nothing that it left or failed to leave is evidence.
+        if outcome.how in ("finished", "bounded", "stopped", "timeout") and self.disks.check():
+            outcome = Outcome(how="error", code="disk-full", message=self.disks.was_full)
+        size = self._sender.drain()
+        if outcome.how == "timeout" and self.control.bound_came_late:
+            late = "the driver's machine was paused or out of reach, so `exit_after` did not end the stage in time"
+            outcome = Outcome(how="lost", message=late)
+        outcome = replace(outcome, event_bytes=size)
         if (error := self.workspace.channel / channel.ISOLATION_ERROR_FILE).exists():
             raise FarmError(error.read_text(errors="replace").splitlines()[0])
         return outcome
+
+    def _watch_other_disks(self, env: Env) -> None:
+        stage, info = self.spec.stage, self.spec.stage.info
+        checkpoint = info.checkpoint if info.kind != "infer" else None
+        written = [self._resolve(each) for each in (checkpoint, *info.outputs, *stage.metrics) if each]
+        self.disks.folders |= {str(path): path for path in written}
+        if env.get("TMPDIR"):
+            self.disks.folders["$TMPDIR"] = self.workspace.cwd / env["TMPDIR"]
 
     def _put(self, events: list[Event]) -> None:
         self.masker.events(events)
@@ -169,8 +193,10 @@ class Attempt:
         script, env = self._render(self.spec.stage.run)
         del env[channel.FOLDER_VARIABLE]
         outcome = self._execute("the second run", script, env, rank_variables(self.spec), None)
-        if outcome.how == "cancelled":
+        if outcome.how in ("cancelled", "lost", "error"):
             raise EndedEarly(outcome)
+        if self.disks.check():
+            raise EndedEarly(Outcome(how="error", code="disk-full", message=self.disks.was_full))
         return outcome.message
 
     def close(self, passed: bool) -> None:

@@ -25,6 +25,7 @@ class ChannelReader:
         self._events = os.open(folder / channel.EVENTS_FILE, os.O_RDONLY | os.O_CREAT, 0o600)
         self._partial_line = b""
         self.has_more = False
+        self._lost_an_event = False
 
     def close(self) -> None:
         os.close(self.wakeup)
@@ -34,6 +35,15 @@ class ChannelReader:
         """Returns True if the script calls `farm.should_stop()`, and so will stop by itself."""
         (self._folder / channel.STOP_FILE).touch()
         return (self._folder / channel.POLLS_STOP_FILE).exists()
+
+    def clear_wakeups(self) -> None:
+        with suppress(BlockingIOError):
+            self._lost_an_event |= channel.LOST_EVENT in os.read(self.wakeup, 65536)
+
+    def lost_an_event(self) -> bool:
+        """True if a process could not write an event, because the disk was full."""
+        self.clear_wakeups()
+        return self._lost_an_event
 
     def expect_more(self) -> None:
         self.has_more = True

@@ -12,6 +12,7 @@ from farm.util.text import decode_text
 _SIGNALS = {each.value: each.name for each in signal.Signals}
 _PORT_CLASH = re.compile(r"address already in use|EADDRINUSE|another process is already using port", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can(?:'t|not) allocate memory", re.IGNORECASE)
+_NO_ROOM = re.compile(r"No space left on device|Disk quota exceeded")
 _RANK_PREFIX = re.compile(r"^(?:\[(?:rank|default)?\d+\]:? ?|\[\d+,\d+\]<std\w+>: ?|\d+: )+", re.MULTILINE)
 _EXCEPTION = re.compile(r"(?:[\w.]*(?:Error|Exception|Interrupt)|[\w.]*error)(?::|$)")
 _TRACEBACK = "Traceback (most recent call last)"
@@ -21,7 +22,7 @@ _SURVIVED = re.compile(r"^Exception (?:ignored|in thread).*\n(?:Traceback.*\n)?(
 _LAUNCHER_ERROR = re.compile(r"[\w.]*(?:ChildFailedError|CalledProcessError|Process(?:Exited|Raised)Exception)")
 _RANK_SIGNAL = re.compile(r"(?:failed \(exitcode: |exits with return code = )-(\d+)|died with <Signals\.\w+: (\d+)")
 _STOPPED_RANK = re.compile(r"Sending process \d+ closing signal|Killing subprocess \d+")
-_PEER_ERROR = re.compile(
+PEER_ERROR = re.compile(
     r"connection (?:reset|closed|refused)|broken pipe|failed to recv|client socket|DistStoreError|SignalException",
     re.IGNORECASE,
 )
@@ -64,7 +65,7 @@ def final_error(output: bytes) -> FinalError:
             # The other ranks may log a few more steps before the launcher stops them.
             final, spare_steps = "", 3 * len(_STOPPED_RANK.findall(text))
             fallback = fallback or (line if "CalledProcessError" in line else "")
-        elif is_exception and _PEER_ERROR.search(line) and not _PORT_CLASH.search(line):
+        elif is_exception and PEER_ERROR.search(line) and not _PORT_CLASH.search(line):
             fallback = line
         elif is_exception and not (final and _is_machine_fault(line)) and not (trained and _PORT_CLASH.search(line)):
             raised = "SyntaxError" in line or "IndentationError" in line or _TRACEBACK in text
@@ -97,13 +98,16 @@ def _is_warning(line: str) -> bool:
 
 
 def _is_machine_fault(text: str) -> bool:
-    return bool(_PORT_CLASH.search(text) or _OUT_OF_MEMORY.search(text) or "No space left on device" in text)
+    return bool(_PORT_CLASH.search(text) or _OUT_OF_MEMORY.search(text) or _NO_ROOM.search(text))
 
 
-def describe_crash(who: str, code: int, output: bytes, oom_killed: bool, peers: tuple[bytes, ...] = ()) -> Outcome:
-    """`output` is the end of what the command printed, and `peers` holds the same for the stage's other ranks."""
-    error = final_error(output)
-    number = -code if code < 0 else code - 128
+def _signal_number(code: int) -> int:
+    return -code if code < 0 else code - 128
+
+
+def fatal_errors(code: int, output: bytes, peers: tuple[bytes, ...]) -> tuple[list[FinalError], int]:
+    """The command's own error, then its peers' if it only lost touch with them; and the signal that killed it, or 0."""
+    error, number = final_error(output), _signal_number(code)
     fatal_signal = number if number in _SIGNALS else error.rank_signal
     # A process that is killed prints nothing. Only an abort comes with a message of its own.
     if fatal_signal and fatal_signal != signal.SIGABRT:
@@ -111,7 +115,13 @@ def describe_crash(who: str, code: int, output: bytes, oom_killed: bool, peers: 
     elif fatal_signal:
         error = FinalError(error.text if "what():" in error.text else "")
     # The other ranks lose their connection when the first one cannot listen.
-    errors = [error, *(map(final_error, peers) if _PEER_ERROR.search(error.exception) else ())]
+    return [error, *(map(final_error, peers) if PEER_ERROR.search(error.exception) else ())], fatal_signal
+
+
+def describe_crash(who: str, code: int, output: bytes, oom_killed: bool, peers: tuple[bytes, ...] = ()) -> Outcome:
+    """`output` is the end of what the command printed, and `peers` holds the same for the stage's other ranks."""
+    errors, fatal_signal = fatal_errors(code, output, peers)
+    error, number = errors[0], _signal_number(code)
     if any(_PORT_CLASH.search(each.text) for each in errors):
         return Outcome(how="lost", message="its port was taken (if the command names one, use ${{ stage.port }})")
     if number in _SIGNALS:
@@ -134,6 +144,4 @@ def _explain(error: FinalError, fatal_signal: int, oom_killed: bool) -> str:
         return ": the node ran out of memory, and the kernel killed it"
     if fatal_signal == signal.SIGKILL:
         return ", which is most often an out-of-memory kill"
-    if _OUT_OF_MEMORY.search(error.text):
-        return ": it ran out of memory"
-    return ": the disk is full" if "No space left on device" in error.text else ""
+    return ": it ran out of memory" if _OUT_OF_MEMORY.search(error.text) else ""

@@ -4,24 +4,26 @@ import math
 import os
 import select
 import time
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from farm import channel
 from farm.events import Event, Metrics, Notice
 from farm.readers.follower import FileFollower
 from farm.runner.channel_reader import ChannelReader
 from farm.runner.crashes import describe_crash
+from farm.runner.disk_watch import DiskWatch
 from farm.runner.load import LoadMeter, oom_kills
-from farm.runner.messages import AttemptSpec, Outcome
+from farm.runner.machine_faults import blame_machine
+from farm.runner.messages import Actor, AttemptSpec, Outcome
 from farm.runner.output import Log, Pipe
+from farm.runner.pauses import StageClock
 from farm.runner.processes import Processes
 from farm.runner.script_verdict import ScriptVerdict, describe
 from farm.runner.shell_syntax import has_several_commands
+from farm.runner.stop_control import StopControl
 from farm.runner.tracing import Trace
 from farm.util.text import show_duration
 
@@ -30,36 +32,8 @@ _IDLE_SECONDS = 0.03
 _FILE_SECONDS = 0.1
 # `tee` and the like may outlive the command by a moment.
 _LEFTOVER_SECONDS = 1.0
-_BOUND_GRACE = 30.0
 # Reading stops after this many chunks, in case a background job never stops printing.
 _CATCH_UP_READS = 32
-
-StopReason = Literal["stopped", "bounded", "timeout", "cancelled"]
-
-
-class StopControl:
-    """Takes requests to stop from other threads, which get them from the monitor or the driver."""
-
-    def __init__(self, processes: Processes, grace: float) -> None:
-        self._processes, self._grace = processes, grace
-        self.wakeup = os.eventfd(0, os.EFD_NONBLOCK)
-        weakref.finalize(self, os.close, self.wakeup)
-        self.reason: StopReason | None = None
-        self.requests: set[str] = set()
-        self.running = False
-
-    def request(self, action: str) -> None:
-        """Acts on "stop" and "cancel" at once, and leaves other actions to the thread that reads the output."""
-        if action not in self.requests:
-            self.requests.add(action)
-            if action in ("stop", "cancel"):
-                self.stop("stopped" if action == "stop" else "cancelled")
-            os.eventfd_write(self.wakeup, 1)
-
-    def stop(self, reason: StopReason) -> None:
-        if reason == "cancelled" or self.running:
-            self.reason = self.reason or reason
-            self._processes.stop(max(self._grace, _BOUND_GRACE) if reason == "bounded" else self._grace)
 
 
 @dataclass
@@ -70,16 +44,25 @@ class EventSources:
     files: FileFollower | None
     put: Callable[[list[Event]], None]
     start_sending: Callable[[], None]
+    peers: Sequence[Actor] = ()
+    """The runners on the stage's other nodes."""
 
 
 class Execution:
     def __init__(
-        self, spec: AttemptSpec, processes: Processes, control: StopControl, log: Log, sources: EventSources | None
+        self,
+        spec: AttemptSpec,
+        processes: Processes,
+        control: StopControl,
+        log: Log,
+        sources: EventSources | None,
+        disks: DiskWatch,
     ) -> None:
         self._spec, self._processes, self._control, self._log, self._sources = spec, processes, control, log, sources
         self._pipes: list[Pipe] = []
         self._poll = select.poll()
-        self._began = self._last_output_at = time.monotonic()
+        self._disks, self._clock = disks, StageClock(sources.peers if sources else ())
+        self._last_output_at = self._paused_by_last_tick = 0.0
         self._timers: dict[Callable[[], None], float] = {}
         self._meter = LoadMeter()
         self._oom_kills = oom_kills()
@@ -94,6 +77,13 @@ class Execution:
 
     def run(self, name: str, script: str, env: dict[str, str], cwd: Path, ranks: list[dict[str, str]]) -> Outcome:
         """Starts one copy of the script for each of `ranks`. Messages call it `name`."""
+        with self._clock.running():
+            self._start_and_watch(script, env, cwd, ranks)
+        if not self._spec.node_rank and (pauses := self._clock.long_pauses()):
+            self._put([Notice(message=f"{pauses}, which does not count toward stalls, timeouts or step times")])
+        return self._outcome(name, ranks)
+
+    def _start_and_watch(self, script: str, env: dict[str, str], cwd: Path, ranks: list[dict[str, str]]) -> None:
         processes, control = self._processes, self._control
         processes.reset()
         try:
@@ -118,7 +108,6 @@ class Execution:
                     pipe.close()
             for trace in self._traces.values():
                 trace.close()
-        return self._outcome(name, ranks)
 
     def _watch(self) -> None:
         processes, sources, timeout = self._processes, self._sources, self._spec.stage.timeout
@@ -127,12 +116,12 @@ class Execution:
         for descriptor in (processes.connection.fileno(), self._control.wakeup, *pipes, *traces):
             self._poll.register(descriptor, select.POLLIN)
         if timeout:
-            self._timers[lambda: self._control.stop("timeout")] = self._began + timeout
+            self._when_clock_shows(timeout, lambda: self._control.stop("timeout"))
         if sources:
             self._poll.register(sources.channel.wakeup, select.POLLIN)
-            self._timers[self._tick] = self._began + TICK_SECONDS
+            self._timers[self._tick] = time.monotonic() + TICK_SECONDS
             if sources.files:
-                self._timers[self._read_files] = self._began + _FILE_SECONDS
+                self._timers[self._read_files] = time.monotonic() + _FILE_SECONDS
         self._note_exits()
         while not processes.empty:
             ready = dict(self._poll.poll(self._milliseconds_to_wait()))
@@ -153,6 +142,13 @@ class Execution:
                 action()
         self._read_remaining()
 
+    def _when_clock_shows(self, due: float, action: Callable[[], None]) -> None:
+        """Unlike the other timers, this one is put off by a pause."""
+        if (left := due - self._clock.now()) > 0:
+            self._timers[lambda: self._when_clock_shows(due, action)] = time.monotonic() + max(left, _IDLE_SECONDS)
+        else:
+            action()
+
     def _milliseconds_to_wait(self) -> int:
         if self._sources and self._sources.channel.has_more:
             return 0
@@ -167,7 +163,7 @@ class Execution:
             events: list[Event] = []
             if not pipe.closed and pipe.descriptor in ready:
                 if (read := pipe.read()) is not None:
-                    self._last_output_at, events = now, read
+                    self._last_output_at, events = self._clock.now(), read
                 if pipe.closed:
                     self._poll.unregister(pipe.descriptor)
             elif pipe.last_output_at and now >= pipe.last_output_at + _IDLE_SECONDS:
@@ -178,7 +174,7 @@ class Execution:
         reported = reader.read() if reader and (printed or reader.has_more or reader.wakeup in ready) else []
         self._put(self._credit(reported) + printed)
         if reader and reader.wakeup in ready:
-            os.read(reader.wakeup, 65536)
+            reader.clear_wakeups()
             # Writers send at most one wakeup in each interval, so what follows one must be looked for.
             self._timers[reader.expect_more] = time.monotonic() + channel.WAKEUP_INTERVAL
 
@@ -224,9 +220,9 @@ class Execution:
 
     def _put(self, events: list[Event]) -> None:
         if events and self._sources:
-            now = time.monotonic()
+            now = self._clock.now()
             for event in events:
-                event.time = round((now if event.time is None else event.time) - self._began, 6)
+                event.time = round(now if event.time is None else self._clock.at(event.time), 6)
             self._sources.put(events)
 
     def _note_exits(self) -> None:
@@ -244,8 +240,8 @@ class Execution:
             control.running = False
             # After a stop, the processes already have their own time to end.
             if control.reason is None:
-                self._timers[self._trace_leftovers] = time.monotonic() + _LEFTOVER_SECONDS / 4
-                self._timers[self._end_leftovers] = time.monotonic() + _LEFTOVER_SECONDS
+                self._when_clock_shows(self._clock.now() + _LEFTOVER_SECONDS / 4, self._trace_leftovers)
+                self._when_clock_shows(self._clock.now() + _LEFTOVER_SECONDS, self._end_leftovers)
 
     def _trace_leftovers(self) -> None:
         if 0 in self._traces:
@@ -287,7 +283,10 @@ class Execution:
                 self._pids = self._processes.pids()
             self._ticks += 1
             tick = self._meter.tick(self._pids)
-            tick.quiet = round(time.monotonic() - self._last_output_at, 3)
+            tick.quiet = round(self._clock.now() - self._last_output_at, 3)
+            if (paused := self._clock.paused) > self._paused_by_last_tick:
+                tick.paused, self._paused_by_last_tick = paused - self._paused_by_last_tick, paused
+            self._disks.glance()
             self._put([tick])
             self._timers[self._tick] = time.monotonic() + TICK_SECONDS
 
@@ -323,4 +322,7 @@ class Execution:
         if index in self._traces and (command := self._verdict(index).crashed(script_failed=bool(code))):
             who, code, output = describe(command, who), command.status or 1, command.output
         peers = tuple(pipe.output_since(0) for pipe in self._pipes if pipe is not self._pipes[index])
-        return describe_crash(who, code, output, oom_kills() > self._oom_kills, peers)
+        crash = describe_crash(who, code, output, oom_kills() > self._oom_kills, peers)
+        if crash.how != "crashed":
+            return crash
+        return blame_machine(crash, code, output, peers, self._disks, self._clock.recent_pause())

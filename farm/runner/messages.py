@@ -90,7 +90,7 @@ class Outcome:
     how: Literal["finished", "bounded", "stopped", "crashed", "timeout", "cancelled", "lost", "error"]
     message: str = ""
     code: str = ""
-    """For a crash or a timeout, the code of its finding."""
+    """For a crash, a timeout or a full disk, the code of its finding."""
     observed: int | float | str | None = None
     event_bytes: int = 0
     """The size of the node's event file, all of which the monitor has judged."""

@@ -1,9 +1,8 @@
 """The runner actor. It holds one bundle of a placement group and serves one stage after another."""
 
-import errno
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +10,12 @@ from typing import TypeVar
 
 from farm.runner import archives
 from farm.runner.attempt import Attempt, EndedEarly
+from farm.runner.disk_watch import TEMPORARY
 from farm.runner.messages import Actor, AttemptSpec, NodeInfo, Outcome, Prepared
 from farm.runner.processes import Processes
 from farm.runner.workspace import prune
 from farm.util.cleanup import temporary_folder
+from farm.util.disks import NO_ROOM, describe_error
 from farm.util.errors import FarmError, Lost
 
 CHUNK_BYTES = 16 << 20
@@ -47,8 +48,9 @@ class Runner:
         except FarmError as error:
             outcome = Outcome(how="lost" if isinstance(error, Lost) else "error", message=str(error))
         except OSError as error:
-            cause = "the node's disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error)
-            outcome = Outcome(how="error", message=f"the stage's files could not be written: {cause}")
+            cause = describe_error(error, self._attempt.disks.folders if self._attempt else {TEMPORARY: Path("/tmp")})
+            message = f"the stage's files could not be written: {cause}"
+            outcome = Outcome(how="error", code="disk-full" * (error.errno in NO_ROOM), message=message)
         if isinstance(outcome, Outcome) and self._attempt:
             return replace(outcome, message=self._attempt.masker.text(outcome.message))
         return outcome
@@ -66,8 +68,8 @@ class Runner:
         self._attempt = None
         return self._catch_failures(work)
 
-    def run(self, address: str, port: int, monitor: Actor, context: bytes) -> Outcome:
-        return self._catch_failures(lambda: self._current().run(address, port, monitor, context))
+    def run(self, address: str, port: int, monitor: Actor, context: bytes, peers: Sequence[Actor] = ()) -> Outcome:
+        return self._catch_failures(lambda: self._current().run(address, port, monitor, context, peers))
 
     def cancel(self, key: str) -> None:
         # The key is remembered because this call may overtake the attempt's `prepare`.

@@ -26,6 +26,10 @@ class Lost(FarmError):
     """A node, an actor or a port was lost. The stage is tried again."""
 
 
+class DiskFull(FarmError):
+    """A write lacked room. Trying again would not help."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Returns a suggestion to append to a message, or an empty string if no choice is close."""
     near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.6)

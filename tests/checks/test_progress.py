@@ -17,6 +17,12 @@ def test_a_stall_fails_and_a_slow_start_does_not():
     assert "no first step" in said(judge(events, startup=60), "progress")
 
 
+def test_a_step_from_a_node_whose_clock_is_behind_is_no_stall():
+    events = [Tick(time=100), replace(steps(loss=[3])[0], time=40), Tick(time=101)]
+    assert not findings(judge(events, stall=5), "progress")
+    assert findings(judge([*events, Tick(time=106)], stall=5), "progress")
+
+
 def test_the_number_of_values():
     events, checks = steps(loss=falling()), {"progress": {"values": 40}}
     assert judge([event for event in events for _ in range(4)], checks).status == "passed"

@@ -36,3 +36,16 @@ def test_a_busy_node_passes_and_does_not_hide_a_real_slowdown():
 
 def test_noisy_history_widens_the_bound():
     assert against([0.07, 0.1, 0.14], [0.17] * 200).status == "passed"
+
+
+def test_steps_that_a_pause_touched_are_not_timed():
+    # The job's own clock goes on through a pause, so its step times include it.
+    def logged(seconds, paused):
+        values = steps(loss=falling(30), step_time=[seconds] * 30)
+        return [each for event in values for each in (Tick(time=0.0, paused=paused), event)]
+
+    past = Baseline(recent=[judge(logged(0.1, 0)).trace] * 3)
+    assert findings(judge(logged(5.1, 0), baseline=past), "speed")
+    verdict = judge(logged(5.1, 5), {"speed": True}, baseline=past)
+    assert verdict.status == "passed" and "speed" not in verdict.trace.facts
+    assert findings(judge([Tick(time=0.0, paused=60), *logged(0.2, 0)], baseline=past), "speed")

@@ -64,7 +64,7 @@ def test_other_forms_of_a_port_clash():
     assert crash(BUG, peers=(CLASH.encode(),)).how == crash(PEER).how == "crashed"
 
 
-def test_memory_and_disk_are_named_when_they_ended_the_process():
+def test_memory_is_named_when_it_ended_the_process():
     assert "it ran out of memory (torch.OutOfMemoryError" in crash(STEP + OOM + TORCHRUN % 1).message
     assert (
         "it ran out of memory"
@@ -72,5 +72,4 @@ def test_memory_and_disk_are_named_when_they_ended_the_process():
             OOM + STEP + "W0101 10:00:00.0 7 api.py:900] Sending process 9 closing signal SIGTERM\n" + TORCHRUN % 1
         ).message
     )
-    assert "the disk is full" in crash(traceback("OSError: [Errno 28] No space left on device")).message
     assert "out-of-memory kill" in crash(STEP + TORCHRUN % -9).message

@@ -10,10 +10,12 @@ from farm.model.context import StageInfo
 from farm.model.plan import JobPlan, StagePlan
 from farm.readers.follower import FileFollower
 from farm.runner.channel_reader import ChannelReader
-from farm.runner.execution import EventSources, Execution, StopControl
+from farm.runner.disk_watch import DiskWatch
+from farm.runner.execution import EventSources, Execution
 from farm.runner.messages import AttemptSpec
 from farm.runner.output import Log
 from farm.runner.processes import Processes
+from farm.runner.stop_control import StopControl
 
 PROGRAMS = {
     "train": 'for i in 1 2 3; do echo "step=$i loss=0.$i"; done; exit ${1:-0}',
@@ -48,7 +50,7 @@ def execute(processes, fake, write, tmp_path):
         events, log, reader = [], Log(tmp_path / "log.txt"), ChannelReader(tmp_path / "channel", None)
         files = FileFollower([str(tmp_path / "metrics.jsonl")], step_name=None, from_step=None)
         sources = EventSources(reader, files, events.extend, lambda: None)
-        execution = Execution(spec, processes, StopControl(processes, 0.1), log, sources)
+        execution = Execution(spec, processes, StopControl(processes, 0.1), log, sources, DiskWatch({}, tmp_path))
         outcome = execution.run("the command", script, dict(os.environ), tmp_path, list(ranks))
         log.close()
         reader.close()

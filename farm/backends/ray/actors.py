@@ -9,6 +9,8 @@ from typing import Any
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
+from farm.backends.ray.health import require_health
+from farm.backends.ray.nodes import SILENT_NODE
 from farm.runner.messages import NodeInfo
 from farm.util.errors import FarmError, Lost
 
@@ -24,6 +26,7 @@ class RayActor:
             return ray.get(getattr(self.handle, method).remote(*arguments))
 
     async def call_async(self, method: str, *arguments: Any) -> Any:
+        require_health()
         with self._translated():
             return await getattr(self.handle, method).remote(*arguments)
 
@@ -38,6 +41,8 @@ class RayActor:
             cause = error.cause if isinstance(error, RayTaskError) else error
             if isinstance(cause, OutOfMemoryError) or "running low on memory" in str(cause):
                 raise Lost(f"the node ran out of memory, and Ray killed the stage's {self.role}") from error
+            if isinstance(cause, RayError) and "health check failed" in str(cause):
+                raise Lost(f"its node was lost: {SILENT_NODE}") from error
             if isinstance(cause, RayError):
                 raise Lost(f"its {self.role} or its node was lost") from error
             raise FarmError(f"the {self.role} failed: {type(cause).__name__}: {cause}") from error

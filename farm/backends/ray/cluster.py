@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from farm.backends.ray.actors import RayActor, fetch_object
 from farm.backends.ray.autoscaler import node_types
+from farm.backends.ray.health import HealthWatch, ask_ray, tell_ray
 from farm.backends.ray.pool import RayPool
 from farm.driver.options import Options
 from farm.judging.monitor import Monitor
 
 _MonitorActor: Any = ray.remote(Monitor)
+_GCS_RESTART_SECONDS = 30.0
 
 
 def start_monitor() -> RayActor:
@@ -29,20 +32,30 @@ def start_monitor() -> RayActor:
 
 class RayCluster:
     def __init__(self, options: Options, environment: dict[str, str]) -> None:
-        self.monitor = start_monitor()
-        self.pool = RayPool(options.wait_for_nodes, node_types() if options.address else [])
+        self._health = HealthWatch(_GCS_RESTART_SECONDS if options.address else 0)
+        try:
+            self.monitor = ask_ray(start_monitor)
+            types = ask_ray(node_types) if options.address else []
+            self.pool = RayPool(options.wait_for_nodes, types, embedded=not options.address)
+        except BaseException:
+            self._health.close()
+            raise
         self.own_node: str = ray.get_runtime_context().get_node_id()
         self.environment = environment
 
     def close(self) -> None:
-        self.pool.close()
-        ray.kill(self.monitor.handle)
+        with closing(self._health):
+            self.pool.close()
+            tell_ray(ray.kill, self.monitor.handle)
+
+    def failure(self) -> str:
+        return self._health.failure()
 
     def share(self, data: bytes) -> Callable[[], bytes]:
-        return partial(fetch_object, ray.put(data))
+        return partial(fetch_object, ask_ray(ray.put, data))
 
     def set_value(self, key: str, value: str) -> None:
-        internal_kv._internal_kv_put(f"regression-farm/{key}", value, overwrite=True)
+        ask_ray(internal_kv._internal_kv_put, f"regression-farm/{key}", value, overwrite=True)
 
     def get_value(self, key: str) -> str:
-        return (internal_kv._internal_kv_get(f"regression-farm/{key}") or b"").decode()
+        return (ask_ray(internal_kv._internal_kv_get, f"regression-farm/{key}") or b"").decode()

@@ -24,6 +24,8 @@ _TOKEN = f"Ray{secrets.token_hex(32)}"
 _EMBEDDED = QUIET_RAY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN, "RAY_worker_niceness": "0"}
 # Ray's crash handler would replace the calling program's handler for SIGTERM.
 _ALWAYS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
+# Ray would end the driver, with the status of a regression, after a minute without its GCS. See health.py.
+_ALWAYS["RAY_gcs_rpc_server_reconnect_timeout_s"] = "1000000"
 _OBJECT_STORE_BYTES = 512 << 20
 
 

@@ -7,9 +7,11 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, list_nodes, shortage
+from farm.backends.ray.health import RayDied
+from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, list_nodes, lost_nodes, shortage
 from farm.backends.ray.worker_group import RayWorkerGroup
 from farm.driver.cluster import PlacementRequest
 from farm.model.plan import Resources
@@ -32,8 +34,8 @@ class _Waiter:
 
 
 class RayPool:
-    def __init__(self, wait_for_nodes: float | None, types: list[NodeType]) -> None:
-        self._types = types
+    def __init__(self, wait_for_nodes: float | None, types: list[NodeType], embedded: bool) -> None:
+        self._types, self._embedded = types, embedded
         self._wait_for_nodes = wait_for_nodes
         self.nodes = {node.id: node for node in list_nodes(types)}
         for node in self.nodes.values():
@@ -58,11 +60,17 @@ class RayPool:
     def refusal(self, request: PlacementRequest) -> str | None:
         if self._wait_for_nodes is not None:
             return None
-        if lack := shortage(request.shape, self.nodes.values()):
+        if lack := self._lack(request.shape, list(self.nodes.values())):
             return lack
         if not any(self._can_be_first(request, node) for node in self.nodes.values()):
             return "no one node fits all of its job's stages; give the suite a `storage`, so that they can move"
         return None
+
+    def _lack(self, shape: Resources, nodes: list[Node]) -> str | None:
+        """What the nodes lack for the shape. If some have died, that is the cause, and no flag would help."""
+        if (lack := shortage(shape, nodes)) is None:
+            return None
+        return f"{lack}; {lost}" if (lost := lost_nodes()) else shortage(shape, nodes, self._embedded)
 
     def slots(self, shape: Resources) -> int:
         amounts = bundle(shape)
@@ -136,8 +144,9 @@ class RayPool:
         for group in unclaimed:
             if not group.is_placed() or any(set(group.nodes) & {node.id for node in nodes} for _, nodes in wanted):
                 self._drop(group)
-        for request, nodes in wanted:
-            self._start_group(request, nodes)
+        with suppress(RayDied):
+            for request, nodes in wanted:
+                self._start_group(request, nodes)
 
     def _serve(
         self,
@@ -239,7 +248,8 @@ class RayPool:
                 waiter.future.set_exception(error)
 
     async def refresh(self) -> None:
-        self.nodes = {node.id: node for node in await asyncio.to_thread(list_nodes, self._types)}
+        with suppress(RayDied):
+            self.nodes = {node.id: node for node in await asyncio.to_thread(list_nodes, self._types)}
         for group in [*self._idle, *self._starting]:
             if any(node not in self.nodes and not node.startswith("possible") for node in group.nodes):
                 self._drop(group)
@@ -260,7 +270,8 @@ class RayPool:
                     self._taken_by_others |= {(node, group.shape): now + 2 * _PENDING_SECONDS for node in group.nodes}
                     self._drop(group)
             for request in list(self._waiting):
-                self._explain_wait(request, now, any(group.shape == request.shape for group in stuck))
+                with suppress(RayDied):
+                    self._explain_wait(request, now, any(group.shape == request.shape for group in stuck))
             self._schedule()
 
     def _explain_wait(self, request: PlacementRequest, now: float, stuck: bool) -> None:
@@ -268,7 +279,7 @@ class RayPool:
             self._refuse(request, Lost("the node that held the job's folder was lost"))
             return
         real = [node for node in self.nodes.values() if node.real]
-        lack = shortage(request.shape, real)
+        lack = self._lack(request.shape, real)
         if lack is None and not any(self._can_be_first(request, node) for node in real):
             lack = "no one node fits all of its job's stages"
         scalable = shortage(request.shape, self.nodes.values()) is None and len(real) < len(self.nodes)

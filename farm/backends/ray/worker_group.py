@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -9,6 +10,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from farm.backends.ray.actors import RayActor, this_node
+from farm.backends.ray.health import RayDied, ask_ray, tell_ray
 from farm.backends.ray.nodes import Node, bundle
 from farm.model.plan import Resources
 from farm.runner.runner import Runner
@@ -27,7 +29,8 @@ class RayWorkerGroup:
         self.machines: dict[str, str] = {}
         """The processor architecture of each node."""
         selectors = [{"ray.io/node-id": node.id} if node.real else {} for node in nodes]
-        self._group = placement_group(
+        self._group = ask_ray(
+            placement_group,
             [self.amounts] * shape.nodes,
             strategy="STRICT_SPREAD" if shape.nodes > 1 else "PACK",
             bundle_label_selector=selectors if pin and any(selectors) else None,
@@ -47,13 +50,14 @@ class RayWorkerGroup:
             enable_task_events=False,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle_index),
         )
-        return RayActor("runner", actor.remote(this_node))
+        return RayActor("runner", ask_ray(actor.remote, this_node))
 
     def is_placed(self) -> bool:
-        self.placed = self.placed or ray.util.placement_group_table(self._group).get("state") == "CREATED"
+        with suppress(RayDied):
+            self.placed = self.placed or ask_ray(ray.util.placement_group_table, self._group).get("state") == "CREATED"
         return self.placed
 
     def remove(self) -> None:
         for runner in self.runners:
-            ray.kill(runner.handle)
-        remove_placement_group(self._group)
+            tell_ray(ray.kill, runner.handle)
+        tell_ray(remove_placement_group, self._group)
