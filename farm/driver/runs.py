@@ -22,7 +22,7 @@ from farm.model.paths import RunFolder, farm_home, slug, write_atomically
 from farm.model.plan import Plan, StagePlan
 from farm.model.result import JobResult, RunResult, StageResult, new_run_id
 from farm.reports.publisher import Publisher
-from farm.util.disks import reserved_room
+from farm.util.disks import describe_error, reserved_room
 from farm.util.errors import FarmError
 from farm.util.git import commit_of
 from farm.util.log_file import logging_to
@@ -134,7 +134,8 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
             result.interrupted = True
             raise
         except Exception as error:
-            reason = str(error) if isinstance(error, FarmError | OSError) else f"internal error: {error!r}"
+            said = describe_error(error, {"the run folder": folder.path})
+            reason = said if isinstance(error, FarmError | OSError) else f"internal error: {error!r}"
             log.info("the run cannot go on: %s", reason)
             result.close_unfinished("error", KNOWN.text(reason))
             raise

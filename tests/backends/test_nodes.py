@@ -2,15 +2,20 @@ import hashlib
 import json
 import os
 import random
+import shutil
+import time
 from contextlib import closing
 
 import pytest
 
 from farm.driver.shipping import MAX_BYTES, pack_folder
 from farm.util.errors import InputError
-from tests.backends.chaos import VICTIMS, disturb
+from tests.backends import faults
+from tests.backends.chaos import Scene, disturb
 from tests.backends.local_cluster import LocalCluster, free_port
-from tests.helpers.commands import farm, result_in, wait_for
+from tests.conftest import PROGRAMS
+from tests.helpers.commands import farm, result_in, start_farm, wait_for
+from tests.helpers.machine import paused
 
 
 @pytest.fixture(scope="module")
@@ -160,9 +165,27 @@ def test_a_submission_through_the_jobs_api_with_its_token(nodes, write, fake, tm
     assert farm("status", env=nodes.env).returncode == 130
 
 
-@pytest.mark.parametrize("victim", VICTIMS)
-def test_killing_one_part_changes_no_verdict_and_leaves_nothing(nodes, tmp_path, victim):
-    assert disturb(nodes, tmp_path, victim, random.Random(1))[0] == []
+@pytest.mark.parametrize("fault", [faults.kill_node, faults.kill_runner, faults.kill_monitor, faults.kill_driver])
+def test_killing_one_part_changes_no_verdict_and_leaves_nothing(nodes, tmp_path, fault):
+    assert disturb(fault, Scene(tmp_path, random.Random(1), nodes)) == []
+
+
+def test_a_paused_node_is_waited_for_or_its_stage_is_tried_again(nodes, write, tmp_path):
+    shutil.copy(PROGRAMS / "lockstep.py", tmp_path)
+    suite = """
+        defaults: {resources: {gpus: 1, nodes: 2}, stall: 3s, timeout: 11s}
+        jobs: [{name: j, matrix: {patience: [600, 5]}, stages: [{kind: train, run: "python lockstep.py 60 ${{ matrix.patience }}"}]}]
+    """
+    driver = start_farm("run", write("s.yaml", suite), "--out", "out", "--address", nodes.address, env=nodes.env)
+    wait_for(lambda: len(nodes.processes("lockstep.py")) >= 4)
+    time.sleep(1.5)
+    with paused(lambda: nodes.processes("", list(nodes.nodes)[-1:])):
+        time.sleep(8)
+    output = driver.communicate()[0]
+    waits, gives_up = (job["stages"][0] for job in result_in("out")["jobs"])
+    assert (driver.returncode, waits["attempts"]) == (0, 1), output
+    assert "paused or out of reach" in waits["notices"][0]
+    assert all("paused" in attempt["message"] for attempt in gives_up["attempt_log"][:-1])
 
 
 def test_scaling_from_zero_and_back(write):
