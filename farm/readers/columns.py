@@ -9,7 +9,6 @@ import re
 from farm.series.names import Kind, classify, step_place
 
 _MAX_WIDTH = 2000
-_HEADER_WORD = re.compile(r"loss|rew|return|acc")
 _RESULTS = (Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.REWARD)
 _SPLIT_NAMES = ("split", "phase", "mode", "stage")
 _BOX = re.compile("[\u2502\u2503\u2551]")
@@ -29,6 +28,11 @@ _Cell = tuple[str, int, int]
 
 def _cells(line: str, pattern: re.Pattern[str]) -> list[_Cell]:
     return [(each[0], *each.span()) for each in pattern.finditer(line)]
+
+
+def _may_be_header(line: str) -> bool:
+    line = line.lower()
+    return "loss" in line or "rew" in line or "return" in line or "acc" in line
 
 
 def _is_count(name: str) -> bool:
@@ -106,7 +110,7 @@ class Columns:
     def read(self, line: str) -> str | None:
         """Returns None for a line that is not a row."""
         self.unread = False
-        if len(line) > _MAX_WIDTH or not (self._headers or _HEADER_WORD.search(line.lower())):
+        if len(line) > _MAX_WIDTH or not (self._headers or _may_be_header(line)):
             return None
         line = _BOX.sub("|", line)
         for header in self._headers:
@@ -114,7 +118,7 @@ class Columns:
             if cells and (row := self._row(header, cells)):
                 self._headers, self._follows_text, self._follows_other_header = [header], False, False
                 return row
-        if _HEADER_WORD.search(line.lower()) and (headers := _find_headers(line)):
+        if _may_be_header(line) and (headers := _find_headers(line)):
             self._headers, self._counts, self._follows_text, self._follows_other_header = headers, [], False, False
         elif self._headers and (words := _WORD_OR_NUMBER.findall(_DATE_OR_TIME.sub("", line))):
             numbers = sum(bool(_NUMBER.match(word)) for word in words)

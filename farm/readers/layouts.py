@@ -125,6 +125,9 @@ class Layout:
     fields: dict[str, slice] = field(default_factory=dict)
     """The position of each metric's value, by name."""
     kinds: frozenset[Kind] = frozenset()
+    has_loss: bool = False
+    has_result: bool = False
+    """These two follow from `kinds`. They are kept because every line asks for them."""
     epoch_name: str | None = None
     step: slice | None = None
     step_name: str = ""
@@ -268,7 +271,8 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     layout.kinds = frozenset(classify(name)[0] for name in layout.fields)
     layout.epoch_name = next((name for name in layout.fields if classify(name)[0] is Kind.EPOCH), None)
     layout.measures = frozenset(span.start for name, span in layout.fields.items() if is_measure(name))
-    if layout.kinds & RESULT_KINDS:
+    layout.has_loss, layout.has_result = Kind.LOSS in layout.kinds, bool(layout.kinds & RESULT_KINDS)
+    if layout.has_result:
         layout.decimal_mark = mark_of(text, layout.measures)
     return bytes(rest)
 

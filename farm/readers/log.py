@@ -8,15 +8,15 @@ from farm.events import Event, Notice
 from farm.readers.boxed_table import BoxedTable
 from farm.readers.columns import Columns
 from farm.readers.decimal_commas import DecimalCommas
-from farm.readers.layouts import RESULT_KINDS, Layout, LayoutCache, is_measure, is_whole_bar
+from farm.readers.layouts import Layout, LayoutCache, is_measure, is_whole_bar
 from farm.readers.numerals import read_number
 from farm.readers.plain_text import CURSOR_UP, plain_lines
 from farm.readers.rank_reader import RankReader, has_metrics, pop_sync_flags
 from farm.readers.records import as_step
 from farm.readers.unread import UnreadLines
 from farm.readers.wrappers import Unwrapper, without_prefix
-from farm.series.names import Kind, classify
-from farm.util.text import decode_text, text_decoder
+from farm.series.names import classify
+from farm.util.text import decode_text, strip_terminal_codes, text_decoder
 
 MAX_LINE = 65_536
 
@@ -55,7 +55,7 @@ class LogReader:
         self._columns = Columns()
         self._commas = DecimalCommas()
         self._unread = UnreadLines()
-        self._partial_line = ""
+        self._partial_line = self._as_written = ""
         self._noted_long_line = False
         self._named_step = b""
         """The step of the latest line that named its loss, as it was written."""
@@ -69,7 +69,10 @@ class LogReader:
             self.line = number
             for redraw in line.split("\r"):
                 if redraw:
-                    events += self._read_lines(self._unwrapper.read(redraw[: MAX_LINE + 1]))
+                    self._as_written = redraw = redraw[: MAX_LINE + 1]
+                    for inner in self._unwrapper.read(redraw):
+                        is_plain = inner.isascii() and inner.isprintable() and len(inner) <= MAX_LINE
+                        events += self._read(inner) if is_plain else self._read_lines([inner])
         return events
 
     @property
@@ -94,7 +97,8 @@ class LogReader:
         return events + self._unread.close()
 
     def _read_partial_line(self) -> list[Event]:
-        line, self._partial_line = self._partial_line, ""
+        line = self._as_written = self._partial_line
+        self._partial_line = ""
         return self._read_lines(self._unwrapper.read(line)) if line else []
 
     def _read_lines(self, lines: list[str]) -> list[Event]:
@@ -113,16 +117,16 @@ class LogReader:
         text = without_prefix(whole)
         if not text:
             return []
-        line = text.encode(errors="replace")
+        line = text.encode("utf-8", "replace")
         table = self._table.read(line, self.line)
         if table is not None and not self._patterns:
             return table
         layout = self._layouts.get(line)
         events: list[Event] = []
-        if layout is None or not (layout.bar or layout.kinds & RESULT_KINDS):
+        if layout is None or not (layout.has_result or layout.bar):
             if row := self._read_row(text, events):
                 line, layout = row, self._layouts.get(row)
-        elif layout.step and Kind.LOSS in layout.kinds:
+        elif layout.step and layout.has_loss:
             self._named_step = line[layout.step]
         if layout and layout.decimal_mark == b".":
             self._commas.mark = b"."
@@ -130,7 +134,7 @@ class LogReader:
             events += self._commas.decide(line, layout.measures if layout.decimal_mark else (), layout.kinds, self.line)
             line = self._commas.with_points(line, layout.measures, layout.step.start if layout.step else None)
             layout = self._layouts.get(line)
-        if self._patterns and (matched := self._read_patterns(layout or Layout(), line, (whole, text))):
+        if self._patterns and (matched := self._read_patterns(layout or Layout(), line, whole, text)):
             return events + matched
         if layout is None:
             return events
@@ -158,7 +162,7 @@ class LogReader:
             return None
         line = row.encode(errors="replace")
         layout = self._layouts.get(line) if self._named_step else None
-        step = line[layout.step] if layout and layout.step and Kind.LOSS in layout.kinds else None
+        step = line[layout.step] if layout and layout.step and layout.has_loss else None
         if step and read_number(step) <= read_number(self._named_step):
             # A table that sums up the run would pass for a second epoch.
             notices += self._unread.note("the row of an earlier step", text, self.line)
@@ -168,11 +172,14 @@ class LogReader:
     def _rank_of(self, layout: Layout, line: bytes) -> int | None:
         return self._rank if layout.rank is None or self._rank is not None else int(line[layout.rank][:6])
 
-    def _read_patterns(self, layout: Layout, line: bytes, texts: tuple[str, str]) -> list[Event]:
-        """Applies the user's patterns, with or without the line's prefix. Their values are added to the line's own."""
+    def _read_patterns(self, layout: Layout, line: bytes, whole: str, text: str) -> list[Event]:
+        """Applies the user's patterns. Their values are added to those that the line gives by itself."""
+        # A pattern may have been written for the line with its prefix, or with its own spaces, colons and wrapper.
+        forms, self._as_written = dict.fromkeys((whole, text, strip_terminal_codes(self._as_written))), ""
         groups: dict[str, str] = {}
-        for match in filter(None, (pattern.search(texts[0]) or pattern.search(texts[1]) for pattern in self._patterns)):
-            groups |= {name: group.strip() for name, group in match.groupdict().items() if group}
+        for pattern in self._patterns:
+            if match := next(filter(None, map(pattern.search, forms)), None):
+                groups |= {name: plain_lines(group)[0].strip() for name, group in match.groupdict().items() if group}
         step_name, events, values = self._step_name or "step", [], {}
         for name, group in groups.items():
             written = group.encode(errors="replace")
@@ -182,7 +189,7 @@ class LogReader:
             try:
                 values[name] = read_number(self._commas.with_points(written, measures, step_at))
             except ValueError:
-                events += self._unread.note(repr(name), texts[1], self.line) if is_measure(name) else []
+                events += self._unread.note(repr(name), text, self.line) if is_measure(name) else []
         step = as_step(values.pop(step_name, math.nan))
         if not values:
             return events

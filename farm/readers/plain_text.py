@@ -31,8 +31,6 @@ _LOST_SPACE = re.compile(r"\ufffd(?<=[A-Za-z|].)")
 
 def plain_lines(line: str) -> list[str]:
     """Returns each drawing of the line, without terminal codes, and with ASCII spaces, signs and quotes."""
-    if line.isascii() and line.isprintable():
-        return [line]
     line = strip_terminal_codes(_MOVE.sub(_moved, line))
     if not line.isascii() and _DRESSED.search(line):
         line = _undressed(line)

@@ -53,7 +53,7 @@ class RankReader:
             return self.loads.flush() + self._read_batch_count(layout, layout.batches, line, event)
         if layout.overflow:
             return [Metrics(values={"overflow": 1.0}, rank=self._rank, line=number)]
-        if layout.mentions_keys and not layout.kinds & RESULT_KINDS:
+        if layout.mentions_keys and not layout.has_result:
             events = self.loads.read(decode_text(line), number)
             return events + self._read_values(layout, line, event) if layout.step and layout.fields else events
         events = self.loads.flush() + self._batches.flush()
@@ -69,12 +69,12 @@ class RankReader:
         if count.style == "rich":
             event.step = self._rich_step = epoch * total + position
             return [event]
-        if Kind.LOSS in layout.kinds:
+        if layout.has_loss:
             self._training_names = tuple(layout.fields)
         if count.style != "training":
             return self._keras.read(event, position, total or None, is_summary=count.style == "keras summary")
         events = self._batches.flush()
-        if layout.kinds & _EVAL_KINDS and Kind.LOSS not in layout.kinds:
+        if layout.kinds & _EVAL_KINDS and not layout.has_loss:
             return events + self._batches.evaluate(event, position)
         event.step = self._batches.training_step(epoch, position, total)
         self._steps.note(event.step)
@@ -84,7 +84,7 @@ class RankReader:
         position = int(line[bar.position][:15])
         events = [] if bar.has_description or bar.is_nested else self.trainer.draw(position)
         total = int(line[bar.total][:15]) if bar.total else None
-        if layout.kinds & RESULT_KINDS and not bar.is_eval:
+        if layout.has_result and not bar.is_eval:
             epoch = event.values[layout.epoch_name] if layout.epoch_name else self._heading_epoch
             events += self.loads.flush() + self._bar.read(event, position, total, epoch)
         elif not position and not bar.is_eval:
@@ -96,15 +96,15 @@ class RankReader:
         epoch = event.values[layout.epoch_name] if layout.epoch_name else None
         if event.step is not None and layout.rounded_to:
             event.step = self._steps.unrounded(event.step, layout.rounded_to, event.values)
-        elif layout.step_name in self._training_names and layout.kinds & _EVAL_KINDS and Kind.LOSS not in layout.kinds:
+        elif layout.step_name in self._training_names and layout.kinds & _EVAL_KINDS and not layout.has_loss:
             # The training lines show this count beside their step, so it counts something else, such as batches.
             event.recounted, event.step = event.step != self._steps.last, self._steps.last
         elif event.step is not None:
             event.step = self._global_step(event.step, layout, line, event.values, events)
             self._steps.note(event.step)
-        if layout.kinds == {Kind.EPOCH} and event.step is None:
+        if event.step is None and layout.kinds == {Kind.EPOCH}:
             self._heading_epoch = epoch
-        elif Kind.LOSS in layout.kinds:
+        elif layout.has_loss:
             self._training_names = tuple(layout.fields)
         elif event.step is not None and Kind.GRAD_NORM in layout.kinds:
             _restore_omitted_loss(event.values, self._training_names)
@@ -116,9 +116,9 @@ class RankReader:
             return [*events, event]
         if epoch is not None and line.rstrip().endswith(b"}") and b"'epoch': " in line:
             return events + self.trainer.read(event)
-        if Kind.LOSS in layout.kinds and self._rank is None:
+        if layout.has_loss and self._rank is None:
             return events + self._duplicates.read(event)
-        if not layout.kinds & RESULT_KINDS and not self._training_names:
+        if not layout.has_result and not self._training_names:
             # Before training begins, `lr=0.1` is a setting being printed.
             event.values = {name: value for name, value in event.values.items() if classify(name)[0] is Kind.OTHER}
         return [*events, event] if event.values else events
@@ -133,7 +133,7 @@ class RankReader:
             return steps.across_epochs(step, values[layout.epoch_name], total)
         if results and results <= _EVAL_KINDS:
             return steps.of_evaluation(steps.restarts.place(step))
-        if Kind.LOSS in layout.kinds and not layout.epoch_name:
+        if layout.has_loss and not layout.epoch_name:
             if self._heading_epoch is None:
                 return steps.restarts.follow(step, values, notices)
             return step if layout.step_is_global else steps.across_epochs(step, self._heading_epoch, total)

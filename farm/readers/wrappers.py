@@ -20,6 +20,7 @@ _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[-+]\d\d:?\d\d)"
 _CRI = re.compile(rf"{_TIME} (?P<stream>stdout|stderr) (?P<tag>[FP])(?: |$)")
 _PREFIX = re.compile(
     rf"""
+    (?= [^ -]*- | \[pod/ | [A-Z][a-z][a-z][ ] )  # Most lines are ruled out by their first word.
     (?: \[pod/[^\]]{{1,400}}\][ ]  # kubectl logs --prefix
       | [\w.-]{{1,80}}-\d+[ ]+\|[ ]  # docker compose logs
     )?

@@ -110,8 +110,8 @@ def test_a_record_of_metrics_with_a_message_is_no_wrapper(name):
     assert read(json.dumps({"message": "done", name: 1.5})) == [Metrics(values={name: 1.5}, line=1)]
 
 
-def test_a_pattern_sees_the_line_with_and_without_its_prefix():
-    for pattern in (r"^cost (?P<loss>\S+)$", r"Z cost (?P<loss>\S+)"):
+def test_a_pattern_sees_the_line_as_it_was_written_and_as_it_was_cleaned():
+    for pattern in (r"^cost (?P<loss>\S+)$", r"Z cost (?P<loss>\S+)", "cost\xa0(?P<loss>.+)"):
         assert steps_and_losses(f"{TIME} cost\xa0\x1b[1m2,7315\x1b[0m\n", patterns=[pattern]) == [(None, 2.7315)]
 
 
