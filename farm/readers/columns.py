@@ -12,7 +12,7 @@ _MAX_WIDTH = 2000
 _RESULTS = (Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.REWARD)
 _SPLIT_NAMES = ("split", "phase", "mode", "stage")
 _BOX = re.compile("[\u2502\u2503\u2551]")
-_NAME = re.compile(r"[A-Za-z_][\w/.@()% -]{0,60}")
+_NAME = re.compile(r"[A-Za-z_][^'\"|=:]{0,60}")
 _NUMBER = re.compile(r"(?i)[-+]?(?:\.?\d|nan\b|inf(?:inity)?\b|tensor\()")
 _TWO_NUMBERS = re.compile(r"[-\d.,]+ [-\d., ]+")
 _COUNT = re.compile(r"\d{1,15}")

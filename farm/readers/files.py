@@ -25,6 +25,8 @@ from farm.util.text import text_decoder
 
 FORMATS: tuple[type[FormatReader], ...] = (EventFileReader, JsonDocumentReader, JsonLinesReader, TableReader)
 """The first that recognises a file reads it. A file that none recognises is read as a log."""
+MAX_LOG_LINE = 64_000_000
+"""A file with a longer line is no log, and reading the rest of it would only waste time."""
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a workbook; save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
@@ -76,8 +78,15 @@ class FileReader:
         self.is_log = chosen is None
         self.needs_whole_file = bool(chosen and chosen.needs_whole_file)
         self._decode = None if chosen and chosen.binary else text_decoder()
+        self._line_bytes = 0
 
     def feed(self, data: bytes) -> list[Event]:
+        if isinstance(self._reader, LogReader):
+            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            self._line_bytes = len(data) - end + (0 if end else self._line_bytes)
+            if self._line_bytes > MAX_LOG_LINE:
+                line = self._reader.line
+                raise InputError(f"{self._name}: line {line} is longer than the limit of {MAX_LOG_LINE:,} bytes")
         if self._decode:
             # NULs are no text. They pad a file after a crash, and the letters of UTF-32 and of unmarked UTF-16.
             data = self._decode(data).replace("\0", "").encode()

@@ -11,6 +11,7 @@ from farm.readers.cells import CellNumbers
 from farm.readers.headers import WALL_TIME, downloaded_tag
 from farm.readers.record_reader import RecordReader, long_form
 from farm.readers.records import step_name_among, unwrapped
+from farm.readers.wrappers import wrapped_message
 from farm.util.errors import InputError
 
 MAX_DEPTH = 100
@@ -85,6 +86,8 @@ class JsonRecords(RecordReader):
             self.skip(line, "it is no JSON object")
             return []
         record = unwrapped(value)
+        if isinstance(record.get("MESSAGE"), list):
+            record["MESSAGE"] = wrapped_message(record)
         inner = [each for name in _LISTS_OF_RECORDS if is_list_of(record.get(name), dict) for each in record.pop(name)]
         if (columns := long_form(record, self._named)) and isinstance(record[columns[0]], str):
             metric, number = record.pop(columns[0]), record.pop(columns[1])

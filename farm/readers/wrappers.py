@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from farm.channel import numbers
+from farm.readers.records import MESSAGE_NAMES
 from farm.series.names import Kind, classify, step_place
 from farm.util.text import decode_text
 
-MESSAGE_KEYS = ("log", "message", "MESSAGE", "Message", "@message", "msg", "textPayload", "line", "event", "text")
 # Docker cuts a longer line into several records.
 _DOCKER_RECORD = 16_000
 
-_MESSAGE_KEY = re.compile(rf'"(?:{"|".join(MESSAGE_KEYS)})" *:')
+_MESSAGE_KEY = re.compile(rf'(?i)"(?:{"|".join(MESSAGE_NAMES)})" *:')
 _LOGGERS_OWN = re.compile(r"(?i)time|date|created|level|line|thread|process|offset|id$|^(?:ts|v)$")
 _METRIC = re.compile(r"(?i)(?:loss|reward)\w{0,30}\W{1,5}(?:\d|nan|inf)")
 _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[-+]\d\d:?\d\d)"
@@ -43,7 +43,7 @@ def without_prefix(line: str) -> str:
 
 def wrapped_message(record: Mapping[str, Any]) -> str | None:
     """Returns the line of a log that a record carries, or None if the record is itself one of metrics."""
-    key = next((key for key in MESSAGE_KEYS if isinstance(record.get(key), str | list)), None)
+    key = next((key for key in record if key.lower() in MESSAGE_NAMES and isinstance(record[key], str | list)), None)
     if key is None:
         return None
     message, rest = record[key], {name: value for name, value in record.items() if name != key}

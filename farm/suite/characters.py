@@ -15,6 +15,8 @@ _STRUCTURAL = re.compile(
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\"[^\"]*\"|(?:^|\s)#.*")
 _IN_A_COMMAND = re.compile(f"[{_INVISIBLE}]|(?<!\\w)[{_QUOTES}]|(?<!\\S)-?[{_DASHES}]{{1,2}}(?=\\w)")
+# Emoji and some scripts have zero-width joiners of their own.
+_AFTER_ASCII = re.compile(f"(?<=[ -~])[{_INVISIBLE}]")
 _AROUND_A_VALUE = re.compile(f"^[{_QUOTES}]|^[{_DASHES}](?=\\d)")
 INVISIBLE = "".join(filter(re.compile(f"[{_INVISIBLE}]").match, map(chr, [*range(0xA0, 0x2061), 0x3000, 0xFEFF])))
 
@@ -50,5 +52,5 @@ def value_warning(text: str, is_command: bool, is_quoted: bool) -> str:
     if is_command:
         found = found or _IN_A_COMMAND.search(_QUOTED_OR_COMMENT.sub(" ", text))
     elif not is_quoted:
-        found = found or re.search(f"[{_INVISIBLE}]", text)
+        found = found or _AFTER_ASCII.search(text)
     return f"it has {_describe(found[0].lstrip('-')[0])}, unless that is meant" if found else ""

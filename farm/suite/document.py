@@ -103,6 +103,8 @@ def parse_document(text: str, name: str) -> Document:
 def _hint(line: str) -> str:
     if "\t" in line:
         return " (indent with spaces, not tabs)"
+    if line.startswith("```"):
+        return " (delete the Markdown fence around the suite)"
     if "${{" in line:
         return ' (inside {...} or [...], write "${{ ... }}" in quotes)'
     return " (a value that holds ': ' needs quotes)" if line.count(": ") > 1 else ""

@@ -6,7 +6,10 @@ import re
 import pytest
 
 from farm.events import Metrics, Notice
+from farm.judging.replay import trace_of
+from farm.readers.files import FileReader
 from farm.readers.log import LogReader
+from farm.util.errors import InputError
 from tests.readers.test_log import SHAPES, log_of, read, steps_and_losses
 
 ROWS = [(1000, 2.731, 1.239, 0.0003), (2000, 2.5, 1.002, 0.0003), (12000, -0.125, 1079.5, 0.0002)]
@@ -233,3 +236,26 @@ def test_a_coloured_bar_is_read_when_its_pipe_goes_quiet():
     reader = LogReader()
     assert reader.feed(b"\r\x1b[32m 25%|##| 1/4 [00:02<00:06, 2,50it/s, loss=2,5]\x1b(B\x1b[m") == []
     assert reader.idle() == [Metrics(values={"loss": 2.5}, step=1, line=1)]
+
+
+def test_each_way_gives_the_same_loss_from_a_saved_file(tmp_path):
+    logs = DRESSED | TABLES | {name: each_line(wrapper) for name, wrapper in WRAPPERS.items()}
+    logs |= {encoding: CLEAN.encode(encoding) for encoding in ("utf-16-be", "utf-32")}
+    found = {}
+    for name, log in logs.items():
+        (tmp_path / "train.log").write_bytes(log if isinstance(log, bytes) else log.encode())
+        try:
+            loss = trace_of(tmp_path / "train.log").loss
+            found[name] = list(zip(loss.steps, loss.values, strict=True))
+        except InputError as error:
+            found[name] = str(error)
+    assert {name: each for name, each in found.items() if each != [row[:2] for row in ROWS]} == {}
+
+
+@pytest.mark.parametrize("filler", [b"x", b"\0"])
+def test_a_saved_line_is_refused_only_past_its_limit(filler):
+    reader, chunk = FileReader("train.log", CLEAN.encode()), filler * 1_000_000
+    for data in [CLEAN.encode(), *[chunk] * 3, b"\n", *[chunk] * 64]:
+        reader.feed(data)
+    with pytest.raises(InputError, match=r"train\.log: line 5 is longer than the limit of 64,000,000 bytes"):
+        reader.feed(chunk)

@@ -68,6 +68,7 @@ def test_it_gives_the_clean_plan(load, old, new, encoding):
         ("echo done\n", "echo done\n\x1a", r"s.yaml:14: it has the control character U\+001A"),
         ("steps: 50\n", "steps: 50\n        \xa0\n", "line 11, column 9 has a no-break space"),
         ("steps: 50", "steps:\t50", "s.yaml:10: .*tabs"),
+        ("# The nightly run.", "```yaml", "s.yaml:1: .*Markdown fence"),
         ("        steps", "\tsteps", "s.yaml:10: .*tabs"),
     ],
 )
@@ -91,6 +92,8 @@ def test_a_value_in_a_windows_code_page_is_refused(load):
         ("[0.1", "[\u22120.1", "rate[0]: it has a minus sign"),
         ('"a b"', '"\u201ca\xa0b\u201d \u2013x"', None),
         ('"first try"', '"\u201cfirst\xa0try\u201d"', None),
+        ('"first try"', "\U0001f469\u200d\U0001f3a8", None),
+        ("name: small", "name: small\xa0model", "name: it has a no-break space"),
         ("echo done", "echo it\u2019s done \u2014 bye  # \u201cfor now\u201d", None),
     ],
 )
