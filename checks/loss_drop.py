@@ -9,6 +9,7 @@ from pydantic import Field
 from typing_extensions import Unpack
 
 from farm.checks.base import Check, FindingFields, Settings
+from farm.events.probe import Unstepped
 from farm.model.context import Context, Ending
 from farm.series.adversaries import starting_size, troubles
 from farm.series.family import signs_of
@@ -35,6 +36,7 @@ class LossDrop(Check[LossDropSettings]):
     settings_model = LossDropSettings
     consequences = {"diverged": ("no-drop",)}
     needs = ("whole-run", "steps", "loss", "script_metrics")
+    events = (Unstepped,)
     order = 60
     looks_for = f"{MIN_VALUES} values of a loss"
 
@@ -46,6 +48,13 @@ class LossDrop(Check[LossDropSettings]):
     @classmethod
     def series_named_in(cls, settings: LossDropSettings) -> dict[str, str]:
         return {"loss": settings.metric} if settings.metric else {}
+
+    def start(self) -> None:
+        self._losses_without_optimizer: list[float] = []
+
+    def on_event(self, event: Unstepped) -> None:
+        if event.losses and not event.rank:
+            self._losses_without_optimizer = list(filter(isfinite, event.losses))
 
     def _is_rl(self) -> bool:
         return bool(self.stream.family.rl) and not self.asked
@@ -120,11 +129,22 @@ class LossDrop(Check[LossDropSettings]):
             return
         self.judged = len(values)
         start, end, needed = measure_fall(values, self.settings.sigmas)
-        if start - end <= needed:
+        if 0 < start - end <= needed and self._falls_between_its_lines(series):
+            self.note = f"{series.name} is logged too rarely to show its fall, but the loss of each update falls"
+        elif start - end <= needed:
             went = f"{series.name} went from {show_number(start)} to {show_number(end)} (smoothed)"
             wanted = f"expected it to fall by more than its noise, {needed:.3g}{excuse}"
             message = f"{went} between steps {steps[0]} and {steps[-1]}; {wanted}"
             report(message, code="no-drop", step=steps[-1], observed=end, expected=[None, start - needed])
+
+    def _falls_between_its_lines(self, series: Series) -> bool:
+        """A sparse log may miss the first updates, where the loss falls most, and has few values to measure noise."""
+        measured = self.stream.series.get("probe/loss")
+        values = measured.curve.values if measured else self._losses_without_optimizer
+        is_the_main_loss = series is self.stream.lead(Kind.LOSS) and series.priority >= 0
+        if not is_the_main_loss or self._is_adversarial() or len(values) < 2 * len(series.curve.values):
+            return False
+        return falls(values, self.settings.sigmas)
 
     def _judge_gan(self, main: Series) -> None:
         family, losses = self.stream.family, self._adversaries()

@@ -102,7 +102,9 @@ class TrainingTracker:
     def _send_unstepped(self) -> None:
         moved = manual_updates.HOOK.run(self._manual_updates.seen, self.has_optimizer)
         if "backwards" not in lost:
-            send("Unstepped", update=self.updates, backwards=self.backwards, cleared=self._discarded, moved=moved)
+            losses = LOSS.run(lambda: list(map(float, self._losses))) if moved and not self.updates else None
+            counts = {"update": self.updates, "backwards": self.backwards, "cleared": self._discarded}
+            send("Unstepped", moved=moved, losses=losses, **counts)
             self._reported_on_training = True
             self._withdraw_parameters()
 

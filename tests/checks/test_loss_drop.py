@@ -67,3 +67,26 @@ def test_a_collapse_to_exactly_zero_fails_and_converging_to_it_does_not():
 
 def test_a_short_run_that_blows_up_fails():
     assert findings(judge(steps(loss=[2.3, 50, 9000])), "loss_drop")
+
+
+SPARSE = [1.5, 1.1, 1.4, 0.9, 1.3, 1.0]
+
+
+def test_a_sparse_log_passes_if_the_loss_of_each_update_falls():
+    assert findings(judge(steps(20, 20, loss=SPARSE)), "loss_drop")
+    verdict = judge([*steps(20, 20, loss=SPARSE), *steps(source="probe", loss=falling(120, 0.2))])
+    assert verdict.status == "passed" and "too rarely" in report(verdict, "loss_drop").note
+
+
+@pytest.mark.parametrize(
+    "printed, measured, checks",
+    [
+        (SPARSE, flat(120, 1), {}),
+        (SPARSE[::-1], falling(120), {}),
+        ([2.0] * 6, falling(120), {}),
+        (SPARSE, falling(6), {}),
+        (SPARSE, falling(120), {"loss_drop": {"metric": "loss"}}),
+    ],
+)
+def test_the_probe_excuses_no_other_loss_that_fails_to_fall(printed, measured, checks):
+    assert findings(judge([*steps(20, 20, loss=printed), *steps(source="probe", loss=measured)], checks), "loss_drop")

@@ -13,12 +13,16 @@ BROKEN = ["never", "optimizer never"]
 
 
 @pytest.fixture(scope="module")
-def verdicts(tmp_path_factory):
+def own(tmp_path_factory):
     program, cases = Path(__file__).parents[1] / "programs" / "by_hand.py", HEALTHY + BROKEN
     _, events = probed(tmp_path_factory.mktemp("by_hand"), program, ",".join(cases))
     assert not failures(events)
-    own = {case: [dataclasses.replace(e, rank=None) for e in events if e.rank == n] for n, case in enumerate(cases)}
-    return {case: judge([*steps(loss=falling(150)), *own[case]], {"loss_drop": False}) for case in cases}
+    return {case: [dataclasses.replace(e, rank=None) for e in events if e.rank == n] for n, case in enumerate(cases)}
+
+
+@pytest.fixture(scope="module")
+def verdicts(own):
+    return {case: judge([*steps(loss=falling(150)), *events], {"loss_drop": False}) for case, events in own.items()}
 
 
 @pytest.mark.parametrize("case", HEALTHY)
@@ -30,3 +34,9 @@ def test_updates_by_hand_pass_with_a_note(verdicts, case):
 @pytest.mark.parametrize("case", BROKEN)
 def test_weights_that_never_move_fail(verdicts, case):
     assert "never steps" in said(verdicts[case], "weights")
+
+
+@pytest.mark.parametrize("case, falls", [("in place", True), ("replaced", True), ("never", False)])
+def test_the_losses_of_updates_by_hand_speak_for_a_sparse_log(own, case, falls):
+    printed = steps(25, 25, loss=[0.5, 0.2, 0.6, 0.1, 0.4, 0.2])
+    assert bool(said(judge([*printed, *own[case]], {"weights": False}), "loss_drop")) != falls
