@@ -16,7 +16,7 @@ class BarValues:
     def __init__(self, from_step: int | None) -> None:
         self._from_step = from_step
         self._shown: dict[str, str] = {}
-        self._position = self._offset = 0
+        self._position = self._offset = self._opened_at = 0
         self._total: int | None = None
         self._values_lead: int | None = None
         self._emitted_step = -1
@@ -32,10 +32,14 @@ class BarValues:
         if total and total == self._total:
             self._has_begun_again = True
 
-    def read(self, event: Metrics, position: int, total: int | None, epoch: float | None) -> list[Event]:
+    def read(
+        self, event: Metrics, position: int, total: int | None, epoch: float | None, is_unmoved: bool
+    ) -> list[Event]:
         if self._values_lead is None:
-            # A bar that shows values at position 0 is given each step's values before it advances.
-            self._values_lead = int(position == 0 and event.step is None)
+            # A resumed run may open its bar part-way, with tqdm's `initial`.
+            self._position = self._opened_at = position if is_unmoved else 0
+            # A bar that shows values where it opened is given each step's values before it advances.
+            self._values_lead = int(position == self._opened_at and event.step is None)
             if total and epoch is not None and epoch % 1 == 0:
                 self._offset = steps_before(int(epoch), total, self._from_step) or 0
         events: list[Event] = []
@@ -53,7 +57,7 @@ class BarValues:
                 # No step follows the full bar.
                 return events
             event.step = self._offset + position + self._values_lead
-            if self._values_lead and self._draws > 1 + bool(position):
+            if self._values_lead and self._draws > 1 + (position != self._opened_at):
                 self._unplaced.append(event)
                 is_urgent = not all(map(isfinite, event.values.values())) or len(self._unplaced) >= _MAX_UNPLACED
                 return events + self._place(None) if is_urgent else events
@@ -85,7 +89,7 @@ class BarValues:
                 self._unplaced.pop()
             length += len(self._unplaced) if self._longest_jump != 1 else 0
         events = self._place(length - self._position)
-        self._offset, self._position = self._offset + length, 0
+        self._offset, self._position, self._opened_at = self._offset + length, 0, 0
         return events
 
     def _emit(self, event: Metrics) -> list[Event]:

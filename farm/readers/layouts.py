@@ -106,6 +106,8 @@ class Bar:
     is_nested: bool
     is_eval: bool
     end: int
+    is_unmoved: bool
+    """True if it shows no rate yet, as in `[00:01<?, ?it/s]`."""
 
 
 @dataclass(slots=True)
@@ -213,7 +215,8 @@ def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
         is_eval = bool(_EVAL_PREFIX.search(re.sub(rb"\d", b"", description[-200:])))
         nested = line.startswith(CURSOR_UP.encode(), bar.end())
         total = slice(*bar.span(2)) if bar[2] else None
-        layout.bar = Bar(slice(*bar.span(1 if total else 3)), total, bool(description), nested, is_eval, bar.end())
+        position, is_unmoved = slice(*bar.span(1 if total else 3)), b", ?" in bar[0]
+        layout.bar = Bar(position, total, bool(description), nested, is_eval, bar.end(), is_unmoved)
         text = text[: bar.start()].ljust(bar.start(4)) + bar[4]
         layout.mentions_keys = False
     rest = text

@@ -86,7 +86,7 @@ class RankReader:
         total = int(line[bar.total][:15]) if bar.total else None
         if layout.has_result and not bar.is_eval:
             epoch = event.values[layout.epoch_name] if layout.epoch_name else self._heading_epoch
-            events += self.loads.flush() + self._bar.read(event, position, total, epoch)
+            events += self.loads.flush() + self._bar.read(event, position, total, epoch, bar.is_unmoved)
         elif not position and not bar.is_eval:
             self._bar.begin(total)
         return events

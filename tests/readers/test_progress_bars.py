@@ -137,13 +137,14 @@ def test_a_resumed_run_whose_steps_restart_each_epoch():
     assert [step for step, _ in steps_and_losses(text, "Loss", from_step=200)] == [250, 300, 350, 400]
 
 
-def tqdm_log(monkeypatch, seconds, leave, loop, epochs=range(3)):
+def tqdm_log(monkeypatch, seconds, leave, loop, epochs=range(3), initial=0):
     """Real bars of 20 steps, on a clock that each step moves by a random time up to `seconds`."""
     now, chance, file = [0.0], random.Random(0), io.StringIO()
     monkeypatch.setattr(sys.modules["tqdm.std"], "time", lambda: now[0])
     for epoch in epochs:
-        with tqdm(range(20), desc=f"Epoch {epoch}", file=file, leave=leave) as bar:
-            for index in bar if loop == "iterate" else range(20):
+        batches, initial = range(initial, 20), 0
+        with tqdm(batches, f"Epoch {epoch}", total=20, initial=batches.start, file=file, leave=leave) as bar:
+            for index in bar if loop == "iterate" else batches:
                 now[0] += chance.uniform(0, seconds)
                 if loop == "update first":
                     bar.update()
@@ -160,6 +161,16 @@ def test_tqdm_gives_each_step_its_loss_at_any_speed(monkeypatch, seconds, leave,
     expected = [(step, 101 - step) for step in range(1, 61)]
     assert steps_and_losses(tqdm_log(monkeypatch, seconds, leave, loop)) == expected
     assert steps_and_losses(tqdm_log(monkeypatch, seconds, leave, loop, [2]), from_step=40) == expected[40:]
+
+
+@pytest.mark.parametrize("loop", ["iterate", "update first", "update last"])
+@pytest.mark.parametrize("seconds", [0.001, 0.05, 0.3, 50])
+@pytest.mark.parametrize("epochs, done", [([0], 10), ([1, 2], 30), ([0], 9)])
+def test_a_bar_that_opens_part_way_goes_on_from_there(monkeypatch, epochs, done, seconds, loop):
+    """In the last case the script repeats a step, which must show."""
+    text = tqdm_log(monkeypatch, seconds, True, loop, epochs, initial=done % 20)
+    expected = [(step, 101 - step) for step in range(done + 1, 20 * epochs[-1] + 21)]
+    assert steps_and_losses(text, from_step=20 * epochs[0] + 10) == expected
 
 
 def test_micro_batches_drawn_at_one_position_are_one_step():
