@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
-from farm.events import Metrics
+from farm.events import Blank, Metrics
 from farm.model.context import MIN_RUNS, Ending
 from farm.model.curve import Curve
 from farm.model.verdict import Finding
 from farm.series.coverage import Coverage, Expected, Shortfall
-from farm.series.names import Direction, Kind, direction
+from farm.series.names import Direction, Kind, direction, is_score
 from farm.series.outliers import ConstantWatch, SpikeLimit, may_be_thinned, peaks_among
 from farm.series.stream import PROBE_PREFIX, Listener, Series
 from farm.series.trusted import TrustedSeries, facts_of
@@ -29,6 +29,7 @@ _LOSSES = (Kind.LOSS, Kind.EVAL_LOSS)
 # The probe gives this at every optimizer update.
 _UPDATES = "probe/lr"
 _MAX_WATCHED = 64
+_MATCHED_BY_ORDER = ". Its values have no steps and are matched by order, so logging more or less often does this too"
 
 
 class BaselineSettings(Settings):
@@ -50,7 +51,7 @@ class BaselineCheck(Check[BaselineSettings]):
     history_codes = ("*",)
     default_kinds = ("train", "resume")
     needs = ("past-runs", "steps", "loss", "grad_norm", "script_metrics")
-    events = (Metrics,)
+    events = (Metrics, Blank)
     order = 55
     looks_for = "a series that its past runs have too"
 
@@ -67,6 +68,7 @@ class BaselineCheck(Check[BaselineSettings]):
         self._trusted = TrustedSeries(self._past, self.stream)
         self._has_baseline = len(self._past.recent) >= MIN_RUNS or self._past.accepted is not None
         self._coverage: Coverage | None = None
+        self._blanks: set[str] = set()
 
     def _kind(self, name: str) -> Kind:
         return self.stream.kind_of(self._trusted.first_name(name))
@@ -202,10 +204,11 @@ class BaselineCheck(Check[BaselineSettings]):
         amount = f"{abs(found.share):.2%} " if 0 < abs(found.share) < 1000 else ""
         over = f" over its last {found.values} values" if found.values > 1 else ""
         remark = ": implausibly good" if side == "below" and series.kind in _LOSSES else ""
+        doubt = _MATCHED_BY_ORDER if series.counted else ""
         self.fail(
             f"{series.name} {'has crept' if creep else 'is'} {amount}{side} {against}{over}{remark}; at step "
             f"{found.step} it is {show_number(found.value)}, expected {show_number(found.expected)} "
-            f"± {found.allowed:.2g}",
+            f"± {found.allowed:.2g}{doubt}",
             code="above-band" if side == "above" else "below-band",
             step=found.step,
             series=series.name,
@@ -213,8 +216,10 @@ class BaselineCheck(Check[BaselineSettings]):
             expected=found.bounds,
         )
 
-    def on_event(self, event: Metrics) -> None:
-        if self._has_baseline:
+    def on_event(self, event: Metrics | Blank) -> None:
+        if isinstance(event, Blank):
+            self._blanks.add(event.name)
+        elif self._has_baseline:
             self._coverage = self._coverage or self._new_coverage()
             if shortfall := self._coverage.on_metrics(event):
                 self._report_shortfall(shortfall)
@@ -228,7 +233,10 @@ class BaselineCheck(Check[BaselineSettings]):
             sets_length, good = name in (main, _UPDATES), self._good_direction(name)
             # An older release may have taken a stray number for a metric.
             is_stray = good == "both" and self._kind(name) is Kind.EVAL and not facts_of(latest)
-            is_wanted = (sets_length or (good and not is_stray)) and self.settings.metrics.get(name) != "off"
+            # A score that is logged much less often than the loss comes from an evaluation.
+            is_rare = main in latest.curves and 2 * len(latest.curves[name].steps) < len(latest.curves[main].steps)
+            is_judged = (good and not is_stray) or (is_rare and is_score(name) and facts_of(latest))
+            is_wanted = (sets_length or is_judged) and self.settings.metrics.get(name) != "off"
             if is_wanted and len(self._trusted.curves(runs[-MIN_RUNS:], name)) == len(runs[-MIN_RUNS:]):
                 curves = self._trusted.curves(runs, name)
                 # An accepted run that all later ones outlast was stopped part-way, and says nothing of the length.
@@ -242,8 +250,11 @@ class BaselineCheck(Check[BaselineSettings]):
         for name in coverage.names:
             if name not in self.stream.series and (new := self._trusted.current(name) or self._find_renamed(name)):
                 self._trusted.note_rename(name, new.name)
-        for shortfall in coverage.at_end(ending, [facts_of(trace) for trace in self._past.recent]):
+        for shortfall in coverage.at_end(ending, list(map(facts_of, self._past.recent)), self._all_blanks()):
             self._report_shortfall(shortfall)
+
+    def _all_blanks(self) -> set[str]:
+        return self._blanks.union(self.stream.first_placeholder)
 
     def _find_renamed(self, name: str) -> Series | None:
         """Looks among the new series for one that has the values that this name used to have."""
@@ -345,6 +356,7 @@ class BaselineCheck(Check[BaselineSettings]):
             "exit_after": self.stage.exit_after,
             "former_names": {name: old for name, old in self._trusted.former_names.items() if name in series},
             "dropped_peaks": peaks,
+            "blanks": sorted(self._all_blanks()),
         }
 
     def chart(self) -> dict[str, dict[str, list[float]]]:

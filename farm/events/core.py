@@ -30,6 +30,13 @@ class Metrics(Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class Blank(Event):
+    """A log gave this name with no value, as in `val_acc=None`. It is sent once for each name."""
+
+    name: str
+
+
+@dataclass(slots=True, kw_only=True)
 class Sync(Event):
     """One micro-batch's accumulation flag. If ranks share a pipe, each rank's copy is an event with no rank."""
 

@@ -14,7 +14,7 @@ from farm.readers.loads import MENTIONS_KEYS
 from farm.readers.numerals import FLAGS, NUMBER, SIZES, WHOLE_NUMBER, read_number
 from farm.readers.plain_text import CURSOR_UP
 from farm.readers.records import as_step, eval_name
-from farm.readers.unread import unread_name
+from farm.readers.unread import blank_names, unread_name
 from farm.series.names import HELD_OUT, Kind, classify, direction, step_place
 from farm.util.text import decode_text
 
@@ -29,7 +29,7 @@ _RANK = re.compile(
 _BAR = re.compile(rb"(?:%\|[^|]{0,800}\| *(\d+)/(\d+)|(?<![\w.])(\d+)it) \[[\d:]+(?:<[\d:?]+)?, *[^,\]]*([^\]]*)\]")
 _QUALIFIERS = (
     rb"train|training|val|valid|validation|eval|test|total|lm|grad|gradient|learning|loss|avg|average|mean|global|"
-    rb"best|max|min|running|policy|value|aux|current|final|clip"
+    rb"best|max|min|running|policy|value|aux|current|final|clip|(?:d|g|disc|gen|discriminator|generator)(?=\ loss)"
 )
 # A name and its value, as in `'loss': 1`, `| lm loss: 1`, `loss=1` or `loss 1`, with an optional unit.
 _PAIR = re.compile(
@@ -40,7 +40,8 @@ _PAIR = re.compile(
       | (?<![\w/.@-])(?P<word>(?:(?:%s)\ ){0,2}[a-z_][\w/.@-]{0,120})\ *[:=]
       | (?<![\w/.@-])(?P<spaced>(?:(?:%s)\ ){0,2}(?:\w{1,30}[_/])?
             (?:loss|lr|rate|norm|step|iter|iteration|epoch|batch|acc|accuracy|ppl|time|mfu|reward|scale
-              |entropy|epsilon|episode|kl|(?<=_)return|err[dg]|loss_?[dg]|(?:d|g|disc|gen|ae)loss))\ (?!\ *[:=])
+              |entropy|epsilon|episode|kl|score|(?<=_)return|(?:rew|reward|return)_mean
+              |err[dg]|loss_?[dg]|(?:d|g|disc|gen|ae)loss))\ (?!\ *[:=])
     )
     \ *(?:(?:(?:tensor|array|(?:np|numpy)\.\w+)\(\[?|\[)['"]?\ *|['"]\ *)?
     (?P<value>%s|true|false)
@@ -154,6 +155,8 @@ class Layout:
     """A comma if any measure has one, which may yet be a thousands separator."""
     unread: str = ""
     """The name of a result that the line mentions, but whose value could not be read."""
+    blanks: list[str] = field(default_factory=list)
+    """The names that have a word such as `None` in place of their value."""
 
     @property
     def gives_events(self) -> bool:
@@ -225,7 +228,8 @@ def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
         layout.is_heading = layout.kinds == {Kind.EPOCH} and bool(_KERAS_HEADING.search(text))
     name = unread_name(rest, lacks_loss=bool(layout.step) and not layout.kinds & {Kind.LOSS, Kind.EVAL_LOSS})
     layout.unread = name if name and not _ANNOUNCEMENT.search(text, 0, 200) else ""
-    return layout if layout.gives_events or layout.unread else None
+    layout.blanks = blank_names(rest) if layout.step or layout.fields else []
+    return layout if layout.gives_events or layout.unread or layout.blanks else None
 
 
 def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: bool) -> bytes:

@@ -138,8 +138,9 @@ class LogReader:
             return events + matched
         if layout is None:
             return events
-        if layout.unread:
-            events += self._unread.note(repr(layout.unread), text, self.line)
+        if layout.unread or layout.blanks:
+            events += self._unread.note_blanks(layout.blanks)
+            events += self._unread.note(repr(layout.unread), text, self.line) if layout.unread else []
             if not layout.gives_events:
                 return events
         rank = self._rank_of(layout, line)

@@ -2,7 +2,7 @@
 
 import re
 
-from farm.events import Event, Notice
+from farm.events import Blank, Event, Notice
 from farm.series.names import Kind, classify, direction, is_whole_loss
 from farm.util.excerpts import printable
 from farm.util.text import decode_text
@@ -16,7 +16,9 @@ _BEFORE_A_NUMBER = re.compile(
 _BEFORE_ANYTHING = re.compile(
     _NAME + rb"(?=['\"]? ?[:=](?! ?\{)|$| {1,20}(?:$|[^a-z \0]|none\b|n/a\b|null\b|\S{1,30} {1,20}\|))"
 )
+_BLANK = re.compile(_NAME + rb"['\"]?(?: ?[:=] ?| )(?:none|null|n/a)\b")
 _MAX_QUOTED = 120
+_MAX_BLANKS = 64
 
 
 def unread_name(rest: bytes, lacks_loss: bool) -> str:
@@ -35,11 +37,22 @@ def unread_name(rest: bytes, lacks_loss: bool) -> str:
     return next(filter(is_whole_loss, map(decode_text, _BEFORE_ANYTHING.findall(rest) if lacks_loss else ())), "")
 
 
+def blank_names(rest: bytes) -> list[str]:
+    """Returns the measures of quality that have a word such as `None` in place of their value."""
+    return [name for name in map(decode_text, _BLANK.findall(rest)) if direction(name) != "both"]
+
+
 class UnreadLines:
     """Quotes the first such line at once, and counts the others."""
 
     def __init__(self) -> None:
         self._count = self._last = 0
+        self._blanks: set[str] = set()
+
+    def note_blanks(self, names: list[str]) -> list[Event]:
+        new = sorted(set(names) - self._blanks) if len(self._blanks) < _MAX_BLANKS else []
+        self._blanks.update(new)
+        return [Blank(name=name) for name in new]
 
     def note(self, what: str, line: str, number: int) -> list[Event]:
         self._count += number != self._last

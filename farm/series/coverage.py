@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from math import inf
+from typing import Any
 
 from farm.events import Metrics
 from farm.model.context import MIN_RUNS, Ending, StageInfo
 from farm.model.curve import Curve
 from farm.series.lengths import Span, log_the_same_steps, usual_length
 from farm.series.names import Kind
+from farm.series.outliers import may_be_thinned
 from farm.series.stream import PLACEHOLDER_LOSS, PROBE_PREFIX, Series, Stream
 
 # Where the next value's step is in doubt, a series must be late by this many of its intervals.
@@ -96,13 +98,20 @@ class Coverage:
                     return self._stopped(past, own, step)
         return None
 
-    def at_end(self, ending: Ending, past_stages: list[dict[str, int | None]]) -> Iterator[Shortfall]:
-        """`past_stages` has the `steps` and `exit_after` of each trusted run, or neither if they were not stored."""
+    def at_end(self, ending: Ending, past_stages: list[dict[str, Any]], blanks: set[str]) -> Iterator[Shortfall]:
+        """`past_stages` has the facts that were stored with each trusted run.
+
+        `blanks` has the names that this run gave with `None` or a placeholder for a value.
+        """
+        # A script may always print `None` between evaluations, and then sparser logging looks the same.
+        new_blanks = blanks.difference(past_stages[-1].get("blanks", blanks))
         present = [(past, own) for past in self._expected if (own := self._find(past.name)) and own.curve.steps]
         bounded = ending.how == "bounded" or any(self._ends_at_bound(own) for past, own in present if past.sets_length)
         shortened = bounded or self._has_fewer_steps_on_purpose(past_stages[-1].get("steps"))
         for past, own in present:
-            if found := self._stops_early(past, own, bounded) or self._has_hole(past, own):
+            if (found := self._stops_early(past, own, bounded) or self._has_hole(past, own)) or (
+                own.name.endswith(tuple(new_blanks)) and (found := self._has_blanks(past, own))
+            ):
                 yield found
         bound = self._stage.exit_after or 0
         if not (bounded and all((each.get("exit_after") or inf) <= bound for each in past_stages)):
@@ -200,6 +209,18 @@ class Coverage:
                 )
                 return Shortfall(own.name, message, first, last, self._lost_by_hook(past), code="series-stopped")
         return None
+
+    def _has_blanks(self, past: Expected, own: Series) -> Shortfall | None:
+        if not past.is_regular or may_be_thinned(own.curve):
+            return None
+        due = [step for step in past.curves[-1].steps if step <= own.last_step]
+        if not (lacking := sorted(set(due).difference(own.curve.steps))):
+            return None
+        message = (
+            f"{own.name} is None or a placeholder at {len(lacking)} of the {len(due)} steps where its trusted runs "
+            f"have a value, first at step {lacking[0]}"
+        )
+        return Shortfall(own.name, message, lacking[0], due[-1], self._lost_by_hook(past), code="series-stopped")
 
     def _was_due(self, past: Expected, present: list[tuple[Expected, Series]]) -> bool:
         """True if a shortened run got well past the series' first value. Some count epochs, so shares are compared."""

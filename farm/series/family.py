@@ -12,7 +12,7 @@ from farm.series.names import EPISODE_RETURN, HELD_OUT, Kind, classify, is_whole
 
 Sign = Literal[
     "reward", "episode return", "rl only", "usually rl", "often rl", "preference", "supervised", "loss", "whole loss",
-    "discriminator", "generator", "gan only", "reconstruction", "exploration",
+    "discriminator", "generator", "gan only", "reconstruction", "exploration", "score", "episode", "policy",
 ]  # fmt: skip
 
 # These are searched for in the words of any name.
@@ -25,6 +25,9 @@ _SIGNS: dict[Sign, str] = {
     "supervised": r"^(?!.*\brewards?\b).*\b(acc|accuracy|ppl|perplexity|cross entropy|mse|mae|rmse|elbo|recon)\b",
     "gan only": r"^(d (real|fake)|g gan|(loss )?scores (real|fake)|gradient penalty|wasserstein( d| distance)?)$",
     "exploration": r"\b(exploration rate|epsilon)$",
+    "score": r"^((avg|average|mean|episode) )?score$",
+    "episode": r"^(episode|game)$",
+    "policy": r"\b((policy|actor|pi) loss|loss (policy|actor|pi))\b",
 }
 # These are searched for in the words of a loss's name.
 _LOSS_SIGNS: dict[Sign, str] = {
@@ -88,6 +91,14 @@ class Family:
         return self._names.get(sign)
 
     @property
+    def scored_reward(self) -> str | None:
+        """Game-playing scripts call their reward `score`. Returns that name if other names show such a script."""
+        names = self._names
+        plays = "policy" in names or ("episode" in names and "exploration" in names)
+        is_the_only_reward = names.keys().isdisjoint(("reward", "preference", "supervised"))
+        return names.get("score") if plays and is_the_only_reward and self._stage.profile != "supervised" else None
+
+    @property
     def rl(self) -> str:
         """Why the stage is taken for reinforcement learning. It is empty if it is not."""
         stage, names = self._stage, self._names
@@ -97,7 +108,7 @@ class Family:
             return "`series` names its reward"
         if self._trainer:
             return f"it trains with {self._trainer}"
-        if name := names.get("rl only") or names.get("episode return"):
+        if name := names.get("rl only") or names.get("episode return") or self.scored_reward:
             return f"it logs {name}"
         # Supervised runs log rewards too, so a reward alone proves nothing.
         if "reward" not in names or "preference" in names:

@@ -78,6 +78,9 @@ _HIGHER_IS_BETTER = _set(
     "psnr ssim em match pass top dice"
 )
 _LOWER_IS_BETTER = _LOSSES | _set("error err ppl perplexity wer cer mse mae rmse fid bpb bpc")
+_SCORE = re.compile(
+    r"(?i)(?<![a-z])(acc|accuracy|wer|cer|map|m?iou|dice|bleu|rougel?|fid|auc|auroc|psnr|ssim|f1)(?![a-z])"
+)
 
 
 def words_of(name: str) -> list[str]:
@@ -97,6 +100,11 @@ def direction(name: str) -> Direction:
     if words & _LOWER_IS_BETTER and not words & {"reward", "rewards"}:
         return "lower"
     return "higher" if words & _HIGHER_IS_BETTER else "both"
+
+
+def is_score(name: str) -> bool:
+    """True for a name such as `wer` or `mAP`, which measures quality without saying on which data."""
+    return classify(name)[0] is Kind.OTHER and bool(_SCORE.search(name)) and _STATISTIC.isdisjoint(words_of(name))
 
 
 def is_whole_loss(name: str) -> bool:

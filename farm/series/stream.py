@@ -102,6 +102,8 @@ class Stream:
             self.clock.lose([*sources, *(index + len(_SOURCES) for index in sources)])
 
     def kind_of(self, name: str) -> Kind:
+        if known := self.series.get(name):
+            return known.kind
         return self._named.get(name) or classify(name.removeprefix(PROBE_PREFIX))[0]
 
     def lead(self, kind: Kind) -> Series | None:
@@ -207,6 +209,8 @@ class Stream:
         kind, priority = classify(name.removeprefix(PROBE_PREFIX))
         if name in self._named:
             kind, priority = self._named[name], -1
+        elif name == self.family.scored_reward:
+            kind = Kind.REWARD
         series = self.series[name] = Series(name, kind, priority, source_key, self._resume_steps)
         self._choose_lead(series, step)
         series.listeners = self._subscribe(series)

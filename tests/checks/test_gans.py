@@ -85,3 +85,10 @@ def test_the_baseline_still_guards_a_gan():
     assert judge(gan(level(1.3)), baseline=history).status == "passed"
     assert findings(judge(gan(level(1.6)), baseline=history), "baseline")
     assert findings(judge(gan(level(1.0)), baseline=history), "baseline")
+
+
+def test_losses_that_are_named_in_two_words_are_a_gan():
+    pairs = enumerate(zip(level(0.7), level(0.8, seed=1), strict=True))
+    log = "".join(f"[Epoch 0/200] [Batch {n}/938] [D loss: {d:.4f}] [G loss: {g:.4f}]\n" for n, (d, g) in pairs)
+    verdict = judge(LogReader().feed(log.encode()))
+    assert verdict.status == "passed" and len([name for name in verdict.trace.curves if "loss" in name]) == 2

@@ -18,6 +18,8 @@ RL_NAMES = {
     "env_runners/episode_return_min env_runners/episode_return_mean": "env_runners/episode_return_mean",
     "objective/kl objective/non_score_reward objective/rlhf_reward": "objective/rlhf_reward",
     "episode avg_return": "avg_return",
+    "policy_loss value_loss score": "score",
+    "episode epsilon score": "score",
 }
 SUPERVISED_NAMES = [
     "reward",
@@ -28,6 +30,9 @@ SUPERVISED_NAMES = [
     "reward entropy mean_token_accuracy",
     "policy_loss value_loss",
     "eval/episode_reward",
+    "score",
+    "epsilon score",
+    "kl score",
 ]
 
 
@@ -138,3 +143,8 @@ def test_the_logs_of_sb3_and_cleanrl_are_read(template):
     verdict = judge(LogReader().feed(log.encode()))
     assert verdict.trace.curves[verdict.series["reward"]].values == rewards
     assert (verdict.last_step, codes(verdict.findings)) == (4096, ["fell"])
+
+
+def test_a_mean_reward_is_read_where_a_space_follows_its_name():
+    log = "".join(f"step {step} loss 0.5 ep_rew_mean {100 - step}\n" for step in range(1, 80))
+    assert codes(judge(LogReader().feed(log.encode())).findings) == ["fell"]

@@ -9,6 +9,7 @@ from farm.events import Metrics, Tick
 from farm.events.probe import HookFailed
 from farm.model.context import Baseline
 from tests.helpers.judging import falling, judge, steps
+from tests.readers.test_log import read
 
 
 def run(last=100, every=1, loss="loss", score="eval_acc", scored_until=999, factor=1, changed=None):
@@ -45,6 +46,7 @@ FAULTS = {
     "None midway": (run(changed=from_step(41, None, 60)), "series-stopped"),
     "-1": (run(changed=from_step(51, -1.0), score=None), "series-stopped"),
     "0 at the end": (run(changed={100: 0.0}), "constant"),
+    "-1 at every other step": (run(changed=dict.fromkeys(range(1, 100, 2), -1.0)), "series-stopped"),
     "no score": (run(score=None), "series-missing"),
     "score stops": (run(scored_until=75), "series-stopped"),
     "renamed and worse": (run(loss="train_loss", factor=1.2), "above-band"),
@@ -70,6 +72,49 @@ def test_seeing_less_fails(name):
 def test_a_look_alike_passes_and_is_trusted(name):
     verdict = judge(HEALTHY[name], baseline=FULL)
     assert (verdict.findings, verdict.untrusted) == ([], "")
+
+
+def log(name="val_acc", every=20, otherwise="", blank_every=20):
+    lines = []
+    for step in range(1, 101):
+        lines.append(f"step={step} loss={1 + 4 * 0.97**step:.4f}")
+        if step % every == 0 and name:
+            lines.append(f"step={step} {name}={step / 200}")
+        elif otherwise and step % blank_every == 0:
+            lines.append(f"step={step} {name}={otherwise}")
+    return read("\n".join(lines))
+
+
+@pytest.mark.parametrize("word", ["None", "null", "N/A"])
+def test_a_score_that_turns_blank_now_and_then_fails(word):
+    assert codes(log(every=40, otherwise=word) + log()[-1:], past(log(), log(), log())) == ["series-stopped"]
+
+
+def test_blanks_between_evaluations_pass():
+    padded = {"otherwise": "None", "blank_every": 1}
+    assert codes(log(**padded), past(log(), log(), log())) == []
+    assert codes(log(every=50, **padded), past(*(log(**padded) for _ in range(3)))) == []
+
+
+@pytest.mark.parametrize("name", ["wer", "mAP", "bleu4", "f1"])
+def test_a_score_that_does_not_name_its_data_may_not_vanish(name):
+    history = past(log(name), log(name), log(name))
+    assert codes(log(None), history) == ["series-missing"]
+    assert codes(log(f"val_{name}"), history) == []
+
+
+@pytest.mark.parametrize("name, every", [("acc", 1), ("best_acc", 20), ("tokens", 20)])
+def test_other_names_may_vanish(name, every):
+    assert codes(log(None), past(*(log(name, every) for _ in range(3)))) == []
+
+
+def test_a_log_with_no_steps_is_said_to_be_matched_by_order():
+    def stepless(every):
+        return [replace(event, step=None) for event in run(every=every, score=None)]
+
+    verdict = judge(stepless(5), baseline=past(stepless(1), stepless(1), stepless(1)))
+    assert "matched by order" in verdict.findings[0].message
+    assert "matched by order" not in judge(run(factor=1.2), baseline=FULL).findings[0].message
 
 
 def test_a_placeholder_is_stopped_live():
