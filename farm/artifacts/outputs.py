@@ -17,6 +17,7 @@ from farm.artifacts.tensors import Damaged, Tensor, is_finite
 from farm.artifacts.torch_file import read_torch_file, tensors_in
 from farm.events.artifacts import Output
 from farm.series.names import words_of
+from farm.util.masking import shorten
 from farm.util.text import decode_text
 
 MAX_TEXT_BYTES = 256 << 20
@@ -167,7 +168,7 @@ def _describe_if_constant(name: str, tensor: Tensor) -> str:
         return ""
     first = next(tensor.chunks())[0]
     if all((chunk == first).all() for chunk in tensor.chunks()):
-        return f"all {tensor.size} values of {name} are {str(first)[:60]}"
+        return f"all {tensor.size} values of {name} are {shorten(str(first), 60)}"
     rows = tensor.raw()
     if rows.ndim > 1 and len(rows) > 1 and all((row == rows[0]).all() for row in rows):
         return f"all {len(rows)} rows of {name} are the same"

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm.events.artifacts import Difference
+from farm.util.masking import shorten
 
 Array = NDArray[Any]
 _CHUNK = 1 << 22
@@ -87,7 +88,7 @@ def _first_difference(found: Tensor, expected: Tensor, tolerance: float) -> str:
             continue
         if actual.dtype.kind in "OU" or wanted.dtype.kind in "OU":
             index = int(np.argmax(actual.astype(str) != wanted.astype(str)))
-            return f"has {str(actual[index])[:60]!r} at [{index}], not {str(wanted[index])[:60]!r}"
+            return f"has {shorten(str(actual[index]), 60)!r} at [{index}], not {shorten(str(wanted[index]), 60)!r}"
         wide = np.result_type(actual, wanted, np.float64)
         actual, wanted = actual.astype(wide), wanted.astype(wide)
         with np.errstate(all="ignore"):

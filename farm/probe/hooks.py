@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import textwrap
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -40,7 +41,7 @@ class Hook:
             lost.update(signal for signal in self._signals if signal in STEP_SIGNALS)
             reason = type(error).__name__
             with suppress(Exception):
-                reason = " ".join(f"{reason}: {error}".split())[:200]
+                reason = textwrap.shorten(f"{reason}: {error}", 200, placeholder=" ...")
             with suppress(Exception):
                 for listener in failure_listeners:
                     listener()

@@ -7,6 +7,7 @@ from typing import Any
 from farm.events import Event, Notice
 from farm.readers.records import record_event
 from farm.util.errors import FarmError, InputError
+from farm.util.masking import shorten
 
 _TIMEOUT = 30
 
@@ -31,7 +32,7 @@ def read_wandb_run(address: str, step_name: str | None) -> Iterator[Event]:
     except FarmError:
         raise
     except Exception as error:
-        raise FarmError(f"cannot read {address}: {' '.join(str(error).split())[:300]}") from None
+        raise FarmError(f"cannot read {address}: {shorten(' '.join(str(error).split()), 300)}") from None
 
 
 def _find(api: Any, entity: str, project: str, wanted: str) -> tuple[Any, str]:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ def main() -> None:
         try:
             answer = {"url": upload(json.loads(line))}
         except Exception as error:
-            answer = {"error": " ".join(str(error).split())[:300] or type(error).__name__}
+            answer = {"error": textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__}
         print(json.dumps(answer), file=answers, flush=True)
 
 

@@ -26,10 +26,11 @@ from farm.runner.ports import reserve_port
 from farm.runner.processes import Processes
 from farm.runner.sender import Sender
 from farm.runner.stop_control import StopControl
-from farm.runner.variables import Env, inherited, placeholders, rank_variables, stage_variables
+from farm.runner.variables import Env, holders_of_secrets, inherited, placeholders, rank_variables, stage_variables
 from farm.runner.workspace import Workspace, once
 from farm.suite.template import render_command, render_text
 from farm.util.errors import FarmError
+from farm.util.text import show_names
 
 if TYPE_CHECKING:
     from farm.artifacts.inspection import Inspection
@@ -143,6 +144,9 @@ class Attempt:
 
             ranks = (spec.stage.processes or 1) * spec.stage.resources.nodes
             self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob, ranks)
+        if withheld := holders_of_secrets(self.spec):
+            message = f"the job did not get {show_names(withheld)}, where there is a secret that it does not list"
+            self._put([Notice(time=0.0, message=message)])
         if self._setup_notes:
             self._put([Notice(time=0.0, message=note) for note in self._setup_notes])
         sources = EventSources(reader, files, self._put, self._sender.start, peers)

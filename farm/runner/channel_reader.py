@@ -10,6 +10,7 @@ from farm import channel
 from farm.events import Event, Metrics, Stacks, Unreadable
 from farm.events.codec import decode
 from farm.readers.records import MAX_RECORD, MAX_STEP, record_event
+from farm.util.masking import shorten
 
 _READ_BYTES = 256 << 10
 _STACKS_WAIT = 0.3
@@ -91,7 +92,11 @@ def _decode(lines: bytes) -> list[Event]:
     except (ValueError, TypeError, KeyError):
         if b"\n" in lines:
             return [event for line in lines.split(b"\n") for event in _decode(line)]
-        return [Unreadable(message=f"a report from the job could not be read: {lines[:80]!r}")]
+        return [
+            Unreadable(
+                message=f"a report from the job could not be read: {shorten(lines.decode(errors='replace'), 80)!r}"
+            )
+        ]
 
 
 def _has_handler(pid: int, number: int) -> bool:

@@ -19,14 +19,26 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROU
 
 def inherited(spec: AttemptSpec) -> Env:
     """The driver's variables, or on other nodes the node's, without Ray's, a launcher's or others' secrets."""
+    withheld = holders_of_secrets(spec)
+    return {name: value for name, value in _candidates(spec).items() if name not in withheld} | spec.secrets
+
+
+def holders_of_secrets(spec: AttemptSpec) -> list[str]:
+    """The ordinary variables that a job does not get, because they hold a secret that is not its own."""
+    secrets = [each for each in spec.hidden.values if not any(each in own for own in spec.secrets.values())]
+    # A folder that is called secret may well be the start of an entry in PATH.
+    return [
+        name
+        for name, value in _candidates(spec).items()
+        if any(secret in value and (secret == value or not os.path.isdir(secret)) for secret in secrets)
+    ]
+
+
+def _candidates(spec: AttemptSpec) -> Env:
     source = spec.local.environment if spec.local else os.environ
-    names, values = {*_RANK_VARIABLES, *spec.hidden.names}, spec.hidden.values.difference(spec.secrets.values())
-    env = {
-        name: value
-        for name, value in source.items()
-        if not name.startswith(("RAY_", "FARM_", "TORCHELASTIC_")) and name not in names and value not in values
-    }
-    return env | spec.secrets
+    names = {*_RANK_VARIABLES, *spec.hidden.names}
+    prefixes = ("RAY_", "FARM_", "TORCHELASTIC_")
+    return {name: value for name, value in source.items() if not name.startswith(prefixes) and name not in names}
 
 
 def placeholders(spec: AttemptSpec, workspace: Workspace, address: str, port: int) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from farm.util.masking import KNOWN
+from farm.util.masking import KNOWN, shorten
 from farm.util.text import decode_text, strip_terminal_codes, text_decoder
 
 MAX_WIDTH = 400
@@ -22,8 +22,7 @@ def printable(text: str) -> str:
 
 def _shown(line: str) -> str:
     redraws = [part for part in strip_terminal_codes(line).split("\r") if part.strip()]
-    text = printable(KNOWN.text(redraws[-1]) if redraws else "").rstrip()
-    return text if len(text) <= MAX_WIDTH else text[:MAX_WIDTH] + "..."
+    return shorten(printable(KNOWN.text(redraws[-1]) if redraws else "").rstrip(), MAX_WIDTH)
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -2,9 +2,10 @@
 
 import json
 import re
+from bisect import bisect
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, AnyStr
 from urllib.parse import quote, quote_plus
 
 MASK = "***"
@@ -12,6 +13,15 @@ MIN_LENGTH = 6
 """A shorter secret would be masked in ordinary words and numbers too."""
 # These fields hold the farm's own words, which programs read.
 _FIXED_WORDS = ("source", "status", "kind", "check", "code", "part")
+# A highlighter may colour a part of a secret. The last code of a chunk may be incomplete.
+_COLOUR = r"\x1b(?:\[[0-9;]*[mK]|(?:\[[0-9;]*)?\Z)"
+_COLOUR_IN_TEXT, _COLOUR_IN_BYTES = re.compile(_COLOUR), re.compile(_COLOUR.encode())
+_CUT = "..."
+
+
+def shorten(text: str, length: int) -> str:
+    """Cuts text and marks the cut, by which `Masker.text` knows the start of a secret that has lost its end."""
+    return text if len(text) <= length else text[:length] + _CUT
 
 
 def _forms(secret: str) -> set[bytes]:
@@ -22,6 +32,7 @@ def _forms(secret: str) -> set[bytes]:
     forms |= {json.dumps(secret, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)}
     forms |= {each(_encoded(secret), safe=safe) for each in (quote, quote_plus) for safe in ("", "/")}
     forms |= {line.strip() for line in secret.splitlines()}
+    forms = {_without_colours(form) for form in forms}
     return {_encoded(form) for form in forms if len(form) >= MIN_LENGTH} if len(secret) >= MIN_LENGTH else set()
 
 
@@ -52,9 +63,11 @@ class Masker:
 
     def stream(self, data: bytes, last: bool = False) -> bytes:
         data = self._held + data
-        end = len(data) if last else min((_unfinished(data, form) for form in self._forms), default=len(data))
+        plain = _without_colours(data)
+        held = len(plain) if last else min((_unfinished(plain, form) for form in self._forms), default=len(plain))
+        end = _with_colours(data, [(held, held + 1)])[0][0] if held < len(plain) else len(data)
         parts, done = [], self._covered
-        for start, stop in _spans(data, self._forms):
+        for start, stop in _with_colours(data, _spans(plain, self._forms)):
             if done <= start < end:
                 parts += [data[done:start], MASK.encode()]
             done = max(done, stop) if start < end else done
@@ -62,8 +75,8 @@ class Masker:
         return b"".join([*parts, data[done:end]])
 
     def text(self, text: str) -> str:
-        parts, done = [], 0
-        for start, stop in _spans(text, self._texts):
+        plain, parts, done = _without_colours(text), [], 0
+        for start, stop in _with_colours(text, sorted(_spans(plain, self._texts) + _cut_spans(plain, self._texts))):
             if start >= done:
                 parts += [text[done:start], MASK]
             done = max(done, stop)
@@ -89,11 +102,34 @@ def _spans(data: Any, forms: list[Any]) -> list[tuple[int, int]]:
     return sorted(match.span() for form in forms if form in data for match in re.finditer(re.escape(form), data))
 
 
-def _unfinished(data: bytes, form: bytes) -> int:
+def _cut_spans(text: str, forms: list[str]) -> list[tuple[int, int]]:
+    cuts = [match.start() for match in re.finditer(re.escape(_CUT) + r"(?!\.)", text)] if _CUT in text else []
+    ends = [(text[max(cut - len(form), 0) : cut], cut, form) for cut in cuts for form in forms]
+    return [(cut - kept, cut) for end, cut, form in ends if (kept := len(end) - _unfinished(end, form)) >= MIN_LENGTH]
+
+
+def _colours(data: AnyStr) -> re.Pattern[AnyStr]:
+    return _COLOUR_IN_TEXT if isinstance(data, str) else _COLOUR_IN_BYTES
+
+
+def _without_colours(data: AnyStr) -> AnyStr:
+    return _colours(data).sub(data[:0], data)
+
+
+def _with_colours(data: AnyStr, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Moves spans of the data without its colour codes to where they lie in the data."""
+    places, lengths = [], [0]
+    for code in _colours(data).finditer(data) if spans else ():
+        places.append(code.start() - lengths[-1])
+        lengths.append(lengths[-1] + len(code[0]))
+    return [(start + lengths[bisect(places, start)], stop + lengths[bisect(places, stop - 1)]) for start, stop in spans]
+
+
+def _unfinished(data: AnyStr, form: AnyStr) -> int:
     """Where the data ends with the start of `form`, or else the data's length."""
-    start = data.find(form[0], max(len(data) - len(form) + 1, 0))
+    start = data.find(form[:1], max(len(data) - len(form) + 1, 0))
     while start >= 0 and not form.startswith(data[start:]):
-        start = data.find(form[0], start + 1)
+        start = data.find(form[:1], start + 1)
     return len(data) if start < 0 else start
 
 

@@ -12,10 +12,12 @@ import pytest
 from farm.api.sweeps import plan_for, run_plan
 from farm.driver.options import Options
 from farm.driver.secrets import hide_secrets
+from farm.events import Unreadable
 from farm.history.store import History
+from farm.readers.follower import FileFollower
 from farm.util.credentials import credentials, history_secrets
 from farm.util.errors import FarmError
-from farm.util.masking import Masker
+from farm.util.masking import Masker, shorten
 
 SUITE = """
     webhook: HOOK
@@ -52,6 +54,7 @@ def test_a_job_gets_only_its_own_secrets_and_no_file_gets_any(cluster, write, mo
     given = {name: uuid.uuid4().hex for name in ("THEIRS", "OWN", "WANDB_API_KEY")}
     given |= {"HOOK": f"hooks/{hook_key}", "FARM_HISTORY": f"postgresql://me:{password}@/farm?host={tmp_path}"}
     given |= {"COPY": given["THEIRS"], "DATABASE_URL": given["FARM_HISTORY"]}
+    given |= {"PIP_EXTRA_INDEX_URL": f"file:///{given['THEIRS']}/simple"}
     for name, value in given.items():
         monkeypatch.setenv(name, value)
     secrets = [*given.values(), password, os.environ["RAY_AUTH_TOKEN"]]
@@ -64,6 +67,7 @@ def test_a_job_gets_only_its_own_secrets_and_no_file_gets_any(cluster, write, mo
     assert (plain.status, owner.status) == ("crashed", "passed")
     assert "ValueError: *** ***" in plain.stages[0].findings[0].message
     assert plain.stages[0].warnings[0].message.startswith("***")
+    assert any("PIP_EXTRA_INDEX_URL" in note for note in owner.stages[0].notices)
     for name, expected in (("setup", set()), ("plain", set()), ("owner", {"OWN", "HOOK"})):
         got = {name for name, value in variables(f"{name}.env").items() if value in secrets}
         assert got == expected | {"WANDB_API_KEY"}
@@ -117,3 +121,22 @@ def test_secrets_that_overlap_are_masked_however_the_stream_is_split():
         masker, cuts = Masker(secrets), [0, *sorted(chance.sample(range(len(data)), 20)), len(data)]
         parts = [masker.stream(data[cuts[index] : cuts[index + 1]]) for index in range(21)]
         assert b"".join(parts) + masker.stream(b"", last=True) == b"abcde *** *** ***g ***, *** abc"
+
+
+def test_a_partly_coloured_secret_is_masked_however_the_stream_is_split():
+    data, chance = b"\x1b[1mkey\x1b[0m tok-\x1b[1;36m1234\x1b[0m-end tok-\x1b[36m12\x1b[0m!", random.Random(1)
+    masked = b"\x1b[1mkey\x1b[0m *** tok-\x1b[36m12\x1b[0m!"
+    assert Masker(["tok-1234-end"]).text(data.decode()) == masked.decode()
+    for _ in range(300):
+        masker, cuts = Masker(["tok-1234-end"]), [0, *sorted(chance.sample(range(len(data)), 9)), len(data)]
+        parts = [masker.stream(data[cuts[index] : cuts[index + 1]]) for index in range(10)]
+        assert b"".join(parts) + masker.stream(b"", last=True) == masked
+
+
+def test_a_secret_that_a_message_cuts_short_is_masked(write):
+    secret = uuid.uuid4().hex * 3
+    masker, follower = Masker([secret]), FileFollower([str(Path.cwd() / "m.csv")])
+    write("m.csv", f"step,loss\n1,2.5\n2,key {secret}\n")
+    message = next(each.message for each in follower.close() if isinstance(each, Unreadable))
+    assert "'key ***...' under 'loss'" in masker.text(message)
+    assert masker.text(shorten("wait... for it", 9)) == "wait... f..."

@@ -16,6 +16,7 @@ from farm.driver.options import Options
 from farm.model.plan import Plan
 from farm.util.environment import QUIET_RAY, changed_environment
 from farm.util.errors import FarmError, InputError
+from farm.util.masking import shorten
 
 log = logging.getLogger(__name__)
 # Ray reads its token only once in the life of a process, so every embedded Ray here must use the same one.
@@ -53,7 +54,7 @@ def connected(options: Options, plan: Plan) -> Iterator[None]:
             try:
                 _init(address=options.address)
             except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-                reason = " ".join(str(error).split())[:400]
+                reason = shorten(" ".join(str(error).split()), 400)
                 raise FarmError(f"cannot join the Ray at {options.address}: {reason}") from None
         else:
             stack.enter_context(_embed(options, plan))

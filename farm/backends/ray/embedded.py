@@ -20,6 +20,7 @@ from farm.driver.interruption import Interruption
 from farm.util.cleanup import marked_processes, temporary_folder
 from farm.util.environment import RAY_MARK_VARIABLE, changed_environment
 from farm.util.errors import FarmError
+from farm.util.masking import shorten
 
 log = logging.getLogger(__name__)
 TRIES = 3
@@ -137,7 +138,7 @@ class _Start:
         return f": {fatal[1].rpartition('Check failed:')[2]}" if fatal else ""
 
     def explain(self, error: Exception) -> str:
-        return " ".join(("; ".join(self._deaths()) or str(error) or type(error).__name__).split())[:400]
+        return shorten(" ".join(("; ".join(self._deaths()) or str(error) or type(error).__name__).split()), 400)
 
     def _reap(self) -> None:
         for process in self._processes.values():

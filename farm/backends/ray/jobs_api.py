@@ -9,6 +9,7 @@ from typing import Any
 
 from farm.util.environment import changed_environment
 from farm.util.errors import FarmError
+from farm.util.masking import shorten
 
 
 class JobsClient:
@@ -30,7 +31,7 @@ class JobsClient:
             text = " ".join(str(error).split())
             if re.search("401|403|[Aa]uthenticat|[Uu]nauthorized", f"{type(error).__name__} {text}"):
                 text = "it wants the cluster's token; set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN"
-            raise FarmError(f"Ray's jobs API at {self.address} failed: {text[:300]}") from None
+            raise FarmError(f"Ray's jobs API at {self.address} failed: {shorten(text, 300)}") from None
 
     def submit(self, job: str, command: str, folder: str, env: dict[str, str]) -> None:
         """Starts the command in a copy of `folder`."""
