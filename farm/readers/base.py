@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.events import Event, Metrics
-from farm.util.text import decode_text
+from farm.util.text import decode_text, strip_terminal_codes
 
 CHUNK = 1 << 17
 HEAD_LINES = 30
@@ -35,7 +35,7 @@ class FileHead:
         """The metrics that the user names. A column that has such a name keeps it."""
         self.text = decode_text(data).replace("\0", "")
         lines = self.text.replace("\r\n", "\n").replace("\r", "\n").split("\n", HEAD_LINES)[:HEAD_LINES]
-        self.lines = [line.strip() for line in lines if line.strip()]
+        self.lines = [plain for line in lines if (plain := strip_terminal_codes(line).strip())]
 
     def first_line_is_json_object(self) -> bool:
         try:

@@ -6,6 +6,7 @@ import unicodedata
 from farm.events import Event, Notice
 from farm.series.names import Kind, classify
 from farm.util.errors import InputError
+from farm.util.text import strip_terminal_codes
 
 _EMPTY = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "<na>", "null", "none"}
 _NUMBER = re.compile(r"[-+]?(?:[\d.,]+(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity))")
@@ -25,7 +26,8 @@ def number_text(cell: str) -> str | None:
         return None
     if _NUMBER.fullmatch(cell):
         return cell
-    text = unicodedata.normalize("NFKC", cell).translate(_SIGNS).removesuffix("%").removesuffix("(ind)")
+    text = unicodedata.normalize("NFKC", strip_terminal_codes(cell)).translate(_SIGNS)
+    text = text.removesuffix("%").removesuffix("(ind)")
     if wrapped := _WRAPPED.fullmatch(text):
         text = wrapped[wrapped.lastindex or 0]
     text = re.sub(r"^\((.*)\)$|^([\d.,]+)-$", lambda negative: "-" + (negative[1] or negative[2]), text)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from farm.readers.records import MAX_RECORD, too_long
 from farm.util.errors import InputError
+from farm.util.text import strip_terminal_codes
 
 
 class _Incomplete(Exception):
@@ -20,6 +21,10 @@ def split_line(line: str, delimiter: str) -> list[str]:
         return []
 
 
+def _text(line: bytes) -> str:
+    return strip_terminal_codes(line.decode())
+
+
 class CsvRows:
     def __init__(self) -> None:
         self.line = 1
@@ -31,7 +36,7 @@ class CsvRows:
     @property
     def next_line(self) -> str | None:
         """The first line of the next row, if it has arrived."""
-        return self._lines[self._start].decode().strip("\r\n") if self._start < len(self._lines) else None
+        return _text(self._lines[self._start]).strip("\r\n") if self._start < len(self._lines) else None
 
     def feed(self, data: bytes) -> None:
         if len(self._partial_line) > MAX_RECORD:
@@ -74,5 +79,5 @@ class CsvRows:
             if size + len(line.rstrip(b"\r\n")) > MAX_RECORD:
                 raise self.unclosed_quote() if size else too_long(self.line)
             size += len(line)
-            yield line.decode()
+            yield _text(line)
         raise _Incomplete

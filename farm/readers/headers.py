@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from farm.readers.base import FileHead
+from farm.readers.cells import number_text
 from farm.readers.csv_rows import split_line
 from farm.readers.records import MESSAGE_NAMES
 from farm.series.names import HELD_OUT, Kind, classify, is_whole_loss, step_place, words_of
@@ -32,10 +33,24 @@ def find_header(line: str, named: Collection[str] = (), *, spaces: bool = False)
     filled = [name.rpartition(" - ")[2] for name in header.names[:MAX_COLUMNS] if name]
     if len(filled) < 2 and not (len(header.names) == 1 and re.fullmatch(r"[\w/]+", header.names[0])):
         return None
-    if any(_VALUE.search(name) for name in filled):
+    if has_values(filled) and not _names_step_and_metric(filled, named):
         return None
     is_known = any(name.lower() in ("value", *MESSAGE_NAMES) or is_metric(name, named) for name in filled)
     return header if is_known else None
+
+
+def has_values(names: list[str]) -> bool:
+    """True if some of the cells look like data, as the names `mAP_0.5:0.95`, `k=5` and `0` do too."""
+    return any(_VALUE.search(name.rpartition(" - ")[2]) for name in names)
+
+
+def _names_step_and_metric(cells: list[str], named: Collection[str]) -> bool:
+    # In `step,10,loss,0.5`, each name is followed by its value.
+    if all(map(number_text, cells[1::2])) and not any(map(number_text, cells[::2])):
+        return False
+    names = [cell for cell in cells if not _VALUE.search(cell) and is_metric(cell, named)]
+    counts = [name for name in names if step_place(name) is not None or classify(name)[0] is Kind.EPOCH]
+    return 0 < len(counts) < len(names) and not any(re.search(r"[ \[]\d", name) for name in names)
 
 
 def is_metric(name: str, named: Collection[str]) -> bool:

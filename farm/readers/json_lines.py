@@ -1,14 +1,18 @@
 """Reads JSON Lines, and logs that begin as JSON Lines and go on with other text."""
 
 import json
+import re
 
 from farm.events import Event
 from farm.readers.base import FileHead, FormatReader
 from farm.readers.json_values import JsonRecords, invalid_json, parse_values
 from farm.readers.records import MAX_RECORD, too_long
 from farm.util.errors import InputError
+from farm.util.text import strip_terminal_codes
 
 SUFFIXES = (".jsonl", ".ndjson")
+# A progress bar does not end its line, so a record that is printed to the same file follows it.
+_PROGRESS_BAR = re.compile(r'[^{]*(?:it/s|s/it)[^{]{0,400}(?=\{")')
 
 
 class JsonLinesReader(FormatReader):
@@ -40,9 +44,11 @@ class JsonLinesReader(FormatReader):
         if len(line.rstrip(b"\r\n")) > MAX_RECORD:
             raise too_long(self._line)
         # Files that were joined with `cat` have a byte order mark each.
-        text = line.decode().strip().lstrip("\ufeff")
+        text = strip_terminal_codes(line.decode()).strip().lstrip("\ufeff")
         if self._is_log and not text.startswith('{"'):
-            return self._records.read_log(text.encode() + b"\n", self._line)
+            return self._records.read_log(line.decode().strip().lstrip("\ufeff").encode() + b"\n", self._line)
+        if bar := _PROGRESS_BAR.match(text):
+            text = text[bar.end() :]
         if not text.startswith(("{", "[{")):
             if text.strip("[],") and not text.startswith("```"):
                 self._records.skip(self._line, "it is no JSON object")

@@ -13,6 +13,7 @@ from farm.readers.record_reader import RecordReader, long_form
 from farm.readers.records import step_name_among, unwrapped
 from farm.readers.wrappers import wrapped_message
 from farm.util.errors import InputError
+from farm.util.masking import shorten
 
 MAX_DEPTH = 100
 NOT_JSON = ("//", "/*", "#", "```")
@@ -57,7 +58,7 @@ def invalid_json(error: json.JSONDecodeError, lines_before: int) -> InputError:
     elif before.endswith(",") and after.startswith(("}", "]")):
         why = "remove the comma after the last item"
     else:
-        why = f"{error.msg} at {after[:20]!r}"
+        why = f"{error.msg} at {shorten(after, 20)!r}"
     return InputError(f"line {lines_before + error.lineno} is not valid JSON: {why}")
 
 

@@ -14,6 +14,7 @@ from farm.readers.missing_losses import MissingLosses
 from farm.readers.records import MESSAGE_NAMES, as_step, is_split, record_event, step_name_among, unwrapped
 from farm.series.names import Kind, classify, is_whole_loss, words_of
 from farm.util.errors import InputError
+from farm.util.masking import shorten
 from farm.util.text import show_names
 
 _METRIC_COLUMNS = ("tag", "metric", "metric name", "key", "variable", "name")
@@ -22,6 +23,8 @@ _RUN_COLUMN = re.compile(r"((wandb|mlflow) )?run( (id|uuid|name|dir|number))?")
 _VARIANT_COLUMN = re.compile(r"(exp|experiment|trial|job|model|config|variant|version|seed|fold|dir)( (id|name))?|name")
 _MUST_BE_NUMBERS = (Kind.LOSS, Kind.EVAL_LOSS, Kind.GRAD_NORM, Kind.LR)
 _COLLECTORS_FIELD = re.compile(r"@?(time|timestamp|ingestionTime|ts|date|level|levelno|lineno|pid|v)", re.IGNORECASE)
+# A name such as `focal_2.0` is no attempt at a number.
+_DAMAGED_NUMBER = re.compile(r"#|(?![A-Za-z][\w.+-]*$).*\d[.,]\d")
 _FLAGS = ("true", "false")
 _LONGEST_LABEL = 200
 
@@ -114,13 +117,15 @@ class RecordReader:
         )
 
     def _labels_of(self, record: dict[str, Any]) -> dict[str, str]:
-        labels = {}
+        labels: dict[str, str] = {}
         for name, value in record.items():
             if isinstance(value, str):
                 if name and not is_empty(value) and not is_split(name):
-                    labels[name] = value[:_LONGEST_LABEL]
+                    labels[name] = shorten(value, _LONGEST_LABEL)
             elif isinstance(value, float) and may_name_run(name):
                 labels[name] = f"{value:.15g}"
+            elif isinstance(value, dict):
+                labels |= {f"{name}/{inner}": text for inner, text in self._labels_of(value).items()}
         return labels
 
     def _message_name(self, record: dict[str, Any]) -> str | None:
@@ -158,11 +163,11 @@ class RecordReader:
                 if name in self._first_text:
                     self._damaged(name, *self._first_text.pop(name))
             elif isinstance(value, str | list) and not is_empty(text := str(value)) and text.lower() not in _FLAGS:
-                if name in self._numeric or (is_whole_loss(name) and re.search(r"^#|\d[.,]\d", text)):
-                    self._damaged(name, text[:60], line)
+                if name in self._numeric or (is_whole_loss(name) and _DAMAGED_NUMBER.match(text)):
+                    self._damaged(name, shorten(text, 60), line)
                 elif has_step:
                     # A record with no step may hold the settings, where `loss` is the name of a function.
-                    self._first_text.setdefault(name, (text[:60], line))
+                    self._first_text.setdefault(name, (shorten(text, 60), line))
 
     def _damaged(self, name: str, text: str, line: int | None) -> None:
         if classify(name)[0] in _MUST_BE_NUMBERS or name in self._named:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from statistics import mean
 
-from farm.readers.base import SECTION
+from farm.readers.base import SECTION, Row
 from farm.readers.record_reader import is_run_column, may_name_run
 from farm.readers.row_order import MainRows, has_each_place_once, in_step_order
 from farm.readers.row_store import MAX_RUNS, Labels, RowStore
-from farm.series.names import Kind
+from farm.series.names import Kind, classify
 
 _SORTED = "the rows were not in the order of their steps, and were sorted"
 
@@ -25,7 +25,7 @@ class Run:
 
 def split_runs(store: RowStore, loss: str | None) -> list[Run]:
     runs = []
-    for labelled in _split_by_labels(store, loss):
+    for labelled in (run for each in _split_by_labels(store, loss) for run in _split_by_settings(store, each, loss)):
         parts = _split_at_restarts(store, labelled.rows, loss)
         for number, rows in enumerate(parts, 1):
             run = Run(rows, labelled.labels | ({"part": str(number)} if len(parts) > 1 else {}), [*labelled.notices])
@@ -84,6 +84,37 @@ def _separates_runs(column: str, labels: Labels, curve: MainRows, rows: int) -> 
     first, second = (curve.values([curve.rows[index] for index in group]) for group in list(groups.values())[:2])
     one_after_another = sum(1 for _ in groupby(map(labels.id_at, curve.rows))) == len(groups)
     return not one_after_another or _starts_over(first, second) is not False
+
+
+def _split_by_settings(store: RowStore, run: Run, loss: str | None) -> list[Run]:
+    """Finds the runs whose rows alternate, and which only a number such as the learning rate tells apart."""
+    curve = MainRows(store, run.rows, loss)
+    start = min(curve.places, default=None)
+    first_rows = [row for row, place in zip(curve.rows, curve.places, strict=False) if place == start]
+    if len(first_rows) < 2 or len(curve.rows) < 3 * len(first_rows):
+        return [run]
+    firsts = [event.values for event in store.events(first_rows) if isinstance(event, Row)]
+    columns = []
+    for name in firsts[0]:
+        choices = {values.get(name) for values in firsts}
+        # A count from 0 or 1 numbers the micro-batches or the devices of one run.
+        is_count = choices in ({*range(len(choices))}, {*range(1, len(choices) + 1)})
+        may_be_setting = len(choices) > 1 and not is_count and classify(name)[0] in (Kind.LR, Kind.OTHER)
+        if may_be_setting and all(store.value(row, name) in choices for row in curve.rows):
+            columns.append(name)
+    keys = [tuple(store.value(row, name) for name in columns) for row in curve.rows]
+    alternate = sum(1 for _ in groupby(keys)) > len(set(keys))
+    if not alternate or None in chain(*keys) or len(set(zip(keys, curve.places, strict=True))) < len(keys):
+        return [run]
+    groups: dict[tuple[float | None, ...], list[int]] = {key: [] for key in keys}
+    current = keys[0]
+    for row in run.rows:
+        key = tuple(store.value(row, name) for name in columns)
+        groups[current := key if key in groups else current].append(row)
+    return [
+        Run(rows, run.labels | {name: f"{value:g}" for name, value in zip(columns, key, strict=True)}, run.notices)
+        for key, rows in groups.items()
+    ]
 
 
 def _split_at_restarts(store: RowStore, rows: Sequence[int], loss: str | None) -> list[Sequence[int]]:

@@ -8,7 +8,16 @@ from farm.events import Event, Notice
 from farm.readers.base import HEAD_LINES, SECTION, FileHead, FormatReader
 from farm.readers.cells import CellNumbers, is_empty, number_text
 from farm.readers.csv_rows import CsvRows, split_line
-from farm.readers.headers import MAX_COLUMNS, WALL_TIME, Header, downloaded_tag, find_header, is_metric, wandb_columns
+from farm.readers.headers import (
+    MAX_COLUMNS,
+    WALL_TIME,
+    Header,
+    downloaded_tag,
+    find_header,
+    has_values,
+    is_metric,
+    wandb_columns,
+)
 from farm.readers.record_reader import RecordReader, long_form
 from farm.readers.records import MESSAGE_NAMES, step_name_among
 from farm.util.errors import InputError
@@ -49,6 +58,7 @@ class TableReader(FormatReader):
         self._rows, self._numbers = CsvRows(), CellNumbers()
         self._records = RecordReader(step_name, head.named)
         self._header: Header | None = None
+        self._header_line = ""
         self._problem = ""
         """What is wrong with the header. It is no error yet, since the line may be a title above the real one."""
         self._step_column: str | None = None
@@ -93,7 +103,7 @@ class TableReader(FormatReader):
 
     def _took_header(self, text: str, line: int) -> bool:
         """A header may follow a title that looked like one, or come again where a script appended another table."""
-        if self._has_rows and _NUMERIC_CELL.search(text) and " - " not in text:
+        if self._has_rows and _NUMERIC_CELL.search(text) and " - " not in text and text != self._header_line:
             return False
         spaces = text.startswith("#") or (self._header is None and self._head.name.endswith(_SUFFIXES))
         if (header := find_header(text, self._head.named, spaces=spaces)) is None:
@@ -104,7 +114,8 @@ class TableReader(FormatReader):
             is_prose = header.delimiter == " " != self._header.delimiter
             has_log = any(name.lower() in MESSAGE_NAMES for name in self._header.names)
             follows_title = is_wider and not (self._has_rows or self._step_column or has_log)
-            if is_prose or not (step_column or follows_title):
+            may_be_row = has_values(header.names) and len(header.names) == len(self._header.names)
+            if is_prose or may_be_row or not (step_column or follows_title):
                 return False
         if len(header.names) > MAX_COLUMNS:
             raise InputError(f"line {line} has {len(header.names):,} columns, and the limit is {MAX_COLUMNS:,}")
@@ -112,7 +123,7 @@ class TableReader(FormatReader):
         self._problem = f"line {line} has two columns called {twice!r}; rename one" if twice else ""
         if not self._has_rows:
             self._numbers = CellNumbers(header.delimiter)
-        self._header, self._step_column, self._section = header, step_column, line
+        self._header, self._header_line, self._step_column, self._section = header, text, step_column, line
         self._long_form = long_form(header.names, self._head.named)
         self._runs = wandb_columns(header.names, self._head.named)
         self._shared_columns = [name for name in header.names if name and " - " not in name]

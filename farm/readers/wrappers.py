@@ -49,8 +49,8 @@ def wrapped_message(record: Mapping[str, Any]) -> str | None:
     message, rest = record[key], {name: value for name, value in record.items() if name != key}
     if isinstance(message, list):
         # journald gives a line that has colours as a list of its bytes.
-        is_bytes = key == "MESSAGE" and all(type(each) is int and 0 <= each < 256 for each in message)
-        return decode_text(bytes(message)) if is_bytes else None
+        is_bytes = key == "MESSAGE" and all(type(each) in (int, float) and 0 <= each < 256 for each in message)
+        return decode_text(bytes(map(int, message))) if is_bytes else None
     if any(step_place(name) is not None or classify(name)[0] is not Kind.OTHER for name in numbers(rest)):
         return None
     may_be_metrics = any(

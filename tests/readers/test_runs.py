@@ -29,6 +29,9 @@ TWO_RUNS = {
     "interleaved.csv": (interleaved("step,Run ID,loss", "{s},7,{v}", "{s},8,{v}"), "Run ID=7", "Run ID=8"),
     "seeds.csv": (both("model,seed,step,loss", "m,1,{s},{v}", "m,2,{s},{v}"), "seed=1", "seed=2"),
     "any-text.csv": (interleaved("step,loss,optimizer", "{s},{v},adam", "{s},{v},sgd"), "optimizer=adam", "optimizer=sgd"),
+    "rates.csv": (interleaved("step,lr,loss", "{s},0.1,{v}", "{s},0.01,{v}"), "lr=0.1", "lr=0.01"),
+    "sizes.csv": (interleaved("epoch,batch_size,depth,loss", "{s},32,4,{v}", "{s},64,4,{v}"), "batch_size=32", "batch_size=64"),
+    "config.jsonl": (json_lines(each | {"config": {"opt": opt}} for pair in zip(records(), records(FLAT), strict=True) for each, opt in zip(pair, "ab", strict=True)), "config/opt=a", "config/opt=b"),
     "merged-cells.csv": ("run,step,loss\na" + table("", ",{s},{v}") + "b" + table("", ",{s},{v}", FLAT), "run=a", "run=b"),
     "wandb.csv": (table("Step,eval - loss,b - loss", "{s},{v}", PAIRS), "run=eval", "run=b"),
     "mlflow.csv": (both("run_id,key,value,step", "a,loss,{v},{s}", "b,loss,{v},{s}"), "run_id=a", "run_id=b"),
@@ -77,8 +80,9 @@ def test_epochs_ranks_and_resumes_are_one_run(text, notice):
     assert [notice in each for each in verdict.notices] == ([True] if notice else [])
 
 
-def test_values_that_share_a_step_are_said_to_be_averaged():
-    (verdict,) = verdicts("a.csv", interleaved("step,loss", "{s},{v}", "{s},{v}"))
+@pytest.mark.parametrize(("column", "first", "second"), [("tokens", 8, 8), ("micro", 0, 1), ("time", "{s}.1", "{s}.2")])
+def test_values_that_share_a_step_are_said_to_be_averaged(column, first, second):
+    (verdict,) = verdicts("a.csv", interleaved(f"step,loss,{column}", f"{{s}},{{v}},{first}", f"{{s}},{{v}},{second}"))
     assert "step 1 has several values of loss" in verdict.notices[0]
 
 

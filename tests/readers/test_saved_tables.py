@@ -20,6 +20,15 @@ def wandb(run):
 
 CLEAN = {
     "text-columns.csv": table("step,loss,loss_fn,lr_scheduler,eval_loss_name", "{s},{v},l1,cosine,mse"),
+    "loss-function.csv": table("step,loss,train_loss", "{s},focal_2.0,{v}"),
+    "yolo.csv": table("   step,   loss, metrics/mAP_0.5:0.95", "  {s},  {v},  0.5"),
+    "numbered-columns.csv": table("step,loss,0,1,2", "{s},{v},7,8,9"),
+    "settings-in-names.txt": table("step,recall@k=5,loss,AP(iou=0.5)", "{s},0.5,{v},0.5"),
+    "unit-column.csv": table("unit,metric,step,value", "step,loss,{s},{v}"),
+    "coloured.csv": table("\x1b[1mstep,loss\x1b[0m", "\x1b[32m{s}\x1b[0m,\x1b[31m{v}\x1b[0m"),
+    "coloured.jsonl": table("", '\x1b[1m{{"step": {s}, "loss": \x1b[36m{v}\x1b[0m}}'),
+    "coloured-text.jsonl": table("", '{{"step": {s}, "loss": "\\u001b[36m{v}\\u001b[0m"}}'),
+    "beside-a-bar.jsonl": table("", '\r 5%|#  | {s}/20 [00:01<00:09, 9.5it/s]{{"step": {s}, "loss": {v}}}'),
     "numpy.csv": table("# step,loss", "{s:.18e},{v:.18e}"),
     "numpy.txt": table("# step loss", "{s:.18e} {v:.18e}"),
     "titles.csv": "Loss of run 7\nMetric,loss\nSeed,3\n\n" + PLAIN,
