@@ -7,6 +7,7 @@ from pydantic import Field
 
 from farm.checks.base import Check, Settings
 from farm.checks.resume_curves import SMOOTHING, Comparison, Landing, Pair
+from farm.checks.resume_epochs import epoch_length, extra_by_epochs
 from farm.checks.resume_pairing import Pairing
 from farm.checks.resume_start import Start, extra_updates, start_after_update, start_by_curve, start_without_original
 from farm.checks.resume_state import Checkpoints, Restored, are_other_weights
@@ -95,6 +96,7 @@ class Resume(Check[ResumeSettings]):
         self._advance(ended=True)
         if ending.how == "finished":
             self._judge_update_count()
+            self._judge_epoch_count()
         if self.stream.clock.step is None:
             self.fail("the resumed run made no step; expected it to go on from its checkpoint", code="no-steps")
         elif self.context.original is not None and not self.judged:
@@ -374,6 +376,35 @@ class Resume(Check[ResumeSettings]):
             took = f"it took {plural(made, 'update')} to reach step {last}"
             message = f"the resumed run {what}: {took}; expected {made - extra}"
             self.fail(message, code="wrong-update-count", step=last, observed=made, expected=made - extra)
+
+    def _judge_epoch_count(self) -> None:
+        state, updates, before = self._state, self.stream.series.get("probe/lr"), self._original.curves.get("probe/lr")
+        if not (state and state.weights_equal and updates and before) or self.stream.family.rl:
+            return
+        made, left, steps = updates.last_step - self._origin, before.steps[-1] - state.update, self.stage.steps
+        if steps is not None and (printed := self._printed) and not printed.counts_updates:
+            steps = round(steps / printed.per_update) if printed.last else None
+        # A script that counts from 0 makes one more update than its last step says.
+        asked = None if steps is None else steps - state.update
+        if made == left or (asked is not None and made - asked in (0, 1)):
+            return
+        name, extra, advice = self._original.leads.get("epoch", ""), None, ""
+        epochs, own = self._original.curves.get(name), self.stream.series.get(name)
+        if epochs and own and own.curve.steps and (length := epoch_length(epochs, before.steps[-1])):
+            extra = extra_by_epochs(epochs, own.curve, length, state.update, state.update + made)
+        if extra is None:
+            # Only the length is left to go by, and no length but one epoch more or less is taken for a mistake.
+            gaps = [made - left] * bool(left) if asked is None else [made - asked, made - asked - 1]
+            extra = next((gap for gap in gaps if abs(gap) > 1 and self._checkpoints.count_in_units_of(abs(gap))), 0)
+            length, advice = abs(extra), " (if it is meant to end there, say so with `steps`)"
+        if extra and length:
+            what = f"{'repeats' if extra > 0 else 'skips'} {plural(abs(extra) // length, 'epoch')}"
+            took = f"it made {plural(made, 'update')} after the original's update {state.update}"
+            message = f"the resumed run {what}: {took}; expected {made - extra}{advice}"
+            step = self.stream.clock.step
+            self.fail(message, code="wrong-update-count", step=step, observed=made, expected=made - extra)
+        elif left and asked is None and not self.note:
+            self.note = f"it made {plural(made, 'update')}, and the original had {left} left"
 
 
 def _describe(comparison: Comparison, pair: Pair) -> str:

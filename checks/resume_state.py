@@ -68,6 +68,16 @@ class Checkpoints:
             return named if named.labels is not None or self._is_fresh(now) or not other_update else None
         return best or (self._initial if self._is_fresh(now) else None)
 
+    def count_in_units_of(self, updates: int) -> bool:
+        """True if a number in each checkpoint rises by one for this many updates, as an epoch's does."""
+        saves = [each for each in self._saves if each.step and each.lr is not None] or self._saves
+        # A lone 0 or 1 beside a step may be anything.
+        is_clear = any(each.step > updates or each.step not in self._labels(each) for each in saves)
+        return is_clear and any(
+            all(each.step % updates == 0 and each.step // updates - start in self._labels(each) for each in saves)
+            for start in (0, 1)
+        )
+
     def _is_fresh(self, now: Fingerprint) -> bool:
         return self._initial is not None and self._initial.weights == now.weights
 
