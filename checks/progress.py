@@ -85,7 +85,7 @@ class Progress(Check[ProgressSettings]):
         startup = stage.startup or (DEFAULT_STARTUP if stage.trains or stage.steps else None)
         if clock.moved_at is not None:
             waited = now - self._moved_at
-            if stage.steps is not None and (clock.step or 0) >= stage.steps and stall:
+            if stage.steps is not None and (clock.reached or 0) >= stage.steps and stall:
                 # Saving and evaluating after the last step may take as long as starting did.
                 stall = max(stall, stage.startup or 0) if stage.stall else DEFAULT_STARTUP
                 waited = min(waited, event.quiet or waited)
@@ -108,9 +108,10 @@ class Progress(Check[ProgressSettings]):
         if is_short and clock.may_have_missed(steps or 0):
             self.unjudged = f"it is not known whether the stage reached step {steps}"
         elif is_short:
-            reached = "without a single step" if clock.step is None else f"at step {clock.step}"
+            last = clock.last_update or clock.step
+            reached = "without a single step" if last is None else f"at step {last}"
             message = f"the stage ended {reached}; expected it to reach step {steps}{self._hint()}"
-            self.fail(message, code="ended-early", step=clock.step, observed=clock.step, expected=steps)
+            self.fail(message, code="ended-early", step=last, observed=last, expected=steps)
         loss = self.stream.lead(Kind.LOSS)
         if self.stream.lost_signals & ({"steps", "loss"} if loss and loss.probe else {"script_metrics"}):
             return

@@ -7,6 +7,7 @@ from typing import Any
 
 from farm.checks.base import Check
 from farm.checks.registry import builtin_checks, choose_checks, needs_of
+from farm.checks.resume_state import Checkpoints
 from farm.events import Event, Metrics, Notice, Stacks, Tick
 from farm.events.probe import Fingerprint, HookFailed, Link
 from farm.judging import waivers
@@ -16,6 +17,7 @@ from farm.model.context import Context, Ending, Trace
 from farm.model.verdict import CheckReport, Finding, Status, Verdict
 from farm.series.family import Family
 from farm.series.names import Kind
+from farm.series.numbering import Numbering
 from farm.series.stream import Listener, Series, Stream
 from farm.util.advice import reword
 from farm.util.errors import did_you_mean
@@ -28,7 +30,7 @@ _SHOWN_KINDS = (Kind.LOSS, Kind.EVAL_LOSS, Kind.GRAD_NORM, Kind.LR)
 
 class Judge:
     def __init__(self, context: Context) -> None:
-        self.stage = context.stage
+        self.stage, self._original = context.stage, context.original
         self.findings: list[Finding] = []
         self.warnings: list[Finding] = []
         self._strict, self._waivers = context.strict, waivers.Waivers(context.baseline.waivers)
@@ -91,7 +93,16 @@ class Judge:
         elif isinstance(event, Link):
             self._links[event.name] = event.url
         elif isinstance(event, Fingerprint) and not event.rank and len(self._fingerprints) < MAX_FINGERPRINTS:
+            if not self._fingerprints and self._original:
+                self._place_resumed_run(event, self._original)
             self._fingerprints.append(asdict(event))
+
+    def _place_resumed_run(self, first: Fingerprint, original: Trace) -> None:
+        saved = [Fingerprint(**each) for each in original.facts.get("fingerprints", [])]
+        if found := Checkpoints(saved, self.stage.from_step).find(first):
+            loss, updates = original.loss, original.curves.get("probe/lr")
+            counts_updates = bool(loss and updates and Numbering.of(loss, updates).counts_updates)
+            self.stream.clock.continue_from(found.step, counts_updates)
 
     def _attach_stacks(self, stacks: Stacks) -> None:
         who = "the process" if stacks.rank is None else f"rank {stacks.rank}"
@@ -170,7 +181,7 @@ class Judge:
         return Verdict(
             status=status,
             untrusted=next((each.untrusted for each in self.checks if each.untrusted and status == "passed"), ""),
-            last_step=self.stream.clock.step,
+            last_step=self.stream.clock.last_update or self.stream.clock.step,
             bounded=ending.how == "bounded",
             exit_after=self.exit_after,
             step_seconds=self.stream.clock.step_seconds,

@@ -39,6 +39,13 @@ class Clock:
         self._followed: _Count | None = None
         self._latest: dict[int, int] = {}
         self._has_lost_a_hook = False
+        self._updates_before = 0
+        self._script_counts_updates = False
+
+    def continue_from(self, update: int, script_counts_updates: bool) -> None:
+        """Takes the update that a resumed run continues, which is far above a `from_step` that counts epochs."""
+        if update > (self._from_step or 0) + 1:
+            self._updates_before, self._script_counts_updates = update, script_counts_updates
 
     def advance(self, step: int, basis: Basis, preference: int, time: float | None) -> None:
         """Takes a step from one source. The source with the lowest `preference` sets the clock."""
@@ -108,7 +115,20 @@ class Clock:
     @property
     def reached(self) -> int | None:
         """The highest step so far, counted from the start of training."""
+        if (update := self.last_update) is not None:
+            return update
         return (self._from_step or 0) + self.steps_run if self._began_again else self.step
+
+    @property
+    def last_update(self) -> int | None:
+        """The updates since the start of training, if the stage's steps are updates but leave out earlier ones."""
+        probe = next((count for count in self._counts.values() if count.basis == "probe"), None)
+        if probe is None or probe.is_lost or not self._updates_before:
+            return None
+        is_relative = self._script_counts_updates and (self.first_step or 0) < self._updates_before - 1
+        if self.basis != "probe" and not is_relative:
+            return None
+        return self._updates_before + probe.step - (self._from_step or 0)
 
     @property
     def steps_run(self) -> int:

@@ -62,3 +62,18 @@ def test_a_run_may_stop_within_an_epoch_or_count_its_epochs_again(log):
     assert not resume(log, range(4, 8), stop=75).findings
     assert not resume(log, range(4)).findings
     assert not findings(resume(log, range(4), original=4), "resume")
+
+
+@pytest.mark.parametrize("log", LOGS)
+@pytest.mark.parametrize("checks", [None, {"resume": False}])
+def test_steps_counts_updates_though_from_step_is_an_epoch(log, checks):
+    verdict = resume(log, range(4, 8), from_step=3, steps=80, checks=checks)
+    assert (verdict.findings, verdict.last_step) == ([], 80)
+    short = resume(log, range(4, 8), from_step=3, steps=80, checks=checks, stop=75)
+    assert "ended at step 75; expected it to reach step 80" in said(short, "progress")
+
+
+def test_steps_that_count_epochs_are_not_reached_by_counting_updates():
+    script = Script(label=lambda update: [update // 20], printed=lambda update: None if update % 20 else update // 20)
+    assert not findings(script.resume(1, stage={"steps": 3}), "progress")
+    assert findings(script.resume(1, updates=40, stage={"steps": 3}), "progress")
