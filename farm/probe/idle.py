@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .hooks import Hook
+from .dataflow import Dataflow
 from .loads import loaded
 from .models import Model
 
@@ -17,6 +16,10 @@ _LIBRARIES = ("transformers", "transformers_modules", "timm", "torchvision", "di
 _HEAD = re.compile(r"fc|cls|heads?|head_dist|\w+_head|classifier|aux\w*|AuxLogits|fc_norm|\w+_projection")
 # These stand in for masked inputs during pretraining only.
 _MASK_TOKENS = ("mask_token", "masked_spec_embed")
+# Shared experts see every token.
+_EXPERTS = re.compile(r"(?!.*shared).*experts?_?", re.IGNORECASE)
+_ROUTER = re.compile(r"(?<![a-z])(gate|gating|rout)", re.IGNORECASE)
+_MAX_PASSES = 4
 
 
 def _ids(part: Any) -> list[int]:
@@ -30,12 +33,11 @@ def _parts(module: Any) -> dict[str, Any]:
 class IdleParts:
     """Parameters are given by their ids. The model is searched only while some parameter has had no gradient."""
 
-    def __init__(self, model: Model, hook: Hook) -> None:
-        self._model, self._hook = model, hook
+    def __init__(self, model: Model) -> None:
+        self._model = model
         self._names = {id(each): name for name, each in model.named.items()}
-        self._arrivals: dict[int, int] = {}
-        """The order in which gradients arrived, which is the reverse of the forward pass's."""
-        self._handles: list[Any] | None = None
+        self._passes: list[Dataflow] = []
+        self._wants_a_pass = False
         self._explained: tuple[object, dict[str, str], list[str]] = None, {}, []
 
     def _modules(self) -> Iterator[tuple[Any, bool]]:
@@ -44,69 +46,73 @@ class IdleParts:
             for module in () if root is None else root.modules():
                 yield module, module is root
 
-    def record_order(self, wanted: bool) -> None:
-        """Records the order of gradients from the first update where it is wanted until the next call."""
-        for handle in self._handles or ():
-            handle.remove()
-        if self._handles is not None:
-            self._handles = []
-        elif wanted and not self._model.sharded:
-            trainable = [each for each in self._model.trainable.values() if each.requires_grad]
-            note = functools.partial(self._hook.run, self._note_arrival)
-            self._handles = [each.register_hook(functools.partial(note, id(each))) for each in trainable]
-
-    def _note_arrival(self, key: int, _: Any) -> None:
-        self._arrivals.setdefault(key, len(self._arrivals))
+    def see_backward(self, roots: Any) -> None:
+        """Reads the graph of a few passes, and only while some idle parameter is in a list that may be of experts."""
+        if self._wants_a_pass and len(self._passes) < _MAX_PASSES:
+            self._passes.append(Dataflow(roots))
 
     def explain(self, idle: set[int], unreached: set[int], intermittent: set[int]) -> tuple[dict[str, str], list[str]]:
         """Returns the names of the unpicked experts' parameters, each with its expert's, and of the unused heads'.
 
         `unreached` are the idle parameters whose gradient was never even computed, as opposed to being 0.
         """
-        state = idle, unreached, intermittent, len(self._arrivals)
+        state = idle, unreached, intermittent, len(self._passes)
         if state != self._explained[0]:
             trained = {id(each) for each in self._model.trainable.values()} - idle
             unpicked: dict[str, str] = {}
             heads: set[int] = set()
+            doubtful: set[str] = set()
             for module, is_root in self._modules() if idle else ():
-                for experts in self._expert_groups(module, trained, intermittent):
-                    unpicked.update(self._unpicked(experts, idle, trained))
+                for name, members in _sibling_groups(module):
+                    if not (unused := self._unpicked(members, idle, unreached, trained)):
+                        continue
+                    if _EXPERTS.fullmatch(name):
+                        unpicked.update(unused)
+                        continue
+                    doubtful.update(unused)
+                    if self._are_routed(module, members, trained, intermittent):
+                        unpicked.update(unused)
                 heads.update(unreached.intersection(_heads(module, is_root, trained)))
+            self._wants_a_pass = bool(doubtful)
             self._explained = state, unpicked, sorted(self._names[key] for key in heads)
         return self._explained[1:]
 
-    def _expert_groups(self, module: Any, trained: set[int], intermittent: set[int]) -> Iterator[list[Any]]:
-        for name, members in _sibling_groups(module):
-            used = [keys for keys in (trained.intersection(_ids(member)) for member in members) if keys]
-            named = re.search(r"experts?_?$", name, re.IGNORECASE)
-            if named or any(keys <= intermittent for keys in used) or self._has_router(module, len(members), used):
-                yield members
+    def _are_routed(self, module: Any, members: list[Any], trained: set[int], intermittent: set[int]) -> bool:
+        """Experts work side by side, whereas each layer of a stack feeds the next."""
+        used = [keys for keys in (trained.intersection(_ids(member)) for member in members) if keys]
+        if {each.are_stacked(used) for each in self._passes} - {None} == {True}:
+            return False
+        # All the layers within an expert get their gradients only now and then.
+        within_expert = any(re.search(r"experts\.\d", self._names[min(keys)]) for keys in used)
+        is_picked = not within_expert and any(keys <= intermittent for keys in used)
+        return is_picked or self._has_router(module, len(members), used)
 
     def _has_router(self, module: Any, count: int, used: list[set[int]]) -> bool:
-        """True if a layer beside the members has one output for each, and runs before them, unlike a classifier."""
-        arrivals = [self._arrivals[key] for keys in used for key in keys if key in self._arrivals]
-        for part in _parts(module).values() if arrivals and count > 1 else ():
+        """True if a layer beside the members has one output for each, and weighs their outputs or is named for that."""
+        for name, part in _parts(module).items() if count > 1 else ():
             scores: Any
             if torch.is_tensor(part):
                 scores, fits = part, part.dim() == 2 and count in part.shape
             else:
                 scores = next((each for each in reversed(list(part.parameters())) if each.dim() == 2), None)
                 fits = scores is not None and scores.shape[0] == count
-            if fits and self._arrivals.get(id(scores), -1) > max(arrivals):
+            if fits and (_ROUTER.search(name) or any(each.weighs(id(scores), used) for each in self._passes)):
                 return True
         return False
 
-    def _unpicked(self, experts: list[Any], idle: set[int], trained: set[int]) -> dict[str, str]:
+    def _unpicked(self, experts: list[Any], idle: set[int], unreached: set[int], trained: set[int]) -> dict[str, str]:
         """A parameter is excused only if the same one trains in another expert, so a dead layer never is."""
         named = [{"": each} if torch.is_tensor(each) else dict(each.named_parameters()) for each in experts]
         training = {name for expert in named for name, each in expert.items() if id(each) in trained}
         # With one expert on each rank, its fellows cannot be seen from here.
         alone = len(experts) == 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
+        # A member that has run was picked, so what it left out was skipped.
+        skipped = {key for keys in map(_ids, experts) if not trained.isdisjoint(keys) for key in keys} & unreached
         return {
             self._names[id(each)]: self._names[id(each)].removesuffix(f".{name}")
             for expert in named
             for name, each in expert.items()
-            if id(each) in idle and (name in training or alone)
+            if id(each) in idle and id(each) not in skipped and (name in training or alone)
         }
 
 

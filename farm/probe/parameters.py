@@ -69,7 +69,7 @@ class ParameterWatch:
         self._names = {id(each): name for name, each in model.trainable.items()}
         self._watched = {id(p): _Watched(name, p, tensors.checksum(p)) for name, p in model.trainable.items()}
         self._intermittent: set[str] = set()
-        self._idle_parts = IdleParts(model, HOOK)
+        self.idle_parts = IdleParts(model)
         self.learning_updates = self._last_first_gradient = 0
         # The update of the latest report. It is infinite once every parameter has trained and no more are needed.
         self.reported_at = 0.0
@@ -135,8 +135,7 @@ class ParameterWatch:
             elif each.rounded_away:
                 stuck[each.name] = f"their updates are too small for {each.parameter.dtype}"
         idle = {key: each for key, each in self._watched.items() if not each.has_gradient and not each.cancels}
-        self._idle_parts.record_order(wanted=any(each.stepped for each in idle.values()))
-        unpicked, unused_heads = self._idle_parts.explain(
+        unpicked, unused_heads = self.idle_parts.explain(
             idle=set(idle),
             unreached={key for key, each in idle.items() if not each.was_reached},
             intermittent={key for key, name in self._names.items() if name in self._intermittent},

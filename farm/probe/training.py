@@ -83,6 +83,8 @@ class TrainingTracker:
         self.backwards += 1
         if loss is not None and len(self._losses) < _MAX_LOSSES:
             self._losses.append(loss)
+        if self.updates and self.backwards == 1:
+            parameters.HOOK.run(lambda: self._watch.idle_parts.see_backward(roots))
         # The first pass may clamp or initialise weights. Once there are updates, a few passes are only accumulation.
         if self.backwards in ((12,) if self.updates else (1, 2)):
             manual_updates.HOOK.run(self._manual_updates.take_sample, roots)

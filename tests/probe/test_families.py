@@ -11,11 +11,20 @@ from tests.helpers.judging import findings, judge, report
 from tests.probe.test_hook_failures import failures, probed
 
 PROGRAM = Path(__file__).parents[1] / "programs" / "families.py"
-WARNED = {"routed": "idle-experts", "pooler": "unused-head", "backbone": "unused-head"}
+WARNED = dict.fromkeys(["routed", "mixtures", "reused", "einsum", "checkpointed"], "idle-experts")
+WARNED |= {"pooler": "unused-head", "backbone": "unused-head"}
 CUT_OFF = {
     "dead-router": "1.pick.weight",
     "dead-layer": "1.branches.0.weight",
     "layer-skipped": "layers.3.weight",
+    "after-a-stem": "blocks.3.weight",
+    "gated-stack": "blocks.3.weight",
+    "branch-skipped": "blocks.3.weight",
+    "layer-drop": "blocks.3.weight",
+    "dense-block-skipped": "blocks.3.weight",
+    "mixture-skipped": "blocks.3.gate.weight",
+    "skipped-in-experts": "experts.0.w3.weight",
+    "skipped-in-shared-expert": "shared_experts.w3.weight",
     "bert-layer-skipped": "bert.encoder.layer.1.attention.self.query.weight",
     "own-head": "backbone.out.weight",
 }

@@ -6,6 +6,7 @@ import sys
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import BertConfig, BertModel
 
 WIDTH, UPDATES = 8, 24
@@ -40,6 +41,74 @@ class Stack(nn.Module):
         return self.head(x)
 
 
+class Skipping(nn.Module):
+    """It leaves out the last of four blocks. The layer before them has four outputs, as a router would."""
+
+    def __init__(self, block=None, first=None, how="stacked"):
+        super().__init__()
+        self.first, self.widen, self.how = first or nn.Linear(WIDTH, 4), nn.Linear(4, WIDTH), how
+        self.blocks = nn.ModuleList(block() if block else nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, x):
+        early = self.first(x)
+        early = self.widen(early[:, :4])
+        if self.how == "parallel":
+            return sum(block(early) for block in self.blocks[:-1])
+        for block in self.blocks[:-1]:
+            if self.how != "dropped" or torch.rand(()) < 0.7:
+                x = block(x * early.sigmoid() if self.how == "gated" else x + early)
+        return x + early
+
+
+class Expert(nn.Module):
+    def __init__(self, whole=True):
+        super().__init__()
+        self.w1, self.w2, self.w3 = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+        self.whole = whole
+
+    def forward(self, x):
+        return self.w2(self.w1(x).tanh() * (self.w3(x) if self.whole else 1))
+
+
+class Mixture(nn.Module):
+    """It picks one of its first three experts for each batch. `broken` names the experts that skip a layer."""
+
+    def __init__(self, broken=""):
+        super().__init__()
+        self.experts = nn.ModuleList(Expert(broken != "routed") for _ in range(4))
+        self.shared_experts, self.gate = Expert(broken != "shared"), nn.Linear(WIDTH, 4)
+
+    def forward(self, x):
+        index = int(torch.randint(3, ()))
+        return x + self.shared_experts(x) + self.gate(x).softmax(-1)[:, [index]] * self.experts[index](x)
+
+
+class Reused(Routed):
+    def forward(self, x):
+        return super().forward(super().forward(x))
+
+
+class Einsum(Routed):
+    def forward(self, x):
+        outputs = torch.stack([branch(x) for branch in self.branches[:2]], 1)
+        return torch.einsum("be,bed->bd", self.pick(x).softmax(-1)[:, :2], outputs)
+
+
+class Checkpointed(Routed):
+    """Autograd's graph does not show what is inside it, so only the router's name can tell."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = self._modules.pop("pick")
+
+    def mix(self, x):
+        odds = self.router(x).softmax(-1)
+        return sum(odds[:, [index]] * self.branches[index](x) for index in range(2))
+
+    def forward(self, x):
+        return checkpoint(self.mix, x.requires_grad_(), use_reentrant=True)
+
+
 class MeanPooled(nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -67,9 +136,9 @@ def step(optimizer, loss):
     optimizer.step()
 
 
-def train(model):
+def train(model, updates=UPDATES):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for _ in range(UPDATES):
+    for _ in range(updates):
         step(optimizer, (model(torch.randn(16, WIDTH)) - 1).square().mean())
 
 
@@ -94,6 +163,18 @@ CASES = {
     "dead-router": lambda: train(nn.Sequential(Routed(), Routed("router"))),
     "dead-layer": lambda: train(nn.Sequential(Routed(), Routed("layer"))),
     "layer-skipped": lambda: train(Stack()),
+    "after-a-stem": lambda: train(Skipping()),
+    "gated-stack": lambda: train(Skipping(how="gated")),
+    "branch-skipped": lambda: train(Skipping(how="parallel")),
+    "layer-drop": lambda: train(Skipping(how="dropped"), 60),
+    "dense-block-skipped": lambda: train(Skipping(first=Mixture())),
+    "mixture-skipped": lambda: train(Skipping(Mixture)),
+    "skipped-in-experts": lambda: train(Mixture("routed"), 60),
+    "skipped-in-shared-expert": lambda: train(Mixture("shared")),
+    "mixtures": lambda: train(nn.Sequential(Mixture(), Mixture())),
+    "reused": lambda: train(nn.Sequential(Reused(), Reused())),
+    "einsum": lambda: train(nn.Sequential(Einsum(), Einsum())),
+    "checkpointed": lambda: train(nn.Sequential(Checkpointed(), Checkpointed())),
     "pooler": lambda: train(MeanPooled(-1)),
     "bert-layer-skipped": lambda: train(MeanPooled(-2)),
     "backbone": lambda: train(OnBackbone(pretrained=True)),
