@@ -152,7 +152,10 @@ class Assert(Check[AssertSettings]):
 
         def add(step: int, value: float) -> None:
             for aggregate in aggregates:
-                if aggregate.decided or step < aggregate.bound.first_step:
+                if step < aggregate.bound.first_step:
+                    continue
+                if aggregate.decided:
+                    self._follow_waived(aggregate, step, value)
                     continue
                 if step <= aggregate.bound.last_step:
                     aggregate.add(step, value)
@@ -160,6 +163,14 @@ class Assert(Check[AssertSettings]):
                     self._decide(aggregate)
 
         return add if aggregates else None
+
+    def _follow_waived(self, aggregate: _Aggregate, step: int, value: float) -> None:
+        """A waiver covers a maximum or a minimum only so far, so each new one is reported."""
+        if not self.failed and step <= aggregate.bound.last_step and aggregate.bound.function in ("min", "max"):
+            before = aggregate.value
+            aggregate.add(step, value)
+            if aggregate.value != before and not aggregate.holds:
+                self._decide(aggregate)
 
     def _decide(self, aggregate: _Aggregate, when: str = "") -> None:
         bound, aggregate.decided = aggregate.bound, True

@@ -39,7 +39,8 @@ def accept(
             elif not finding.code:
                 say(f"    an older farm stored its {finding.check} finding; if that comes again, accept the new run")
         if stage.status == "regressed" and reach:
-            say("    if it was stopped early, `farm run SUITE --repeat 3` learns a baseline for the remaining steps")
+            say("    it may not show what follows its first finding: run `farm run SUITE --repeat 3` before the code")
+            say("    changes, to waive that too and learn a baseline for it; with other code, it can still fail")
     for refusal in done.refused:
         say(f"not accepted: {refusal}")
 

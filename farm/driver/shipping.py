@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -31,18 +32,26 @@ def _ignored(path: Path, rules: Rules) -> bool:
     return False
 
 
-def pack_folder(folder: Path) -> bytes:
-    """A tar archive that leaves out what .gitignore files name, virtual environments and the farm's own folders."""
-    repository = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+def repository_of(folder: Path) -> Path:
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+
+
+def source_paths(folder: Path) -> Iterator[Path]:
+    """Leaves out what .gitignore files name, virtual environments and the farm's own folders."""
+    repository = repository_of(folder)
     above = [rule for each in reversed(folder.parents) if each.is_relative_to(repository) for rule in _rules_in(each)]
     inherited = {folder: [] if _ignored(folder, above) else above}
-    sizes: dict[str, int] = {}
     for parent, folders, files in os.walk(folder):
         rules = inherited.pop(Path(parent)) + _rules_in(Path(parent))
         folders[:] = [name for name in folders if not _ignored(Path(parent, name), rules)]
         inherited |= {Path(parent, name): rules for name in folders}
         for name in [*folders, *(name for name in files if not _ignored(Path(parent, name), rules))]:
-            sizes[os.path.relpath(Path(parent, name), folder)] = Path(parent, name).lstat().st_size
+            yield Path(parent, name)
+
+
+def pack_folder(folder: Path) -> bytes:
+    """Returns a tar archive of the folder's `source_paths`."""
+    sizes = {os.path.relpath(path, folder): path.lstat().st_size for path in source_paths(folder)}
     if (total := sum(sizes.values())) > MAX_BYTES:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
         raise InputError(

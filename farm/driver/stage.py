@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import logging
 import shutil
 import time
@@ -214,6 +215,7 @@ class StageRun:
         self._note_placement(attempt.group, prepared)
         lookup = await sweep.in_store(sweep.baselines.look_up, key)
         self._log(f"its baseline on {key.hardware} has {plural(len(lookup.baseline.recent), 'trusted run')}")
+        setting = sweep.code, sorted(prepared[0].packages.items()), sorted(self.plan.env.items())
         context = Context(
             stage=self.plan.info,
             baseline=lookup.baseline,
@@ -221,6 +223,7 @@ class StageRun:
             checks=self.plan.checks,
             custom_checks=sweep.plan.custom_checks,
             strict=sweep.options.strict,
+            code=sweep.code and hashlib.sha256(repr(setting).encode()).hexdigest()[:32],
         )
         began = time.monotonic()
         outcome = await attempt.run(prepared[0], context)

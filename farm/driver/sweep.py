@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from farm.driver.attempt import StageAttempt
 from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster, WorkerGroup
+from farm.driver.code_digest import code_digest
 from farm.driver.job import JobRun
 from farm.driver.options import Options
 from farm.driver.secrets import hide_secrets
@@ -45,7 +46,7 @@ class Sweep:
         self.cluster, self.plan, self.options, self.folder, self.result = cluster, plan, options, folder, result
         self.baselines, self._observers = baselines, observers
         self.written_folders = {"the run folder": folder.path, "the farm's home": farm_home()}
-        self.cancellation = ""
+        self.cancellation = self.code = ""
         self.watched: dict[str, StageResult] = {}
         self._cancelled = asyncio.Event()
         self._jobs: list[JobRun] = []
@@ -55,6 +56,8 @@ class Sweep:
 
     async def run(self) -> None:
         durations = await self.in_store(self.baselines.durations, self.plan)
+        if self.baselines.history:
+            self.code = await self.in_store(code_digest, self.plan.folder, self.result.commit, self.result.dirty)
         results = self.result.own_jobs()
         for index, job in enumerate(self.plan.jobs):
             seconds = sum(durations.get((job.name, stage.name), float("inf")) for stage in job.stages)

@@ -33,7 +33,7 @@ class Judge:
         self.stage, self._original = context.stage, context.original
         self.findings: list[Finding] = []
         self.warnings: list[Finding] = []
-        self._strict, self._waivers = context.strict, waivers.Waivers(context.baseline.waivers)
+        self._strict, self._waivers = context.strict, waivers.Waivers(context.baseline, context.code)
         self.notices: list[str] = []
         chosen = choose_checks(context)
         named = dict(self.stage.series)
@@ -123,7 +123,7 @@ class Judge:
         if finding.check != "exit":
             # A crash's message quotes the job.
             finding.message = self._reword(finding.message)
-        if self._waivers.waive(finding):
+        if self._waivers.waive(finding, self.stream.clock.step or 0, fails=self._strict or not is_warning):
             return False
         if is_warning:
             self.warnings.append(finding)
@@ -142,7 +142,7 @@ class Judge:
     def finish(self, ending: Ending) -> Verdict:
         self._line = None
         self.stream.release()
-        failed_live = bool(self.findings)
+        failed_live, self._waivers.has_ended = bool(self.findings), True
         if ending.how == "finished" and self._length.ended_at_its_bound():
             ending = Ending("bounded")
         if ending.how in ("crashed", "timeout"):
@@ -160,8 +160,7 @@ class Judge:
         facts = {each.name: fact for each in self.checks if (fact := each.remember()) is not None}
         if self._fingerprints:
             facts["fingerprints"] = self._fingerprints
-        if kept := self._waivers.to_store(ran_to_the_end=ending.how == "finished"):
-            facts[waivers.FACT] = kept
+        facts |= self._waivers.facts(ending)
         reports = [_report(each) for each in self.checks]
         for report in reports:
             report.note = self._reword(report.note)

@@ -81,6 +81,8 @@ class Waiver:
     step: int | None = None
     observed: Any = None
     expected: Any = None
+    reach: list[float] | None = None
+    """The lowest and highest value of the fault in a whole run, if it has values. None until there is such a run."""
 
 
 @dataclass(kw_only=True)
@@ -115,6 +117,8 @@ class Context:
     """The source text of the files that hold the user's own checks, by the path that `checks` gives."""
     strict: bool = False
     """True under `--strict`, where a warning fails the stage."""
+    code: str = ""
+    """A digest of the code, the packages and the stage's variables. Empty if they are not known."""
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """Nights of one stage, through the real judge and a real history."""
 
+from copy import deepcopy
 from math import nan
+from operator import mul
 
 import pytest
 
 from farm.events import Load
 from farm.history.records import StageKey
 from farm.history.store import History
+from farm.judging.judge import Judge
+from farm.model.context import Context, Ending
 from farm.model.result import RunResult, StageResult
 from farm.reports.summary import remarks
 from farm.util.errors import InputError
@@ -131,3 +135,89 @@ def test_a_waiver_never_hides_a_nan_and_distrust_takes_it_back(night, history):
     assert night(steps(loss=[*FLAT, nan])).findings[0].check == "finite"
     history.distrust(accepted.run)
     assert night(steps(loss=FLAT)).status == "regressed"
+
+
+@pytest.fixture
+def live(history):
+    """Like `night`, but it stops the stage at its first finding, as the monitor does."""
+
+    def live(events, checks=None, code="first", stops=True):
+        baseline = history.look_up_baseline(KEY).baseline
+        judging = Judge(Context(checks=checks or {}, baseline=baseline, code=code))
+        for event in deepcopy(events):
+            judging.feed([event])
+            if judging.findings and stops:
+                break
+        result, stage = RunResult(suite="s"), StageResult(name="train")
+        verdict = judging.finish(Ending("stopped" if judging.findings and stops else "finished"))
+        stage.apply_verdict(verdict)
+        history.start_run(result)
+        history.record(result.run, KEY, stage, verdict.trace, {}, 1.0)
+        return stage
+
+    return live
+
+
+def rising(rate):
+    return [rate ** max(step - 20, 0) for step in range(60)]
+
+
+def peaking(peak):
+    return steps(loss=falling(), grad_norm=[1] * 10 + [20] + [1] * 10 + [peak] + [1] * 18)
+
+
+FAULTS = {
+    "a second finding": lambda worse: steps(loss=falling(60), grad_norm=[1] * 10 + [0] * 5 + rising(1.5 * worse)[15:]),
+    "a diverging loss": lambda worse: steps(loss=list(map(mul, falling(60), rising(1.4 * worse)))),
+    "an exploding norm": lambda worse: steps(loss=falling(60), grad_norm=rising(2 * worse)),
+    "a flat loss after a shift": lambda worse: steps(loss=[6 * worse, 6.1 * worse] * 30),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("stops", [True, False])
+@pytest.mark.parametrize("trusted", [0, 3])
+def test_the_same_code_passes_whatever_the_accepted_run_did_not_reach(live, history, fault, stops, trusted):
+    for _ in range(trusted):
+        live(steps(loss=falling(60)))
+    assert live(FAULTS[fault](1), stops=stops).status == "regressed"
+    history.accept("last")
+    for code in ("first", "first", "second", "third", "third"):
+        stage = live(FAULTS[fault](1), code=code)
+        assert (stage.findings, bool(stage.waived)) == ([], True)
+    assert live(FAULTS[fault](1.2), code="third").status == "regressed"
+
+
+@pytest.mark.parametrize("checks", [{"assert": ["max(grad_norm) < 10"]}, {"grad_norm": {"max": 10}}])
+def test_a_waiver_shows_the_worst_value_and_other_code_may_not_exceed_it(live, history, checks):
+    live(peaking(150), checks)
+    history.accept("last")
+    (finding,) = live(peaking(150), checks, code="second").findings
+    assert finding.observed == 150 and "the code has changed since" in finding.message
+    assert [each.observed for each in live(peaking(150), checks).waived] == [150]
+    assert [live(peaking(peak), checks).status for peak in (1, 150, 300)] == ["passed", "passed", "regressed"]
+
+
+@pytest.mark.parametrize("code", ["first", ""])
+def test_a_whole_run_fixes_how_far_a_waiver_reaches(live, history, code):
+    checks = {"assert": ["max(grad_norm) < 10"]}
+    live(peaking(1), checks, code)
+    history.accept("last")
+    assert [live(peaking(peak), checks, code).status for peak in (1, 150)] == ["passed", "regressed"]
+
+
+def test_the_same_code_is_not_excused_a_nan_or_what_the_accepted_run_saw(live, history):
+    checks = {"grad_norm": {"max": 10}}
+    live(peaking(1), checks)
+    history.accept("last")
+    assert live(peaking(nan), checks).status == "regressed"
+    assert live([Load(missing=["a"]), *peaking(1)], checks).status == "regressed"
+
+
+def test_the_same_code_is_not_excused_a_worse_result_than_a_whole_accepted_run_had(live, history):
+    def scoring(score):
+        return live(steps(loss=falling(), score=[score] * 40), {"assert": ["score >= 0.7"]}, stops=False).status
+
+    scoring(0.66)
+    history.accept("last")
+    assert [scoring(0.3), scoring(0.66)] == ["regressed", "passed"]
