@@ -3,6 +3,7 @@
 import re
 import signal
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from farm.runner.messages import Outcome
@@ -39,6 +40,16 @@ _CARRIES_ON = re.compile(
     r"\b(?:warn|going on|carrying on|continu|ignor|skip|retry|trying|instead|fall\w* ?back|without|disabl)",
     re.IGNORECASE,
 )
+# A program's own last words, which show that it outlived an error even where they look like shutdown messages.
+_LAST_WORDS = re.compile(
+    r"""(?!wandb:|make|srun:|Set\ the\ env|.*(?:torch.distributed|api\.py|launch\.py|\.cpp|NCCL|Warning:))
+    (?:INFO\b|\[?[WEI]\d{4}\ |\[[WEI]\ |.*\d%\|.*\||(?i:.*\b(?:error|fail|fatal|abort|invalid)))""",
+    re.VERBOSE,
+)
+_FIRST_FRAME = re.compile(r'Traceback \(most recent call last\):\n  File "(.*)", line \d+, in (\S+)')
+# The traceback of an exception that nothing caught begins where the process did.
+_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
+_STATED_AS_ERROR = re.compile(r"^bind\b|^(?!.*\b(?:INFO|DEBUG)\b).*(?i:error|fatal|critical)")
 _PROGRESS = re.compile(r"\b(?:step|iter\w*|epoch|loss)\W{1,3}\d", re.IGNORECASE)
 
 
@@ -70,6 +81,8 @@ def final_error(output: bytes) -> FinalError:
         elif is_exception and not (final and _is_machine_fault(line)) and not (trained and _PORT_CLASH.search(line)):
             raised = "SyntaxError" in line or "IndentationError" in line or _TRACEBACK in text
             error = final or "\n".join([line, *_direct_cause(lines[:index])])
+            if _PORT_CLASH.search(error) and not final and not _ended_the_process(lines, index):
+                break
             return FinalError(error, line, raised, killed[0] if killed else 0)
         elif is_exception:
             break
@@ -78,8 +91,31 @@ def final_error(output: bytes) -> FinalError:
                 break
             spare_steps, trained = spare_steps - 1, True
         elif not (final or trained) and (line.startswith("  what():") or not _SHUTDOWN.match(line)):
-            final = "a warning" if _is_warning(line) else line
+            is_harmless = _is_warning(line) or (_PORT_CLASH.search(line) and not _ended_the_process(lines, index))
+            final = "a warning" if is_harmless else line
     return FinalError(final, fallback, bool(fallback), killed[0] if killed else 0)
+
+
+def crashed_programs(output: bytes) -> list[str]:
+    """The first file of each traceback that reaches up to the start of its program."""
+    return [file for file, function in _FIRST_FRAME.findall(decode_text(output)) if function in _ENTRY_POINTS]
+
+
+def _ended_the_process(lines: list[str], index: int) -> bool:
+    """Asked of a port clash, which programs often log and survive. A retry would hide their real failure."""
+    line, before = lines[index], "\n".join(lines[:index])
+    if line.startswith("  what():"):
+        return True
+    # The next traceback is a launcher's or another rank's.
+    after = list(takewhile(lambda each: _TRACEBACK not in each and "return code" not in each, lines[index + 1 :]))
+    if any(_LAST_WORDS.match(each) and not _PORT_CLASH.search(each) for each in after):
+        return False
+    if _ends_traceback(lines, index) or (_TRACEBACK in before and _EXCEPTION.match(line)):
+        # Hydra catches the exception, prints it without the first frames, and exits.
+        frames = _FIRST_FRAME.findall(before)
+        return not frames or frames[-1][1] in _ENTRY_POINTS or any("HYDRA_FULL_ERROR" in each for each in after)
+    # A mere log line counts only if nothing else went wrong, and training had not begun.
+    return bool(_STATED_AS_ERROR.search(line)) and _TRACEBACK not in before and not _PROGRESS.search(before)
 
 
 def _ends_traceback(lines: list[str], index: int) -> bool:

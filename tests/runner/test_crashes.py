@@ -53,6 +53,39 @@ def test_an_error_that_the_process_survived_is_not_its_cause(text, code):
     assert outcome.how == "crashed" and "in use" not in outcome.message and "memory" not in outcome.message
 
 
+@pytest.mark.parametrize("ending", ["", TORCHRUN % 1, ACCELERATE], ids=["alone", "torchrun", "accelerate"])
+@pytest.mark.parametrize("earlier", [CLASH, "OSError: [Errno 98] Address already in use\n", "Address already in use\n"])
+@pytest.mark.parametrize(
+    "reason",
+    [
+        "ERROR:root:the config is wrong\n",
+        "E0101 10:00:00.0 7 train.py:9] the config is wrong\n",
+        "[E 10:00:00 train:9] the config is wrong\n",
+        "INFO the accuracy is too low\n",
+        "ERROR: bad config, shutting down\n",
+        "  error: the config is wrong\n",
+        "validation FAILED\n",
+        " 50%|#####     | 5/10 [00:01<00:01, 5it/s]\n",
+    ],
+)
+def test_a_trainer_that_gives_up_after_a_harmless_clash_is_not_retried(earlier, reason, ending):
+    assert crash(earlier + reason + ending).how == "crashed"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "exporter: [Errno 98] Address already in use\n",
+        "INFO:root:exporter error: Address already in use\n",
+        STEP + "ERROR:root:exporter: Address already in use\n",
+        BUG + "ERROR:root:exporter: Address already in use\n",
+        CLASH.replace("<module>", "start_exporter"),
+    ],
+)
+def test_a_clash_that_is_printed_last_need_not_have_ended_the_process(text):
+    assert crash(text).how == "crashed"
+
+
 def test_other_forms_of_a_port_clash():
     assert crash("bind: Address already in use\n").how == "lost"
     assert crash("terminate called after throwing\n  what():  Address already in use\n", -6).how == "lost"
@@ -60,6 +93,12 @@ def test_other_forms_of_a_port_clash():
     assert (
         crash(CLASH + "\nThe above exception was the direct cause of the following exception:\n\n" + BUG).how == "lost"
     )
+    assert crash("ERROR: [Errno 98] error while attempting to bind: address already in use\n").how == "lost"
+    assert crash(CLASH + "[W101 10:00:00.0 ProcessGroupNCCL.cpp:1496] Warning: failed to destroy\n").how == "lost"
+    assert (
+        crash(CLASH.replace("<module>", "main") + "\nSet the environment variable HYDRA_FULL_ERROR=1\n").how == "lost"
+    )
+    assert crash("Error: listen EADDRINUSE\n    at listen (net:1)\n  errno: -98\n}\n\nNode.js v20.1.0\n").how == "lost"
     assert crash(PEER, peers=(CLASH.encode(),)).how == "lost"
     assert crash(BUG, peers=(CLASH.encode(),)).how == crash(PEER).how == "crashed"
 
