@@ -22,7 +22,7 @@ from farm.runner.output import Log, Pipe
 from farm.runner.pauses import StageClock
 from farm.runner.processes import Processes
 from farm.runner.script_verdict import ScriptVerdict, describe
-from farm.runner.shell_syntax import has_several_commands
+from farm.runner.shell_syntax import needs_tracing
 from farm.runner.stop_control import StopControl
 from farm.runner.tracing import Trace
 from farm.util.text import show_duration
@@ -89,7 +89,7 @@ class Execution:
         try:
             for index, variables in enumerate(ranks if control.reason is None else ()):
                 rank = int(variables["RANK"]) if len(ranks) > 1 else None
-                if has_several_commands(script):
+                if needs_tracing(script, cwd):
                     self._traces[index] = Trace(script)
                     variables = variables | self._traces[index].variables(env)
                 descriptor = processes.start(script, env | variables, cwd)
@@ -202,7 +202,7 @@ class Execution:
         if sources and sources.files:
             self._put(self._credit(sources.files.poll()))
         for command in ended:
-            trace.end(command, None, pipe)
+            trace.end_job(command, pipe)
 
     def _read_remaining(self) -> None:
         sources = self._sources
@@ -232,6 +232,7 @@ class Execution:
                 self._exited.add(index)
                 if index in self._traces:
                     self._catch_up(index)
+                    code = self._traces[index].exit_status(code)
                     self._traces[index].script_ended(code, self._pipes[index])
                 if code or (index in self._traces and self._verdict(index).crashed(False)):
                     self._crashed, control.running = index, False
@@ -303,7 +304,7 @@ class Execution:
             return self._describe_crash(self._crashed, names[self._crashed])
         for index, trace in self._traces.items() if stop in (None, "bounded") else ():
             for command in trace.ended_jobs() if not trace.stopped else ():
-                trace.end(command, None, self._pipes[index])
+                trace.end_job(command, self._pipes[index])
             verdict = self._verdict(index)
             if stop and verdict.crashed(script_failed=False):
                 return self._describe_crash(index, names[index])
@@ -321,6 +322,7 @@ class Execution:
         code, output = self._processes.exits.get(index, 0), self._pipes[index].output_since(0)
         if index in self._traces and (command := self._verdict(index).crashed(script_failed=bool(code))):
             who, code, output = describe(command, who), command.status or 1, command.output
+            who = f"a program in {who}" if command.status == 0 else who
         peers = tuple(pipe.output_since(0) for pipe in self._pipes if pipe is not self._pipes[index])
         crash = describe_crash(who, code, output, oom_kills() > self._oom_kills, peers)
         if crash.how != "crashed":

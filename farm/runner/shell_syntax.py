@@ -2,7 +2,10 @@
 
 import os
 import re
+import shlex
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 Kind = Literal["syntax", "silent", "printer", "probe", "program", "script"]
@@ -24,6 +27,12 @@ _PREFIX = re.compile(
 )
 _QUESTION = re.compile(r"\s*(?:(?:import|from|print|assert)\b.*)?")
 _COMMAND_START = r"(?:^|(?<=[;&|(){!`\n])|\b(?:if|elif|then|else|while|until|do|time)\b)\s*"
+_BLOCK = re.compile(
+    _COMMAND_START + r"(?:(?P<opens>(?:if|case|while|until|for|\{)(?=\s))|(?P<closes>(?:fi|esac|done)\b|\}))|[;\n]"
+)
+_TEST = r"(?:\[\[?\s|\(\(|test\s|case\s)[^;\n]*"
+# A `!` or a keyword means something else in a test's arguments and in quotes.
+_ARGUMENTS = re.compile(r"""\[\s[^]]*\]|\btest\s[^&|]*|"[^"]*"|'[^']*'""")
 
 
 class Program(NamedTuple):
@@ -39,9 +48,36 @@ class Surroundings(NamedTuple):
     after: str
 
 
-def has_several_commands(script: str) -> bool:
-    """False if the script's exit status tells the whole story, as it does for `a`, `a && b` and `a | b`."""
-    return bool(re.search(r"[;\n]|(?<![&>|])&(?![&>])", script.replace("\\\n", " ").strip()))
+def needs_tracing(script: str, cwd: Path) -> bool:
+    """False if the script's exit status tells the whole story, as it does for `a` and `a && b`."""
+    text = script.replace("\\\n", " ").strip()
+    if re.search(r"[;\n]|(?<![&>|])&(?![&>])|(?<!\|)\|(?!\|)", text):
+        return True
+    return any(nested_script(each.strip(), cwd) is not None for each in re.split(r"&&|\|\|", text))
+
+
+def nested_script(command: str, cwd: Path) -> str | None:
+    """The text of the shell script that a command runs: empty if it cannot be read, and None if there is none."""
+    with suppress(ValueError):
+        first, *arguments = shlex.split(_PREFIX.sub("", command, count=1))
+        is_shell = re.fullmatch(r"(ba|da|z)?sh|source|\.", os.path.basename(first))
+        if not is_shell and "/" not in first and not first.endswith(".sh"):
+            return None
+        target = next((word for word in arguments if not word.startswith("-")), "") if is_shell else first
+        if is_shell and any(re.fullmatch(r"-[a-z]*c", word) for word in arguments[:2]):
+            return target
+        text = read_script(cwd / target)
+        return text if is_shell or not text or re.match(r"#!.*sh\b", text) else None
+    return None
+
+
+def read_script(path: Path) -> str:
+    with suppress(OSError):
+        # Reading a pipe, as in `bash <(...)`, would take the text away from the shell.
+        if path.is_file():
+            with path.open(errors="replace") as file:
+                return file.read(1 << 18)
+    return ""
 
 
 @cache
@@ -96,16 +132,32 @@ class Source:
         places = self.find(command)
         return not places or any(re.match(r"(?:[^&)]|[<>]&|&>)*(?<![<>])&(?![&>])", each.after) for each in places)
 
+    def is_last(self, command: str) -> bool:
+        places = self.find(command)
+        return bool(places) and self.text.rstrip("; \t\n").endswith(command.split()[-1] + places[-1].after.rstrip())
+
     def handles_failure(self, command: str, following: str) -> bool:
         """True if the script expects that the command may fail. `following` is the command that ran next."""
+        condition = re.compile(r"(?:^|[\s({])(?:if|elif|while|until|!)(?:\s|$)")
         tested = [
-            "||" in each.after or bool(re.search(r"(?:^|[\s({])(?:if|elif|while|until|!)(?:\s|$)", each.before))
-            for each in self.find(command)
+            "||" in each.after or bool(condition.search(_ARGUMENTS.sub("", each.before))) for each in self.find(command)
         ]
         fallback = [bool(re.search(r"(\|\||\belse)[\s{(]*$", each.before)) for each in self.find(following)]
-        if (any(tested) and (all(tested) or any(fallback))) or (fallback and all(fallback)):
-            return True
-        test = r"(?:\[|\(\(|\btest\b|\bcase\b)[^;\n]*"
-        if saved := re.search(r"(\w+)=\"?\$(?:\?|\{PIPESTATUS)", following):
-            return bool(re.search(rf"{test}\b{saved[1]}\b", self.text))
-        return bool(re.match(rf"{test}(?:\$\?|PIPESTATUS)", following))
+        return (any(tested) and (all(tested) or any(fallback))) or (bool(fallback) and all(fallback))
+
+    def status_tests(self, following: str) -> list[str]:
+        """The statements that compare the status which `following` reads from `$?`, each with its branches."""
+        status = r"\$(?:\?|\{PIPESTATUS)"
+        if saved := re.search(rf"(\w+)=\"?{status}", following):
+            status = rf"\b{saved[1]}\b"
+        elif not re.match(_TEST + status, following):
+            return []
+        return [self._statement(each.start()) for each in re.finditer(_COMMAND_START + _TEST + status, self.text)]
+
+    def _statement(self, start: int) -> str:
+        text, depth = re.sub(r"\Aelif", "if", self.text[start:].lstrip()), 0
+        for each in _BLOCK.finditer(text):
+            depth += bool(each["opens"]) - bool(each["closes"])
+            if depth <= 0:
+                return text[: each.end()]
+        return text
