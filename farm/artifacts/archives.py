@@ -25,6 +25,7 @@ _BLOCK = 1 << 20
 _COMPRESSED: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 # joblib compresses with bare zlib by default.
 _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
+_RAW_SUFFIXES = (".bin", ".dat", ".raw", ".weights")
 _BAD_DATA = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
 
 
@@ -70,11 +71,11 @@ def expect_whole_zip(path: Path) -> None:
 def open_archive(path: Path, head: bytes) -> Archive | None:
     """Returns None if the file is not an archive. `head` is its first 512 bytes."""
     try:
-        if head.startswith(b"PK"):
+        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             return _open_zip(path)
         if head[257:262] == b"ustar":
             return _open_tar(path)
-        if head.startswith(tuple(_COMPRESSED)) or (head.startswith(_ZLIB) and path.suffix != ".bin"):
+        if head.startswith(tuple(_COMPRESSED)) or (head.startswith(_ZLIB) and path.suffix not in _RAW_SUFFIXES):
             return _decompress(path, head)
     except _BAD_DATA:
         raise cut_short(path, "the archive ends early or fails its checksum") from None

@@ -14,23 +14,41 @@ from farm.artifacts.tensors import Damaged, cut_short
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _ONNX_GRAPH = 7
 _PICKLED_DATA = re.compile(r"GLOBAL|FLOAT|BYTE")
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".p", ".joblib", ".pt", ".pth", ".ckpt")
+# Raw numbers often have a pickle's first two bytes, but not the frame, container, class or string that comes next.
+_PICKLE_OPENING = re.compile(
+    rb"\x80[\x02-\x05](?:\x95(?:...\0{5}|.{0,7}\Z)|(?:\(|K.|M..|J.{4}|G.{8}){0,9}"
+    rb"(?:[]})](?:q\0|\x94[(\x8c])|c[\w.]{3,}(?:\n|\Z)|X..\0\0|\x8a\nl))",
+    re.DOTALL,
+)
 _FORMAT_OF_SUFFIX = {
     ".pt": "torch", ".pth": "torch", ".zip": "zip", ".npz": "zip", ".keras": "Keras", ".h5": "HDF5", ".hdf5": "HDF5",
     ".gguf": "GGUF", ".npy": "NumPy", ".gz": "gzip", ".tgz": "gzip",
 }  # fmt: skip
 
 
-def read_hdf5(path: Path, head: bytes) -> Contents | None:
+def read_hdf5(path: Path, head: bytes, offset: int = 0) -> Contents | None:
     if not head.startswith(_HDF5):
         return None
     if len(head) < 48:
         raise cut_short(path, "its HDF5 header is incomplete")
-    # The header lists three addresses. The third is the end of the file.
+    # The header lists three addresses. The first is where the header was written, and the third is the end of the file.
     width, start = (head[13], 24 + 4 * head[8]) if head[8] < 2 else (head[9], 12)
-    recorded, size = int.from_bytes(head[start + 2 * width : start + 3 * width], "little"), path.stat().st_size
+    base, _, end = (int.from_bytes(head[start + n * width :][:width], "little") for n in range(3))
+    recorded, size = end - base + offset, path.stat().st_size
     if size < recorded:
         raise cut_short(path, f"it has {size:,} of the {recorded:,} bytes that its HDF5 header records")
     return Contents.unread(path.name, "the length that its HDF5 header records")
+
+
+def _read_hdf5_after_user_block(path: Path) -> Contents | None:
+    """A user block may hold anything, and its length is 512 bytes times a power of two."""
+    with path.open("rb") as file:
+        for power in range(9, path.stat().st_size.bit_length()):
+            file.seek(1 << power)
+            if contents := read_hdf5(path, file.read(512), 1 << power):
+                return contents
+    return None
 
 
 def read_protobuf(path: Path, head: bytes) -> Contents | None:
@@ -79,6 +97,9 @@ def read_pickle(path: Path, head: bytes) -> Contents | None:
     """Follows a pickle's instructions to their end, without carrying them out."""
     if not re.match(rb"\x80([\x02-\x05]|\Z)", head):
         return None
+    is_certain = path.suffix in _PICKLE_SUFFIXES or path.name.startswith("pytorch_model") or len(head) < 9
+    if not is_certain and not _PICKLE_OPENING.match(head):
+        return None
     holds_data = False
     with path.open("rb") as file:
         try:
@@ -101,14 +122,26 @@ def read_json(path: Path, head: bytes) -> Contents | None:
     try:
         saved = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
-        raise cut_short(path, "it is not valid JSON") from None
+        return _read_json_lines(path)
     return Contents.unread(path.name, "that its JSON is complete") if saved else Contents()
+
+
+def _read_json_lines(path: Path) -> Contents:
+    try:
+        with path.open("rb") as file:
+            records = sum(bool(json.loads(line)) for line in file if line.strip())
+    except (ValueError, RecursionError):
+        raise cut_short(path, "it is not valid JSON") from None
+    return Contents.unread(path.name, "that each of its JSON lines is complete") if records else Contents()
 
 
 def read_unknown(path: Path, head: bytes) -> Contents:
     """Takes any file that no other format claims, unless its name or its end shows that it should have been claimed."""
     if head.startswith(b"version https://git-lfs"):
         raise Damaged(f"is a Git LFS pointer ({path.name}), and not the file that it points to")
+    # This comes last, since a tar file puts an HDF5 file that it holds at such an offset too.
+    if contents := _read_hdf5_after_user_block(path):
+        return contents
     if expected := "torch" if path.name.startswith("pytorch_model") else _FORMAT_OF_SUFFIX.get(path.suffix):
         raise cut_short(path, f"it does not begin as {expected} files do")
     with path.open("rb") as file:

@@ -76,6 +76,8 @@ def torchscript(value):
 
 
 HDF5 = b"\x89HDF\r\n\x1a\n" + bytes([0, 0, 0, 0, 0, 8, 8, 0]) + bytes(24) + struct.pack("<Q", 400) + b"x" * 352
+# With a user block, the header records a base address, and an end that includes the block.
+HDF5_AFTER_BLOCK = b"a user block".ljust(1024) + HDF5[:24] + struct.pack("<QQQ", 1024, 0, 1424) + HDF5[48:]
 READ = {
     "ppo.zip": sb3,
     "deflated.zip": lambda value: sb3(value, compression=zipfile.ZIP_DEFLATED),
@@ -89,6 +91,8 @@ READ = {
 UNREAD = {
     "model.keras": zipped({"config.json": "{}", "model.weights.h5": HDF5}),
     "model.h5": HDF5,
+    "block.h5": HDF5_AFTER_BLOCK,
+    "added.h5": bytes(512) + HDF5,
     "model.onnx": b"\x08\x08\x3a\x64" + b"x" * 100 + b"\x42\x02\x10\x11",
     "model.msgpack": msgpack.packb({"params": {"kernel": b"x" * 100}}),
     "model.pkl": pickle.dumps({"params": np.ones(9), "trap": Trap()}),
@@ -96,6 +100,10 @@ UNREAD = {
     "model.joblib": b"\x80\x04cjoblib.numpy_pickle\nNumpyArrayWrapper\n" + b"\xff" * 100 + b".",
     "small.joblib": zlib.compress(pickle.dumps(np.arange(99))),
     "model.json": b'{"learner": {"trees": [1, 2, 3]}}',
+    "lines.json": b'{"tree": [1, 2]}\n{"tree": [3, 4, 5, 6, 7]}',
+    "pickle4.bin": pickle.dumps({"params": np.ones(9)}, 4),
+    "pickle2.bin": pickle.dumps({"params": np.ones(9)}, 2),
+    "tuple.bin": pickle.dumps((100, 0.5, {"params": np.ones(9)}), 2),
     "other.tar": tarred("weights.dat", b"x" * 999),
     "other.zip": zipped({"weights.dat": b"x" * 999}),
 }
@@ -134,6 +142,13 @@ def test_an_empty_or_truncated_file_fails_in_our_own_words(name):
         message = said(verdict_on({f"{length}/{name}": WHOLE[name][:length]}), "checkpoint")
         assert ("damaged or cut short" if length else "is empty") in message, length
         assert not re.search(r"Error|arg is|Ran out|not a zip", message)
+
+
+@pytest.mark.parametrize("name", ["model.bin", "model.dat"])
+@pytest.mark.parametrize("start", [b"\x80\x02", b"\x80\x03.", b"\x80\x04\x95", b"\x80\x05}", b"PK", b"\x78\x9c"])
+def test_raw_numbers_that_happen_to_begin_like_a_format_pass(name, start):
+    for seed in range(20):
+        assert verdict_on({f"{seed}/{name}": start + np.random.default_rng(seed).bytes(400)}).status == "passed"
 
 
 def test_a_zip_that_is_cut_just_after_a_zip_inside_it():
