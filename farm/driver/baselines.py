@@ -1,5 +1,6 @@
 """Where a sweep gets its baselines, and where it records its stages."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ class BaselineProvider:
     """Baselines by job and stage, which are used if there is no `history`."""
     why_missing: dict[str, str] = field(default_factory=dict)
     """By job, what to say if a baseline is required and `baselines` has none."""
+    crashed_alike: Callable[[str, StageResult], bool] = lambda job, stage: False
+    """True if a crashed stage gave no baseline because it crashed in the same way at the base of a comparison."""
     traces: dict[tuple[str, str], Trace] | None = None
     """If given, each stage's trace is put here, by job and stage."""
     served: list[Baseline] = field(default_factory=list)

@@ -273,7 +273,12 @@ class StageRun:
             await self._store(judged)
         except (FarmError, OSError) as error:
             result.add_error("not-stored", describe_error(error, sweep.written_folders))
-        if sweep.options.require_baseline and verdict.no_baseline:
+        if result.status == "crashed" and sweep.baselines.crashed_alike(job := self._job.plan.name, result):
+            result.status = "error"
+            result.findings.insert(
+                0, Finding(check="farm", code="no-baseline", message=sweep.baselines.why_missing[job])
+            )
+        elif sweep.options.require_baseline and verdict.no_baseline:
             usual = "--require-baseline: the stage has no baseline yet, or the history was lost"
             result.add_error("no-baseline", sweep.baselines.why_missing.get(self._job.plan.name, usual))
         result.reason = sweep.cancellation if result.status == "cancelled" else ""

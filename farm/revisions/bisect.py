@@ -77,7 +77,7 @@ class Bisector:
         stored = self._baselines.history.recent(100, plan.name) if self._baselines.history else []
         goods = []
         if len({each.run for each in stored if each.job == self._job.name and each.trusted}) >= MIN_RUNS:
-            goods = await trials.repeat(plan, found.good, 1, self._baselines)
+            goods = await trials.repeat_good(plan, found.good, 1, self._baselines)
         if not goods or any(stage.no_baseline for stage in goods[0].result.jobs[0].stages):
             goods = await trials.learn(plan, found.good)
             self._baselines = BaselineProvider(baselines=baselines_of(goods))

@@ -20,17 +20,28 @@ MAX_COPIED_BYTES = 256 << 20
 MAX_FILES = 50_000
 """In a folder with more files than this, whole subfolders are linked."""
 
-_CODE = re.compile(r".*\.(py[cdiowx]?|so(\.\d+)*|dylib|[oa]|sh|ipynb|whl|egg|egg-link|jar|cu|cc|cpp|[chR]|jl|lua|js)")
+_SOURCE = re.compile(r".*\.(py|sh|ipynb|cu|cc|cpp|[chR]|jl|lua|js)")
+_CODE = re.compile(rf"{_SOURCE.pattern}|.*\.(py[cdiowx]|so(\.\d+)*|dylib|[oa]|whl|egg|egg-link|jar)")
 _BUILT = re.compile(r"build|dist|node_modules|site-packages|\.(tox|nox|eggs|idea|vscode|\w+_cache)|.*\.(egg|dist)-info")
 _DATA = re.compile(r"(.*[-_.])?(data|datasets?|corpus|corpora)([-_.\d].*)?", re.IGNORECASE)
+_INPUT_FOLDER = re.compile(
+    r"(.*[-_.])?(tokeni[sz]e(d|rs?)|vocab|(pre)?processed|demos|demonstrations|features)([-_.\d].*)?"
+    r"|pretrained([-_](models?|weights))?",
+    re.IGNORECASE,
+)
 _OUTPUT_FOLDER = re.compile(
     r"(.*[-_.])?(out|outputs?|runs?|logs?|logdir|results?|saved?|saves|exps?|experiments?|snapshots?|work_?dirs?"
     r"|wandb|mlruns|multirun|tensorboard|tb)([-_.\d].*)?",
     re.IGNORECASE,
 )
 _CHECKPOINT = re.compile(
-    r"(.*[-_.])?(checkpoints?|ckpts?)([-_.\d].*)?|(global_)?(step|epoch|iter)[-_=]?\d+.*|events\.out\.tfevents.*|latest"
-    r"|(.*[-_])?(last|latest|best|resume|snapshot|optimizer|state)([-_].*)?\.(pt|pth|pth\.tar|pkl|safetensors)",
+    r"(.*[-_.])?(checkpoints?|ckpts?)([-_.\d].*)?|events\.out\.tfevents.*"
+    r"|(.*[-_])?(last|latest|best|resume|snapshot|optimizer)([-_].*)?\.(pt|pth|pth\.tar|pkl|safetensors)",
+    re.IGNORECASE,
+)
+# Data sets use these names too.
+_LIKE_A_CHECKPOINT = re.compile(
+    r"(global_)?(step|epoch|iter)[-_=]?\d+.*|latest|(.*[-_])?state([-_].*)?\.(pt|pth|pth\.tar|pkl|safetensors)",
     re.IGNORECASE,
 )
 # torch.save writes through a link without Python's knowledge, so these files are not linked.
@@ -48,10 +59,18 @@ class UntrackedData:
         written = [path for s in stages for path in (s.info.checkpoint, *s.info.outputs, *s.metrics) if path]
         self._written = [os.path.normpath(plan.folder.resolve() / path) for path in written]
         commands = [job.setup or "" for job in plan.jobs] + [text for s in stages for text in (s.run, *s.env.values())]
+        self._tops = (*_untracked(self._root), *_beside(self._root, commands))
+        self.asked_for: list[Path] = []
+        """What looked like output, but is given because a good revision failed for lack of it."""
+        self._empty_folders: set[Path] = set()
+        self._list_files()
+
+    def _list_files(self) -> None:
+        self.left_out.clear()
         self._aliases: dict[Path, Path] = {}
         sizes: dict[Path, int] = {}
         self._linked: list[Path] = []
-        for top in (*_untracked(self._root), *_beside(self._root, commands)):
+        for top in self._tops:
             files = list(islice(self._walk(top, frozenset()), MAX_FILES + 1))
             if len(files) > MAX_FILES:
                 files = [each for each in top.iterdir() if self._is_data(each)]
@@ -63,6 +82,20 @@ class UntrackedData:
             total += sizes[file]
             may_be_saved = file.suffix in _SAVED_BY_TORCH and not self._in_data_folder(file)
             (self._copied if total <= MAX_COPIED_BYTES or may_be_saved else self._linked).append(file)
+
+    def ask_for(self, path: Path) -> bool:
+        """Takes a path that a good revision named as it crashed. Returns True if copies will now have more of it."""
+        if not any(map(path.is_relative_to, self.left_out)) or not os.path.exists(path) or path in self.asked_for:
+            return False
+        # The revision may only have wanted to write there, and must not then find a file to resume from.
+        if (folder := path if path.is_dir() else path.parent) not in self._empty_folders:
+            self._empty_folders.add(folder)
+            return True
+        if any(self._is_declared_output(each) for each in (path, *path.parents)):
+            return False
+        self.asked_for.append(path)
+        self._list_files()
+        return True
 
     def _walk(self, path: Path, parents: frozenset[Path]) -> Iterator[Path]:
         with suppress(OSError, RuntimeError):
@@ -81,18 +114,58 @@ class UntrackedData:
         return any(map(_DATA.fullmatch, Path(os.path.relpath(path.parent, self._root)).parts))
 
     def _is_data(self, path: Path) -> bool:
-        if is_code(path) or (path.is_dir() and (is_generated(path) or (path / "conda-meta").exists())):
+        if self._is_code(path) or (path.is_dir() and (is_generated(path) or (path / "conda-meta").exists())):
             return False
         if path.name == ".git" or (_BUILT.fullmatch(path.name) and not self._in_data_folder(path)):
             return False
-        folder = path if path.is_dir() else path.parent
-        names = Path(os.path.relpath(folder, self._root)).parts
-        in_outputs = not any(map(_DATA.fullmatch, names)) and any(map(_OUTPUT_FOLDER.fullmatch, names))
-        is_checkpoint = _CHECKPOINT.fullmatch(path.name) or any(map(_CHECKPOINT.fullmatch, names))
-        if in_outputs or is_checkpoint or any(fnmatch(str(path), pattern) for pattern in self._written):
+        if self._is_declared_output(path) or (self._looks_like_output(path) and not self._leads_to_input(path)):
             self.left_out.append(path)
             return False
         return True
+
+    def _is_code(self, path: Path) -> bool:
+        """Source files deep in a data folder are a data set of code, unless they make up a package."""
+        is_sample = _SOURCE.fullmatch(path.name) and self._in_data_folder(path.parent)
+        return is_code(path) and not (is_sample and not (path.parent / "__init__.py").exists())
+
+    def _is_declared_output(self, path: Path) -> bool:
+        return any(fnmatch(str(path), pattern) for pattern in self._written)
+
+    def _looks_like_output(self, path: Path) -> bool:
+        """The innermost name that says anything decides: `out/tokenized` is data, and `data/checkpoints` is not."""
+        is_output = in_data = False
+        reached = self._root
+        for name in Path(os.path.relpath(path, self._root)).parts:
+            reached = reached.parent if name == ".." else reached / name
+            is_folder = reached != path or path.is_dir()
+            may_be_data = in_data and not name.endswith(_SAVED_BY_TORCH)
+            # Among outputs, a name such as `data_aug` is that of an experiment.
+            words = re.split(r"[-_]", name) if is_output else [name]
+            if self._was_asked_for(reached):
+                is_output, in_data = False, True
+            elif _CHECKPOINT.fullmatch(name) or (_LIKE_A_CHECKPOINT.fullmatch(name) and not may_be_data):
+                # Part of one checkpoint, such as its tokenizer, would make a trainer try to resume from it.
+                if re.search(r"\d", name) and not any(each.is_relative_to(reached) for each in self.asked_for):
+                    return True
+                is_output, in_data = True, False
+            elif is_folder and all(_DATA.fullmatch(word) or _INPUT_FOLDER.fullmatch(word) for word in words):
+                is_output, in_data = False, True
+            elif is_folder and _OUTPUT_FOLDER.fullmatch(name) and not in_data:
+                is_output = True
+        return is_output
+
+    def _was_asked_for(self, path: Path) -> bool:
+        """One file stands for its like in the same folder, such as the other shards of a data set."""
+        alike = (each for each in self.asked_for if (each.parent, each.suffix) == (path.parent, path.suffix))
+        is_shard = any(map(Path.is_file, alike)) and path.is_file() and not _CHECKPOINT.fullmatch(path.name)
+        return path in self.asked_for or (is_shard and path.suffix not in _SAVED_BY_TORCH)
+
+    def _leads_to_input(self, path: Path) -> bool:
+        if any(each.is_relative_to(path) for each in self.asked_for):
+            return True
+        with suppress(OSError):
+            return any(each.is_dir() and not self._looks_like_output(each) for each in path.iterdir())
+        return False
 
     def place(self, trial: Path) -> None:
         """Adds the data to a trial's folder. The revision's own files are never replaced."""
@@ -107,6 +180,10 @@ class UntrackedData:
                             add(file, target)
                         else:
                             target.symlink_to(os.path.relpath(within(trial, self._aliases[file]), target.parent))
+        for folder in self._empty_folders:
+            if within(trial, folder).resolve().is_relative_to(trial):
+                with suppress(FileExistsError, NotADirectoryError):
+                    within(trial, folder).mkdir(parents=True, exist_ok=True)
 
 
 def within(trial: Path, path: Path) -> Path:

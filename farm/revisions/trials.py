@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import re
 import shutil
 import time
@@ -24,6 +25,7 @@ from farm.util.cleanup import temporary_folder
 from farm.util.errors import InputError
 
 NOISY_RUNS = 8
+_MAX_DATA_RETRIES = 6
 COPIES_PREFIX = "farm-copies-"
 Baselines = dict[tuple[str, str], Baseline]
 
@@ -107,9 +109,28 @@ class Trials(AbstractContextManager["Trials"]):
     async def repeat(self, plan: Plan, commit: str, count: int, baselines: BaselineProvider) -> list[Trial]:
         return list(await asyncio.gather(*(self.run(plan, Trial.of(plan, commit), baselines) for _ in range(count))))
 
+    async def repeat_good(self, plan: Plan, commit: str, count: int, baselines: BaselineProvider) -> list[Trial]:
+        """Repeats a commit that should pass. If it crashes for lack of a file that was left out, it gets that file."""
+        trials = await self.repeat(plan, commit, count, baselines)
+        for _ in range(_MAX_DATA_RETRIES):
+            added = [self.data.ask_for(path) for path in self._paths_in_crashes(plan, trials[0].result)]
+            if not any(added) or self.interruption.reason:
+                break
+            self.progress("it crashed for lack of a path that looks like output, so it runs again with that path")
+            trials = await self.repeat(plan, commit, count, baselines)
+        return trials
+
+    def _paths_in_crashes(self, plan: Plan, result: RunResult) -> set[Path]:
+        """The working tree's counterparts of the paths that the errors name."""
+        crashes = (each for _, stage in result.all_stages() if stage.status == "crashed" for each in stage.findings)
+        errors = " ".join(re.sub(r"`[^`]*`", "", each.message) for each in crashes)
+        errors = re.sub(rf"{re.escape(str(self.copies))}/[^/]+", "", errors)
+        names = re.findall(r"'([^']+)'", errors) + re.findall(r"[\w.@+=-]*/[\w./@+=-]*[\w/]", errors)
+        return {Path(os.path.normpath(plan.folder.resolve() / name)) for name in names}
+
     async def learn(self, plan: Plan, commit: str, runs: int | None = None) -> list[Trial]:
         """Runs a commit three times to get a baseline. Jobs whose three curves differ are run more often."""
-        trials = await self.repeat(plan, commit, runs or MIN_RUNS, BaselineProvider())
+        trials = await self.repeat_good(plan, commit, runs or MIN_RUNS, BaselineProvider())
         noisy = {job for (job, _), baseline in baselines_of(trials).items() if is_noisy(baseline)}
         if noisy and runs is None and not self.interruption.reason:
             again = replace(plan, jobs=tuple(job for job in plan.jobs if job.name in noisy))

@@ -20,13 +20,32 @@ scale = 1.0
 for name in ("data/train.txt", "../corpus/text", "tables/extra.csv", "linked/file"):
     scale *= float(open(name).read())
 assert not os.path.exists("out/weights"), "resumed"
-os.makedirs("out"), open("out/weights", "w").write("new"), open("data/cache", "w").write("new")
+os.makedirs("out", exist_ok=True), open("out/weights", "w").write("new"), open("data/cache", "w").write("new")
 for step in range(1, 31):
     print(f"step={step} loss={(1 + 3 * 0.9**step) * scale:.5f}")
 """
 SUITE = "jobs: [{name: toy, stages: [{kind: train, run: python train.py, checks: {speed: false}}]}]"
 DATA = ["data/train.txt", "data/cache", "data/logs/day.txt", "tables/extra.csv", "../corpus/text", "../disk/file"]
+DATA[:0] = [
+    "out/tokenized/train.bin",
+    "saved_tokenizer/vocab.json",
+    "checkpoints/pretrained/bert.bin",
+    "exp_demos/a.npz",
+    "data/HDFS/latest/train.txt",
+    "data/episodes/step_0.npz",
+    "data/state_0.pkl",
+    "data/code/a.py",
+]
 NOT_DATA = [
+    "checkpoints/step_5/tokenizer/vocab.json",
+    "checkpoints/model.bin",
+    "out/finetune_pretrained/model.bin",
+    "data/checkpoints/model.bin",
+    "data/last.pt",
+    "data/mine/step_100.pt",
+    "out/data_aug/model.bin",
+    "data/native/fast.so",
+    "data/loaders/__init__.py",
     "out/weights",
     "data/prepare.py",
     "fast.so",
@@ -40,7 +59,7 @@ NOT_DATA = [
 @pytest.fixture
 def repository(tmp_path, write):
     repository = Repository(tmp_path / "work/repository")
-    ignored = "data\nout\nenv\nbuild\n*.so\n*.csv\nmine\nlinked\n"
+    ignored = "data\nout\nenv\nbuild\n*.so\n*.csv\nmine\nlinked\nsaved_*\ncheckpoints\nexp_*\nresults\n"
     repository.commit({".gitignore": ignored, "train.py": TRAINER, "suite.yaml": SUITE, "tables/README": ""})
     for name in DATA + NOT_DATA:
         write(f"work/repository/{name}", "1")
@@ -90,3 +109,21 @@ def test_compare_and_bisect_find_the_data_and_a_failing_base_is_named(cluster, r
     message = result.jobs[0].stages[0].findings[0].message
     assert result.exit_status == 3 and message.startswith("the base does not pass") and "KeyError: 'broken'" in message
     assert contents(tmp_path / "work") == before
+
+
+def test_what_looks_like_output_is_given_if_the_base_asks_for_it(cluster, repository, write):
+    for name in ("results/a.txt", "results/b.txt", "results/ckpt.pt"):
+        write(f"work/repository/{name}", "1")
+    reads = 'open("results/a.txt"), open("results/b.txt")\n'
+    repository.commit({"train.py": f'{reads}{TRAINER}assert not os.path.exists("results/ckpt.pt")'})
+    result = compare(load_plan(repository.path / "suite.yaml"), Options(), "HEAD", None, None)
+    assert result.exit_status == 0 and any("results/a.txt" in each for each in result.notices)
+
+
+def test_a_crash_is_the_heads_fault_only_if_the_base_does_not_share_it(cluster, repository):
+    repository.commit({"train.py": "import os\nopen(os.path.abspath('missing/train.txt'))"})
+    plan = load_plan(repository.path / "suite.yaml")
+    result = compare(plan, Options(), "HEAD", None, None)
+    assert result.exit_status == 3 and result.jobs[0].stages[0].findings[0].message.startswith("the base does not pass")
+    (repository.path / "train.py").write_text("raise KeyError('new')")
+    assert compare(plan, Options(), "HEAD", None, None).exit_status == 1
