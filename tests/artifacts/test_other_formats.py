@@ -103,7 +103,7 @@ UNREAD = {
     "lines.json": b'{"tree": [1, 2]}\n{"tree": [3, 4, 5, 6, 7]}',
     "pickle4.bin": pickle.dumps({"params": np.ones(9)}, 4),
     "pickle2.bin": pickle.dumps({"params": np.ones(9)}, 2),
-    "tuple.bin": pickle.dumps((100, 0.5, {"params": np.ones(9)}), 2),
+    "tuple.bin": pickle.dumps((100, {"params": np.ones(9)}), 2),
     "other.tar": tarred("weights.dat", b"x" * 999),
     "other.zip": zipped({"weights.dat": b"x" * 999}),
 }
