@@ -101,6 +101,16 @@ def crashed_programs(output: bytes) -> list[str]:
     return [file for file, function in _FIRST_FRAME.findall(decode_text(output)) if function in _ENTRY_POINTS]
 
 
+def without_late_steps(output: bytes) -> bytes:
+    """Drops the steps that a traceback overtook in a pipeline. That is a guess, so it never leads to a retry."""
+    lines = decode_text(output).splitlines()
+    while lines and _PROGRESS.search(lines[-1]) and not _EXCEPTION.match(lines[-1]):
+        lines.pop()
+    shorter = "\n".join(lines).encode()
+    error = final_error(shorter)
+    return shorter if error.raised and error.text == error.exception and not _is_machine_fault(error.text) else output
+
+
 def _ended_the_process(lines: list[str], index: int) -> bool:
     """Asked of a port clash, which programs often log and survive. A retry would hide their real failure."""
     line, before = lines[index], "\n".join(lines[:index])

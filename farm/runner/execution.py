@@ -13,7 +13,7 @@ from farm import channel
 from farm.events import Event, Metrics, Notice
 from farm.readers.follower import FileFollower
 from farm.runner.channel_reader import ChannelReader
-from farm.runner.crashes import describe_crash
+from farm.runner.crashes import describe_crash, without_late_steps
 from farm.runner.disk_watch import DiskWatch
 from farm.runner.load import LoadMeter, oom_kills
 from farm.runner.machine_faults import blame_machine
@@ -321,7 +321,9 @@ class Execution:
     def _describe_crash(self, index: int, who: str) -> Outcome:
         code, output = self._processes.exits.get(index, 0), self._pipes[index].output_since(0)
         if index in self._traces and (command := self._verdict(index).crashed(script_failed=bool(code))):
-            who, code, output = describe(command, who), command.status or 1, command.output
+            who = who if self._traces[index].commands == [command] and command.status else describe(command, who)
+            code = command.status or 1
+            output = without_late_steps(command.output) if command.shows_own_traceback else command.output
             who = f"a program in {who}" if command.status == 0 else who
         peers = tuple(pipe.output_since(0) for pipe in self._pipes if pipe is not self._pipes[index])
         crash = describe_crash(who, code, output, oom_kills() > self._oom_kills, peers)

@@ -134,6 +134,7 @@ def execute(processes, fake, write, tmp_path):
         ("python fake.py crash=1 > out.log 2>&1 & python score.py; wait", "`python fake.py"),
         ("python fake.py crash=1 & ./train; wait", "ValueError: planted"),
         (f"python fake.py crash=9 | sort & {ENDED}; sleep 0; wait", "`python fake.py crash=9 | sort`"),
+        ("python fake.py crash=9 | sort", "the command exited with status 1 (ValueError: planted)"),
         # A second program dies, and no traceback is seen.
         ("./train; python second.py; echo done", "`python second.py`"),
         ("./train; python load.py > out.log 2>&1; echo done", "`python load.py"),
