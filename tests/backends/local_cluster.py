@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from farm.backends.ray.embedded import quiet_home
+from farm.backends.ray.embedded import TRIES, quiet_home
 from farm.util.environment import QUIET_RAY
 from tests.helpers.commands import marked, wait_for
 
@@ -118,8 +118,14 @@ class LocalCluster:
         own = {"MARK": mark, "HOME": quiet_home(self.folder), "FARM_SCRATCH": str(self.folder / mark)}
         own["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         inherited = {name: value for name, value in os.environ.items() if name not in ("FARM_HOME", "PROGRAMS")}
-        with open(self.folder / f"{mark}.log", "w") as log:
-            done = subprocess.run(words, env=inherited | self.env | own | env, cwd=self.folder, stdout=log, stderr=log)
+        env = inherited | self.env | own | env
+        # On a loaded machine, a raylet may give up on its agents before they have started.
+        for _ in range(TRIES):
+            with open(self.folder / f"{mark}.log", "w") as log:
+                done = subprocess.run(words, env=env, cwd=self.folder, stdout=log, stderr=log)
+            if done.returncode == 0:
+                break
+            self._end([mark])
         assert done.returncode == 0, (self.folder / f"{mark}.log").read_text()
         self.nodes[mark] = self.folder / mark
 
@@ -145,12 +151,15 @@ class LocalCluster:
     def placement_groups(self):
         return self.ask("[g['state'] for g in ray.util.placement_group_table().values() if g['state'] != 'REMOVED']")
 
-    def close(self):
+    def _end(self, marks):
         def cleared():
-            for process in (left := self.processes("")):
+            for process in (left := self.processes("", marks)):
                 with suppress(psutil.Error):
                     process.kill()
             return not left
 
         wait_for(cleared)
+
+    def close(self):
+        self._end(self.marks)
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -98,6 +98,9 @@ def test_a_framework_that_renamed_a_method_loses_that_hook_alone(write, tmp_path
         class _LoggerConnector:
             trainer, _callback_metrics = SimpleNamespace(training=True, global_step=1), {"loss": 2.5}
 
+            def on_batch_start(self):
+                pass
+
             def on_batch_end(self):
                 return "the job's result"
         """,
