@@ -22,6 +22,7 @@ _PURPOSE = re.compile(
     |serve|server|helper|optional|lint)(?![a-z])""",
     re.VERBOSE,
 )
+_ERRORS_TO_FILE = re.compile(r"^(?!.*/dev/null).*(?:&>|2>+ *[^&>]|>.*2>&1)")
 # A program's last steps may be read after its death, from its output and from its reports.
 _LATE_READS = 2
 
@@ -120,7 +121,8 @@ class ScriptVerdict:
             return False
         if raised or command.status in _FAULTS or (command.job and b"Traceback (most" in command.output):
             return True
-        return _may_be_work(command) or self._is_last_work(command)
+        may_hide_traceback = _may_be_work(command) and bool(_ERRORS_TO_FILE.search(command.parts[0]))
+        return may_hide_traceback or _is_named_as_work(command) or self._is_last_work(command)
 
     def _is_last_work(self, command: Command) -> bool:
         """With no steps to go by, the last of the user's own programs is the one that does the work."""
