@@ -16,7 +16,7 @@ from farm.events import Event, Notice
 from farm.readers.follower import FileFollower
 from farm.runner import archives
 from farm.runner.channel_reader import ChannelReader
-from farm.runner.disk_watch import TEMPORARY, DiskWatch
+from farm.runner.disk_watch import DiskWatch
 from farm.runner.execution import EventSources, Execution
 from farm.runner.interpreters import choose_interpreter, first_on_path, installed_packages
 from farm.runner.masking import Masker
@@ -29,6 +29,7 @@ from farm.runner.stop_control import StopControl
 from farm.runner.variables import Env, holders_of_secrets, inherited, placeholders, rank_variables, stage_variables
 from farm.runner.workspace import Workspace, once
 from farm.suite.template import render_command, render_text
+from farm.util.disks import TEMPORARY
 from farm.util.errors import FarmError
 from farm.util.text import show_names
 

@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-from farm.util.disks import Folders, free_bytes, full_disk, likeliest_full_disk, name_disk
+from farm.util.disks import TEMPORARY, Folders, free_bytes, full_disk, likeliest_full_disk, name_disk
 
-TEMPORARY = "the temporary folder"
 _LOW_BYTES = 1 << 20
 _PATH = re.compile(r"""(?<![\w.])/[^\s'":]{1,250}""")
 

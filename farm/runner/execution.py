@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farm import channel
-from farm.events import Event, Metrics, Notice
+from farm.events import Event, Metrics, Notice, Tick
 from farm.readers.follower import FileFollower
 from farm.runner.channel_reader import ChannelReader
 from farm.runner.crashes import describe_crash, without_late_steps
@@ -284,10 +284,18 @@ class Execution:
                 self._pids = self._processes.pids()
             self._ticks += 1
             tick = self._meter.tick(self._pids)
-            tick.quiet = round(self._clock.now() - self._last_output_at, 3)
+            self._disks.glance()
+            # On a busy node this loop may have been away for seconds. The tick waits for one more round of reading,
+            # so that steps which lie unread are not taken for a stall.
+            self._timers[lambda: self._send_tick(tick)] = tick.time = time.monotonic()
+            if self._sources:
+                self._sources.channel.expect_more()
+
+    def _send_tick(self, tick: Tick) -> None:
+        if self._control.running and self._control.reason is None:
+            tick.quiet = round(max(self._clock.at(tick.time or 0) - self._last_output_at, 0), 3)
             if (paused := self._clock.paused) > self._paused_by_last_tick:
                 tick.paused, self._paused_by_last_tick = paused - self._paused_by_last_tick, paused
-            self._disks.glance()
             self._put([tick])
             self._timers[self._tick] = time.monotonic() + TICK_SECONDS
 

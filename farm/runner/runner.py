@@ -10,12 +10,11 @@ from typing import TypeVar
 
 from farm.runner import archives
 from farm.runner.attempt import Attempt, EndedEarly
-from farm.runner.disk_watch import TEMPORARY
 from farm.runner.messages import Actor, AttemptSpec, NodeInfo, Outcome, Prepared
 from farm.runner.processes import Processes
 from farm.runner.workspace import prune
 from farm.util.cleanup import temporary_folder
-from farm.util.disks import NO_ROOM, describe_error
+from farm.util.disks import NO_ROOM, TEMPORARY, describe_error
 from farm.util.errors import FarmError, Lost
 
 CHUNK_BYTES = 16 << 20

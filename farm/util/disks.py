@@ -9,6 +9,7 @@ from pathlib import Path
 
 Folders = Mapping[str, Path]
 """Folders by what a message calls them, such as `job.dir`. They need not exist yet."""
+TEMPORARY = "the temporary folder"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _TRIAL_BYTES = 64 << 10
 _RESERVED_FILES, _RESERVED_BYTES = 4, 2 << 20

@@ -147,6 +147,9 @@ class Scene:
                 )
                 said = " ".join([stage["reason"], *(each["message"] for each in stage["findings"])])
                 codes = [each["code"] for each in stage["findings"] if each["check"] != "farm"]
+                if codes == ["stalled", "timeout"]:
+                    # While the monitor is paused, nothing stops a job that hangs before its timeout does.
+                    codes.pop()
                 named = self.cause and re.search(self.cause, said)
                 excused = (status == "error" and named) or (status == "skipped" and job["status"] != "passed")
                 if (status, codes) != expected and not excused:

@@ -62,6 +62,12 @@ def test_a_ray_that_never_starts_gives_its_reason_everywhere():
     assert status == "error" and len(sweep.folders) == 3 and sweep.left_nothing()
 
 
+def test_a_ray_that_has_no_room_to_start_names_the_disk():
+    sweep = Sweep("no-room,no-room,no-room")
+    assert sweep.wait() == 3
+    assert "the disk is full" in sweep.output and "which holds the temporary folder" in sweep.output
+
+
 def test_a_driver_that_is_killed_while_ray_starts_leaves_nothing():
     sweep = Sweep("driver-killed")
     assert sweep.process.wait() == -9

@@ -25,6 +25,9 @@ def agent_of(raylet):
 
 def troubled(self, original, command, kind, **settings):
     trouble = troubles.pop(0) if kind == "raylet" and troubles else ""
+    if trouble == "no-room":
+        with open("/dev/full", "wb", buffering=0) as full:
+            full.write(b"x")
     started = start_process(
         self, original, command + ["--object_store_memory=0"] * (trouble == "refuses"), kind, **settings
     )

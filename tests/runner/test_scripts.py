@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from farm.events import Notice
+from farm.events import Notice, Tick
 from farm.model.context import StageInfo
 from farm.model.plan import JobPlan, StagePlan
 from farm.readers.follower import FileFollower
@@ -16,6 +16,7 @@ from farm.runner.messages import AttemptSpec
 from farm.runner.output import Log
 from farm.runner.processes import Processes
 from farm.runner.stop_control import StopControl
+from tests.helpers.commands import wait_for
 
 PROGRAMS = {
     "train": 'for i in 1 2 3; do echo "step=$i loss=0.$i"; done; exit ${1:-0}',
@@ -74,6 +75,7 @@ def execute(processes, fake, write, tmp_path):
         outcome = execution.run("the command", script, dict(os.environ), tmp_path, list(ranks))
         log.close()
         reader.close()
+        execute.events = events
         return outcome, [each.message for each in events if isinstance(each, Notice)]
 
     return execute
@@ -308,3 +310,18 @@ def test_the_script_behaves_as_it_does_in_plain_bash(execute):
     assert execute(script, kind="command")[0].observed == 1
     expected = "err 1,1,err 1,0 1 0,word,in,no input,2 unset,err 3,err 4,+ : traced,+ set +x,err 1,exit 1"
     assert Path("log.txt").read_text().splitlines() == expected.split(",")
+
+
+def test_steps_that_lie_unread_while_the_runner_is_busy_are_no_silence(execute, write, monkeypatch):
+    waits = "import os, time\nwhile not os.path.exists('busy'): time.sleep(0.05)\n"
+    write("late.py", waits + "print('step=1 loss=2', flush=True); open('stepped', 'w'); time.sleep(3)")
+
+    def busy_once(_):
+        if not Path("busy").exists():
+            Path("busy").touch()
+            wait_for(Path("stepped").exists)
+
+    monkeypatch.setattr(DiskWatch, "glance", busy_once)
+    execute("python late.py")
+    first = next(each for each in execute.events if isinstance(each, Tick))
+    assert first.quiet == 0

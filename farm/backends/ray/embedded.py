@@ -18,6 +18,7 @@ from typing import Any
 
 from farm.driver.interruption import Interruption
 from farm.util.cleanup import marked_processes, temporary_folder
+from farm.util.disks import TEMPORARY, describe_error, full_disk
 from farm.util.environment import RAY_MARK_VARIABLE, changed_environment
 from farm.util.errors import FarmError
 from farm.util.masking import shorten
@@ -138,7 +139,9 @@ class _Start:
         return f": {fatal[1].rpartition('Check failed:')[2]}" if fatal else ""
 
     def explain(self, error: Exception) -> str:
-        return shorten(" ".join(("; ".join(self._deaths()) or str(error) or type(error).__name__).split()), 400)
+        folders = {TEMPORARY: self._folder}
+        reason = full_disk(folders) or "; ".join(self._deaths()) or describe_error(error, folders)
+        return shorten(" ".join(reason.split()), 400) or type(error).__name__
 
     def _reap(self) -> None:
         for process in self._processes.values():
