@@ -39,6 +39,7 @@ class Weights(Check[WeightsSettings]):
         self._latest: dict[int, Parameters] = {}
         self._model: dict[str, Any] | None = None
         self._unstepped: Unstepped | None = None
+        self._by_hand: Unstepped | None = None
         self._manual_note = ""
         self._past = [trace.facts[self.name] for trace in self.context.baseline.recent if self.name in trace.facts]
         self._idle: dict[str, Any] = {}
@@ -67,7 +68,7 @@ class Weights(Check[WeightsSettings]):
     def on_event(self, event: Parameters | Unstepped) -> None:
         self.judged += 1
         if isinstance(event, Unstepped) and event.moved:
-            self._unstepped = None
+            self._unstepped, self._by_hand = None, event
             self.note = self._manual_note = _MANUAL_UPDATES
             return
         if isinstance(event, Unstepped):
@@ -196,6 +197,16 @@ class Weights(Check[WeightsSettings]):
             self._fail_unstepped(self._unstepped)
         for event in self._latest.values():
             self._judge(event, at_the_end=True)
+        if self._by_hand and self._by_hand.unmoved and not self._latest and not self.settings.ignore:
+            # With no optimizer, nothing says which parameters were meant to train, or what they are called.
+            shapes = list(map(str, self._by_hand.unmoved))
+            self.warn(
+                f"the script updates its parameters by hand, but {plural(len(shapes), 'parameter')} with gradients "
+                f"never moved, of shape {show_names(shapes)} (if that is meant, freeze them)",
+                code="never-moved",
+                step=self.stream.clock.step,
+                observed=shapes,
+            )
 
     def _never_stepped_again(self, event: Unstepped) -> bool:
         """Judges the event again at the end, because the log lines of its steps may have arrived after it."""

@@ -45,7 +45,7 @@ def init(
     trial = result.jobs[0].stages[0]
     timed_out = bool(trial.findings) and trial.findings[0].check == "timeout"
     if trial.status == "error" or (trial.status == "crashed" and not (timed_out and trial.series)):
-        raise InputError("the command did not run, so no suite was written; its last lines are above")
+        raise InputError("the command failed, so no suite was written; its last lines are above")
     folder = RunFolder.for_run(result.run).stage("init", "train")
     rl_has_steps = profile == "rl" and trial.last_step is not None
     if not (trial.series.keys() & {"loss", "eval_loss", "reward"} or trial.sketch or rl_has_steps):

@@ -49,6 +49,8 @@ class Unstepped(Event):
     """How often their gradients were thrown away."""
     moved: bool = False
     """True if the parameters changed anyway: by hand, or through an optimizer that the probe does not know."""
+    unmoved: list[list[int]] | None = None
+    """The shapes of those among a sample of the parameters that have not changed."""
     losses: list[float] | None = None
     """The losses of the first passes, if all of the run's updates are of that kind."""
 

@@ -21,6 +21,8 @@ class ManualUpdates:
         # The tensors are kept alive, because the script may have let go of its model by the time that it exits.
         self._sample: list[tuple[Any, Any]] = []
         self._replaced = False
+        self.unmoved: list[list[int]] = []
+        """The shapes of the sampled parameters that had not changed at the latest look."""
 
     def take_sample(self, roots: Any) -> None:
         """Remembers the checksums of some of the tensors that this backward pass gives gradients to."""
@@ -37,7 +39,9 @@ class ManualUpdates:
 
     def seen(self, has_optimizer: bool) -> bool:
         """Waits for the device."""
-        moved = sum(_is_readable(each) and int(tensors.checksum(each)) != int(then) for each, then in self._sample)
+        same = {each: int(tensors.checksum(each)) == int(then) for each, then in self._sample if _is_readable(each)}
+        self.unmoved = [list(each.shape) for each in same if same[each] and isinstance(each, torch.nn.Parameter)]
+        moved = sum(not each for each in same.values())
         # A forward pass may change a few parameters, as an embedding's `max_norm` does. That must not excuse an
         # optimizer that never steps.
         return moved > len(self._sample) / 2 if has_optimizer else bool(moved) or self._replaced

@@ -88,7 +88,7 @@ class TrainingTracker:
         # The first pass may clamp or initialise weights. Once there are updates, a few passes are only accumulation.
         if self.backwards in ((12,) if self.updates else (1, 2)):
             manual_updates.HOOK.run(self._manual_updates.take_sample, roots)
-        if self.backwards >= 64 and math.log2(self.backwards).is_integer():
+        if self.backwards >= (64 if self.has_optimizer else 32) and math.log2(self.backwards).is_integer():
             self._send_unstepped()
 
     def note_discarded_gradients(self) -> None:
@@ -106,7 +106,7 @@ class TrainingTracker:
         if "backwards" not in lost:
             losses = LOSS.run(lambda: list(map(float, self._losses))) if moved and not self.updates else None
             counts = {"update": self.updates, "backwards": self.backwards, "cleared": self._discarded}
-            send("Unstepped", moved=moved, losses=losses, **counts)
+            send("Unstepped", moved=moved, unmoved=self._manual_updates.unmoved, losses=losses, **counts)
             self._reported_on_training = True
             self._withdraw_parameters()
 

@@ -14,7 +14,7 @@ BROKEN = ["never", "optimizer never"]
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
-    program, cases = Path(__file__).parents[1] / "programs" / "by_hand.py", HEALTHY + BROKEN
+    program, cases = Path(__file__).parents[1] / "programs" / "by_hand.py", [*HEALTHY, *BROKEN, "head only"]
     _, events = probed(tmp_path_factory.mktemp("by_hand"), program, ",".join(cases))
     assert not failures(events)
     return {case: [dataclasses.replace(e, rank=None) for e in events if e.rank == n] for n, case in enumerate(cases)}
@@ -27,8 +27,13 @@ def verdicts(own):
 
 @pytest.mark.parametrize("case", HEALTHY)
 def test_updates_by_hand_pass_with_a_note(verdicts, case):
-    assert not said(verdicts[case], "weights")
+    assert not said(verdicts[case], "weights") and not verdicts[case].warnings
     assert "no optimizer step that the probe knows" in report(verdicts[case], "weights").note
+
+
+def test_layers_that_the_updates_by_hand_leave_out_are_a_warning(verdicts):
+    (warning,) = verdicts["head only"].warnings
+    assert (warning.code, sorted(warning.observed)) == ("never-moved", ["[4, 4]", "[4]"])
 
 
 @pytest.mark.parametrize("case", BROKEN)

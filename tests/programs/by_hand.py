@@ -20,7 +20,7 @@ def train(case):
         elif case == "optimizer first" and step <= 20:
             optimizer.step()
         elif "never" not in case and (case != "rarely" or step == 140):
-            for parameter in model.parameters():
+            for parameter in model[2 * (case == "head only") :].parameters():
                 parameter.data -= 0.01 * parameter.grad
         if case == "never":
             model[0].max_norm = None
