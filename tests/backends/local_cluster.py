@@ -13,22 +13,12 @@ from pathlib import Path
 
 import psutil
 
-from farm.backends.ray.embedded import TRIES, quiet_home
+from farm.backends.ray.embedded import TIMEOUTS, TRIES, quiet_home
 from farm.util.environment import QUIET_RAY
 from tests.helpers.commands import marked, wait_for
 
-RAY = str(Path(sys.executable).with_name("ray"))
+START = [sys.executable, str(Path(__file__).parents[1] / "programs" / "start_ray.py")]
 FAKE_HEAD = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
-# `ray start --address` refuses to run with the setting that keeps Ray on loopback.
-WORKER = """
-import sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-
-ports = dict(min_worker_port=0, max_worker_port=0, dashboard_port=None, dashboard_agent_listen_port=0)
-settings = RayParams(gcs_address=sys.argv[1], num_cpus=4, num_gpus=2, object_store_memory=200_000_000, **ports)
-Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
-"""
 
 
 def free_port():
@@ -54,7 +44,7 @@ class LocalCluster:
         flags = ["--head", f"--port={self.address.partition(':')[2]}", f"--temp-dir={self.folder}", "--num-cpus=1"]
         flags += [f"--include-dashboard={dashboard}", f"--dashboard-port={self.url.rpartition(':')[2]}"]
         flags.append(f"--ray-client-server-port={free_port()}")
-        flags += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
+        flags += ["--min-worker-port=0", "--max-worker-port=0"]
         flags += ["--object-store-memory=200000000", "--disable-usage-stats"]
         env = {}
         if worker_types:
@@ -62,7 +52,7 @@ class LocalCluster:
             env = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_autoscaler_v2": "1"}
             env |= {"RAY_CLOUD_INSTANCE_ID": FAKE_HEAD, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD}
         try:
-            self._start([RAY, "start", *flags], env)
+            self._start([*START, "start", *flags], env)
             for _ in range(workers):
                 self.add_worker()
         except BaseException:
@@ -110,7 +100,7 @@ class LocalCluster:
         return self.folder / "autoscaling.json"
 
     def add_worker(self):
-        self._start([sys.executable, "-c", WORKER, self.address], {})
+        self._start([*START, self.address], {})
 
     def _start(self, words, env):
         mark = f"{self.folder.name}-{len(self.marks)}"
@@ -118,8 +108,8 @@ class LocalCluster:
         own = {"MARK": mark, "HOME": quiet_home(self.folder), "FARM_SCRATCH": str(self.folder / mark)}
         own["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         inherited = {name: value for name, value in os.environ.items() if name not in ("FARM_HOME", "PROGRAMS")}
-        env = inherited | self.env | own | env
-        # On a loaded machine, a raylet may give up on its agents before they have started.
+        env = inherited | TIMEOUTS | self.env | own | env
+        # Another process may take a port before Ray does.
         for _ in range(TRIES):
             with open(self.folder / f"{mark}.log", "w") as log:
                 done = subprocess.run(words, env=env, cwd=self.folder, stdout=log, stderr=log)
