@@ -21,6 +21,8 @@ _MAX_KEPT = 512
 _MIN_PER_STEP, _MIN_TOTAL = 0.002, 0.25
 # Other jobs also slow a stage through shared caches and cores, which its wait time does not show.
 _CROWDING = 0.35
+# A starved stage loses far more than its wait shows, since its threads wait for one another and its caches go cold.
+_STARVED_SHARE, _STARVED_CORES, _MORE_CROWDED = 0.3, 0.6, 0.25
 
 
 class SpeedSettings(Settings):
@@ -68,7 +70,9 @@ class Speed(Check[SpeedSettings]):
         self._time = self._block_began = 0.0
         self._loads: list[Tick] = []
         self._crowding: deque[float] = deque(maxlen=_MAX_KEPT)
-        self._live = self._was_paused = False
+        self._waits: deque[float] = deque(maxlen=_MAX_KEPT)
+        """For each block, the share of its time that the stage waited for cores, or 0 if it lacked little."""
+        self._live = self._was_paused = self._was_starved = False
 
     def follow(self, series: Series) -> Listener | None:
         if series.kind is not Kind.STEP_TIME or not series.leads:
@@ -103,7 +107,7 @@ class Speed(Check[SpeedSettings]):
         elif len(timing.block) >= _BLOCK_STEPS and now - self._block_began >= _BLOCK_SECONDS:
             steps, seconds = len(timing.block), self._close_block(timing)
             timing.slowest = max(timing.slowest, seconds)
-            self._judge(seconds, "slowest", steps, self._crowding[-1])
+            self._judge(seconds, "slowest", steps, self._crowding[-1], self._waits[-1])
             self._block_began, self._loads = now, [tick]
 
     def _close_block(self, timing: _StepTimes) -> float:
@@ -118,6 +122,7 @@ class Speed(Check[SpeedSettings]):
         timing.block = []
         timing.kept.extend(times[:: len(times) // 32 + 1])
         self._crowding.append(crowding)
+        self._waits.append(1 - own if busy and median(tick.waiting for tick in busy) > _STARVED_CORES else 0)
         return median(times)
 
     def _history(self, key: str) -> tuple[list[float], list[float]]:
@@ -129,7 +134,7 @@ class Speed(Check[SpeedSettings]):
         )
         return recent, recent if len(recent) >= MIN_RUNS else earlier
 
-    def _judge(self, seconds: float, key: str, steps: int, crowding: float) -> None:
+    def _judge(self, seconds: float, key: str, steps: int, crowding: float, waited: float) -> None:
         level, noise = self._history(key)
         if not level or len(noise) < MIN_RUNS:
             return
@@ -142,7 +147,12 @@ class Speed(Check[SpeedSettings]):
             unit, step = "" if self._source() == "logged" else " s", self.stream.clock.step
             what = f"a step takes {seconds:.3g}{unit} by step {step}, {seconds / usual:.2f} times the usual"
             message = f"{what} {usual:.3g}{unit}; expected at most {factor:.2f} times"
-            self.fail(message, code="slow-steps", step=step, observed=seconds, expected=[None, factor * usual])
+            if waited < _STARVED_SHARE or crowding < _MORE_CROWDED:
+                self.fail(message, code="slow-steps", step=step, observed=seconds, expected=[None, factor * usual])
+            elif not self._was_starved:
+                self._was_starved = True
+                message += f". The node may be the cause: the stage waited for a core for {waited:.0%} of the time"
+                self.warn(message, code="busy-node", step=step, observed=seconds, expected=[None, factor * usual])
 
     def finish(self, ending: Ending) -> None:
         timing = self._timings[self._source()]
@@ -153,12 +163,13 @@ class Speed(Check[SpeedSettings]):
                 self.learning, self.note = self.asked, "the machine was paused, and too few other steps were timed"
             return
         if ending.complete:
-            self._judge(median(timing.kept), "steady", timing.seen - _WARM_UP, median(self._crowding or [0]))
+            loads = median(self._crowding or [0]), median(self._waits or [0])
+            self._judge(median(timing.kept), "steady", timing.seen - _WARM_UP, *loads)
         self.learning = not self.judged and ending.complete
 
     def remember(self) -> Any:
         timing = self._timings[self._source()]
-        if timing.seen < _WARM_UP + _MIN_STEPS or not timing.kept:
+        if timing.seen < _WARM_UP + _MIN_STEPS or not timing.kept or self._was_starved:
             return None
         steady = max(median(timing.kept), 1e-9)
         times = {"steady": steady, "slowest": max(timing.slowest, steady)}

@@ -34,6 +34,15 @@ def test_a_busy_node_passes_and_does_not_hide_a_real_slowdown():
     assert findings(against([0.1] * 3, [0.44] * 200, CROWDED), "speed")
 
 
+def test_a_stage_that_is_starved_of_cores_gets_a_warning_unless_its_trusted_runs_were_too():
+    starved = Tick(cores=2, used=0.55, waiting=1.45, others=1.45)
+    verdict = against([0.02] * 3, [0.8] * 200, starved)
+    assert (verdict.status, [each.code for each in verdict.warnings]) == ("passed", ["busy-node"])
+    assert "speed" not in verdict.trace.facts
+    past = Baseline(recent=[judge(timed([0.1] * 200, starved)).trace] * 3)
+    assert findings(judge(timed([0.3] * 200, starved), baseline=past), "speed")
+
+
 def test_noisy_history_widens_the_bound():
     assert against([0.07, 0.1, 0.14], [0.17] * 200).status == "passed"
 
