@@ -10,6 +10,7 @@ from pathlib import PurePath
 from farm.runner.crashes import crashed_programs, final_error
 from farm.runner.shell_syntax import program_of
 from farm.runner.tracing import Command, ScriptTrace
+from farm.util.masking import shorten
 
 _FAULTS = {128 + signal.Signals[f"SIG{name}"] for name in ("ABRT", "BUS", "FPE", "ILL", "KILL", "SEGV")}
 _KILLED = {128 + signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "KILL", "TERM")}
@@ -222,5 +223,5 @@ def _is_one_source(group: frozenset[Command]) -> bool:
 
 def describe(command: Command, name: str) -> str:
     text = " ".join(" | ".join(command.parts).split())
-    text = f"`{text}`" if len(text) <= 100 else f"`{text[:100]}...`"
+    text = f"`{shorten(text, 100)}`"
     return f"{text} (line {command.line} of {command.file or name})" if command.line else text
