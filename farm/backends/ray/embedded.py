@@ -25,6 +25,8 @@ from farm.util.masking import shorten
 
 log = logging.getLogger(__name__)
 TRIES = 3
+RAY_PARENT = Path("/tmp")
+"""Where Ray's folder goes, whatever TMPDIR says: Ray's socket paths leave only 40 bytes for that folder's path."""
 _RAYLET_SECONDS = 120
 TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "90",
@@ -70,8 +72,7 @@ class _Start:
     def __init__(self, stack: ExitStack, interruption: Interruption) -> None:
         self._stack, self._interruption = stack, interruption
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        # Ray's socket paths leave only 40 bytes for this folder's path.
-        self._folder = stack.enter_context(temporary_folder(parent="/tmp"))
+        self._folder = stack.enter_context(temporary_folder(parent=str(RAY_PARENT)))
         stack.callback(self._reap)
         self._mark = stack.enter_context(marked_processes(RAY_MARK_VARIABLE))
         # A raylet that is not told its agents' ports gives them a fixed 15 s to start, and then aborts. One of those

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from farm.backends.ray.embedded import RAY_PARENT
 from farm.backends.ray.health import RayDied
 from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, list_nodes, lost_nodes, shortage
 from farm.backends.ray.worker_group import RayWorkerGroup
 from farm.driver.cluster import PlacementRequest
 from farm.model.plan import Resources
+from farm.util.disks import TEMPORARY, full_disk
 from farm.util.errors import FarmError, Lost
 from farm.util.text import show_duration
 
@@ -46,7 +48,7 @@ class RayPool:
         self._idle: list[RayWorkerGroup] = []
         self._starting: dict[RayWorkerGroup, asyncio.Task[None]] = {}
         self._taken_by_others: dict[tuple[str, Resources], float] = {}
-        self._failures = 0
+        self._failures, self._full_disk = 0, ""
         self._serial = itertools.count()
         self._next_assignment: asyncio.Handle | None = None
         self._maintenance = asyncio.create_task(self._maintain())
@@ -231,14 +233,16 @@ class RayPool:
             group.remove()
             await self.refresh()
             self._failures += 1
+            if self._embedded:
+                # The disk may have room again by the last try, so what the earlier ones found is kept.
+                self._full_disk = self._full_disk or full_disk({TEMPORARY: RAY_PARENT})
             if self._failures > 3 * len(self.nodes) + len(self._starting):
                 cause = str(error.__cause__).strip().splitlines()[-1]
-                self._refuse(
-                    request, FarmError(f"runners cannot start (is the farm installed on every node?): {cause}")
-                )
+                guess = f"runners cannot start (is the farm installed on every node?): {cause}"
+                self._refuse(request, FarmError(self._full_disk or guess))
         else:
             del self._starting[group]
-            self._failures = 0
+            self._failures, self._full_disk = 0, ""
             self._idle.append(group)
         self._schedule()
 
