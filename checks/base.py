@@ -10,12 +10,12 @@ from typing_extensions import Unpack
 
 from farm.events import Event
 from farm.model.context import Context, Ending, StageKind
-from farm.model.verdict import Finding
+from farm.model.verdict import Cause, Finding
 from farm.series.stream import Listener, Series, Stream
 
 Requirement = Literal[
     "whole-run", "past-runs", "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads",
-    "fingerprints", "saves", "script_metrics", "quiet-machine",
+    "fingerprints", "saves", "script_metrics", "modules", "batches", "loop", "quiet-machine",
 ]  # fmt: skip
 Reporter = Callable[[Finding, bool], bool]
 """Takes a finding and whether it is a warning, and returns True if it fails the stage."""
@@ -48,6 +48,7 @@ class FindingFields(TypedDict, total=False):
     expected: Any
     detail: str
     stall: bool
+    cause: Cause | None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Events are stored and sent as JSON Lines, with NaN and Infinity unquoted."""
 
+import importlib
+import pkgutil
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
@@ -7,13 +9,14 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from farm.events import artifacts, core, probe
+import farm.events
 from farm.events.core import Event
 
 TYPES: dict[str, type[Event]] = {
     name: member
-    for module in (core, probe, artifacts)
-    for name, member in vars(module).items()
+    for entry in pkgutil.iter_modules(farm.events.__path__)
+    if entry.name != "codec"
+    for name, member in vars(importlib.import_module(f"farm.events.{entry.name}")).items()
     if isinstance(member, type) and issubclass(member, Event)
 }
 _FIELDS = {kind: [(field.name, field.default) for field in fields(kind)] for kind in TYPES.values()}

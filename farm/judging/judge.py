@@ -11,6 +11,7 @@ from farm.checks.resume_state import Checkpoints
 from farm.events import Event, Metrics, Notice, Stacks, Tick
 from farm.events.probe import Fingerprint, HookFailed, Link
 from farm.judging import waivers
+from farm.judging.causes.ranking import rank_causes
 from farm.judging.length import StageLength
 from farm.judging.plain_values import make_plain
 from farm.model.context import Context, Ending, Trace
@@ -187,6 +188,7 @@ class Judge:
             findings=self.findings,
             warnings=self.warnings,
             waived=self._waivers.waived,
+            causes=rank_causes(self.findings, self.warnings),
             checks=[report for each, report in zip(self.checks, reports, strict=True) if each.concerns_this_stage()],
             series={lead.kind.value: lead.name for lead in shown},
             series_reasons=[self._reword(self.stream.explain_choice(lead)) for lead in shown],

@@ -4,8 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from farm.model.causes import Cause, Comparison
 from farm.model.context import Trace
 from farm.util.masking import KNOWN
+
+__all__ = ["Cause", "CheckReport", "Finding", "Status", "Value", "Verdict", "worst"]
 
 Status = Literal["pending", "running", "passed", "regressed", "crashed", "error", "skipped", "cancelled"]
 Value = int | float | str | list[int | float | str | None] | None
@@ -46,17 +49,8 @@ class Finding:
     """The lines of the stage's log around `line`."""
     accepted_in: str | None = None
     """For a waived finding, the run whose acceptance waives it."""
-
-
-@dataclass(kw_only=True)
-class Cause:
-    """A difference from the last good run that may explain a finding. It never fails a stage by itself."""
-
-    part: str
-    """The part of training, such as `data` or `optimizer`."""
-    where: str = ""
-    step: int | None = None
-    message: str
+    cause: Cause | None = None
+    """What the check itself saw to be at fault, if it saw more than a symptom."""
 
 
 @dataclass(kw_only=True)
@@ -82,6 +76,8 @@ class Verdict:
     warnings: list[Finding] = field(default_factory=list)
     waived: list[Finding] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
+    comparison: Comparison | None = None
+    """How the run's record compares with those of trusted runs. None if it has no record."""
     checks: list[CheckReport] = field(default_factory=list)
     series: dict[str, str] = field(default_factory=dict)
     """The name of the series that was taken for each kind, such as the loss."""
@@ -101,7 +97,7 @@ class Verdict:
 
     def masked(self) -> "Verdict":
         """Masks the secrets in its text. Events have none, but a user's own check may read one and quote it."""
-        for name in ("findings", "warnings", "waived", "causes", "checks", "notices", "links"):
+        for name in ("findings", "warnings", "waived", "causes", "comparison", "checks", "notices", "links"):
             setattr(self, name, KNOWN.value(getattr(self, name)))
         self.trace.facts = KNOWN.value(self.trace.facts)
         return self

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import fingerprints, manual_updates, opposed, parameters, tensors
+from . import fingerprints, loop_calls, manual_updates, module_calls, opposed, parameters, tensors
 from .hooks import Hook, failure_listeners, lost, send
 from .models import Model, world_size
 from .parameters import Group, ParameterWatch
@@ -43,6 +43,8 @@ class Update:
     norms: list[Any] | None = None
     loss_scale: Any = None
     skipped: Any = False
+    optimizer: Any = None
+    """The optimizer that steps, if it is one of torch's."""
 
     @property
     def lr(self) -> float:
@@ -80,6 +82,7 @@ class TrainingTracker:
     def note_backward(self, loss: Any, roots: Any = None) -> None:
         if not self.backwards and not self.updates:
             enable_stack_dumps()
+        loop_calls.BACKWARD.publish(roots, loss)
         self.backwards += 1
         if loss is not None and len(self._losses) < _MAX_LOSSES:
             self._losses.append(loss)
@@ -122,6 +125,7 @@ class TrainingTracker:
         _REPLICAS.run(self._send_replica, model)
 
     def before_step(self, update: Update) -> None:
+        loop_calls.STEP.publish(update)
         parameters.HOOK.run(lambda: self._watch.see_gradients(update.groups, self.sampled))
         if update.leads:
             fingerprints.HOOK.run(
@@ -131,6 +135,9 @@ class TrainingTracker:
     def after_step(self, update: Update) -> None:
         sampled = self.sampled
         self.updates += update.leads
+        loop_calls.STEP_DONE.publish(update)
+        if self.updates == _EARLY_UPDATES:
+            module_calls.HOOK.run(module_calls.watch_outermost_only)
         if update.leads:
             self._latest = update
             _METRICS.run(self._send_metrics, update)

@@ -64,7 +64,7 @@ def _before_step(engine: Any) -> tuple[Update, int] | None:
         owners = getattr(outer, "sub_group_to_group_id", None) or range(len(originals))
         groups = [Group(each, groups[owners[i]].lr, groups[0].adaptive) for i, each in enumerate(originals)]
     held = {id(each) for group in groups for each in group.parameters}
-    update = Update(groups, [inner], held, leads=id(engine) == _lead_engine)
+    update = Update(groups, [inner], held, leads=id(engine) == _lead_engine, optimizer=inner)
     if inner is outer:
         update.norms = NORM.run(lambda: [tensors.scalar(update.gradient_norm())])
     if engine.fp16_enabled():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import functools
+import sys
 import time
 import weakref
 from typing import Any
@@ -10,10 +12,11 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 
-from .. import loads, models, saves, tensors
+from .. import loader_calls, loads, loop_calls, models, module_calls, saves, tensors, watchers
 from ..hooks import STEP_SIGNALS, Hook, lost
 from ..imports import when_imported
 from ..parameters import groups_of
+from ..topics import Topic
 from ..training import LOSS, MODEL, NORM, Update, tracker
 
 _STEP = Hook("optimizer step", *STEP_SIGNALS)
@@ -26,6 +29,7 @@ _CLIP = Hook("gradient clipping", "grad_norm")
 # Without this an optimizer that has yet to step would seem not to exist.
 _NEW_OPTIMIZER = Hook("optimizer creation", "parameters", "fingerprints")
 _ZERO_GRAD = Hook("zero_grad", "backwards")
+_LOOP = Hook("loop calls", "loop")
 _COMPILE = Hook("torch.compile", "fingerprints")
 _PLATEAU = Hook("ReduceLROnPlateau", "fingerprints")
 
@@ -39,7 +43,7 @@ class _StepObserver:
     """Gathers the calls around each optimizer step into an `Update` for the tracker."""
 
     def __init__(self) -> None:
-        self.backward_depth = self.finished_steps = 0
+        self.backward_depth = self.scheduler_depth = self.finished_steps = 0
         # A norm from code that torch.compile may trace, where an assignment is all that keeps the graph whole.
         self.traced_norm: Any = None
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -128,6 +132,7 @@ class _StepObserver:
         if self._leader() is None or self._steps_since_leader > _LEAD_TIMEOUT + len(self._stepped):
             self._leader = weakref.ref(optimizer)
         update = self._update = Update(groups_of(optimizer), optimizers, self._held, leads=self._leader() is optimizer)
+        update.optimizer = optimizer
         traced_norm, self.traced_norm = self.traced_norm, None
         if traced_norm is not None and not self._clip_norms:
             _CLIP.run(self.note_clip, traced_norm)
@@ -192,12 +197,59 @@ def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Activation checkpointing calls backward from inside backward.
     _observer.backward_depth += 1
     try:
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
     finally:
         _observer.backward_depth -= 1
+    if loop_calls.BACKWARD_DONE.listeners and not _observer.backward_depth:
+        _publish(loop_calls.BACKWARD_DONE)
+    return result
+
+
+def _publish(topic: Topic, *args: Any) -> None:
+    if not (torch.compiler.is_compiling() or tracker.inside_engine):
+        _run_untraced(_LOOP, topic.publish, *args)
+
+
+def _publish_first(topic: Topic, count: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Publishes a method's first `count` arguments before it runs."""
+    _publish(topic, *[*args, *kwargs.values()][:count])
+    return original(*args, **kwargs)
+
+
+def _scheduler_step(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return original(scheduler, *args, **kwargs)
+    # A scheduler that is made of others steps them.
+    _observer.scheduler_depth += 1
+    try:
+        result = original(scheduler, *args, **kwargs)
+    finally:
+        _observer.scheduler_depth -= 1
+    if not _observer.scheduler_depth and sys._getframe(2).f_code.co_name not in ("_initial_step", "__init__"):
+        _publish(loop_calls.SCHEDULER, scheduler)
+    return result
+
+
+def _announce_clip(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns the arguments with the parameters as a list, since a generator could be read only once."""
+    if torch.compiler.is_compiling() or not loop_calls.CLIP.listeners:
+        return args
+    given = args[0] if args else kwargs.get("parameters", ())
+    if isinstance(given, torch.nn.Module):
+        parameters: list[Any] = list(given.parameters())
+    else:
+        parameters = [given] if torch.is_tensor(given) else list(given)
+        if args:
+            args = (parameters, *args[1:])
+        elif "parameters" in kwargs:
+            kwargs["parameters"] = parameters
+    limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+    _publish(loop_calls.CLIP, original.__name__, parameters, limit)
+    return args
 
 
 def _clip_by_norm(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args = _announce_clip(original, args, kwargs)
     norm = original(*args, **kwargs)
     if torch.compiler.is_compiling():
         _observer.traced_norm = norm
@@ -208,11 +260,13 @@ def _clip_by_norm(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _clip_with_norm(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     _observer.traced_norm = args[2] if len(args) > 2 else kwargs.get("total_norm")
+    args = _announce_clip(original, args, kwargs)
     return original(*args, **kwargs)
 
 
 def _clip_by_value(original: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     parameters = [parameters] if torch.is_tensor(parameters) else list(parameters)
+    _announce_clip(original, (parameters, *args), kwargs)
     if not torch.compiler.is_compiling():
         _CLIP.run(lambda: _observer.note_clip(tensors.norm([p.grad for p in parameters if p.grad is not None])))
     return original(parameters, *args, **kwargs)
@@ -279,6 +333,15 @@ def _note_plateau(*_: Any, **__: Any) -> None:
     tracker.fingerprints.adaptive_lr = True
 
 
+def _attach_to_loop_calls(scaler: str) -> None:
+    for owner in ("optim.Optimizer", "nn.Module"):
+        _LOOP.wrap(torch, f"{owner}.zero_grad", functools.partial(_publish_first, loop_calls.ZERO_GRAD, 1))
+    _LOOP.wrap(torch, f"{scaler}.unscale_", functools.partial(_publish_first, loop_calls.UNSCALE, 2))
+    for kind in {each for each in vars(torch.optim.lr_scheduler).values() if isinstance(each, type)}:
+        if "step" in vars(kind) and kind.__module__ == "torch.optim.lr_scheduler":
+            _LOOP.wrap(kind, "step", _scheduler_step)
+
+
 def attach(_: Any) -> None:
     _STEP.run(_attach_to_steps)
     _CLIP.run(_attach_to_clipping)
@@ -292,5 +355,9 @@ def attach(_: Any) -> None:
     scaler = "amp.GradScaler" if hasattr(torch.amp, "GradScaler") else "cuda.amp.GradScaler"
     _SCALING.after(torch, f"{scaler}.scale", _observer.note_scaling)
     _SCALING.wrap(torch, f"{scaler}.step", _scaler_step)
+    _LOOP.run(_attach_to_loop_calls, scaler)
+    module_calls.HOOK.run(module_calls.attach)
+    loader_calls.HOOK.run(loader_calls.attach)
+    watchers.attach()
     loads.HOOK.wrap(torch, "nn.Module.load_state_dict", loads.load_state_dict)
     when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", _attach_to_fsdp)

@@ -1,0 +1,48 @@
+"""Sees the batches that DataLoaders hand to the job, and never asks a loader for one."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from . import module_calls
+from .hooks import Hook
+from .topics import Topic
+
+HOOK = Hook("data loaders", "batches")
+EPOCH = Topic()
+"""`(loader)`, when the job begins a pass over a loader."""
+BATCH = Topic()
+"""`(loader, batch)`. A framework may fetch a batch or a whole update's batches before it trains on any."""
+_loaders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _note_epoch(iterator: Any, loader: Any) -> None:
+    # A loader with persistent workers holds its iterator, so a strong reference would keep both alive.
+    _loaders[iterator] = weakref.ref(loader)
+    EPOCH.publish(loader)
+
+
+def _note_batch(iterator: Any, batch: Any) -> None:
+    loader = _loaders.get(iterator)
+    BATCH.publish(loader and loader(), batch)
+
+
+def _next(original: Any, iterator: Any) -> Any:
+    if module_calls.is_in_compiled_code():
+        return original(iterator)
+    module_calls.thread_state.fetching += 1
+    try:
+        batch = original(iterator)
+    finally:
+        module_calls.thread_state.fetching -= 1
+    if BATCH.listeners and not module_calls.thread_state.fetching:
+        HOOK.run(_note_batch, iterator, batch)
+    return batch
+
+
+def attach() -> None:
+    HOOK.after(torch, "utils.data.DataLoader.__iter__", _note_epoch)
+    HOOK.wrap(torch.utils.data.dataloader, "_BaseDataLoaderIter.__next__", _next)
