@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import Field
 
-from farm.checks.base import Check, Patterns, Settings, matches
+from farm.checks.base import Patterns, matches
+from farm.checks.rules import RuleCheck, RuleSettings
 from farm.events.probe import Parameters, Unstepped
 from farm.model.context import MIN_RUNS, Ending
 from farm.series.names import Kind
@@ -18,14 +19,19 @@ _UPDATES_FOR_LAYERS, _UPDATES_FOR_BRANCHES, _UPDATES_AT_THE_END = 50, 20, 3
 _MANUAL_UPDATES = "the parameters change with no optimizer step that the probe knows, so it cannot watch each one"
 
 
-class WeightsSettings(Settings):
+class WeightsSettings(RuleSettings):
+    codes = (
+        "no-optimizer-step", "no-gradient", "not-in-optimizer", "never-moved", "idle-experts", "unused-head",
+        "trainable-changed", "dtype-changed",
+    )  # fmt: skip
+
     ignore: Patterns = []
     """Parameters that are idle on purpose, with `*` for any text."""
     patience: int = Field(6, ge=1)
     """How many updates a parameter may go without its first gradient."""
 
 
-class Weights(Check[WeightsSettings]):
+class Weights(RuleCheck[WeightsSettings]):
     name = "weights"
     settings_model = WeightsSettings
     history_codes = ("*-changed",)
