@@ -9,7 +9,6 @@ from typing import Any, cast, get_args
 from farm.checks.asserts import parse_bound
 from farm.model.context import Profile, StageInfo
 from farm.readers.log import check_pattern
-from farm.suite.checks import parse_checks
 from farm.util.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -43,8 +42,7 @@ def chosen_checks(
     written: str | Mapping[str, Any] | None, asserts: Sequence[str] | None
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns a stage's `checks` mapping, and the source text of the user's own checks."""
-    text = written if isinstance(written, str) else json.dumps(dict(written or {}), ensure_ascii=False, default=str)
-    checks, sources = parse_checks(text, Path.cwd())
+    checks, sources = _parsed(written) if written else ({}, {})
     try:
         expressions = [parse_bound(each).text for each in texts(asserts)]
     except ValueError as error:
@@ -52,3 +50,11 @@ def chosen_checks(
     if expressions:
         checks["assert"] = [*(checks.get("assert") or ()), *expressions]
     return checks, sources
+
+
+def _parsed(written: str | Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    # Most calls choose no checks, and so need not import the YAML parser.
+    from farm.suite.checks import parse_checks
+
+    text = written if isinstance(written, str) else json.dumps(dict(written), ensure_ascii=False, default=str)
+    return parse_checks(text, Path.cwd())

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from farm.driver.dead_runs import end_dead_run, is_unfinished, mark_dead
 from farm.driver.folder_lock import has_driver
 from farm.model.paths import RunFolder, farm_home
 from farm.model.plan import Plan
 from farm.model.result import RunResult
-from farm.remote.client import RemoteRun
 from farm.util.errors import InputError
+
+if TYPE_CHECKING:
+    from farm.remote.client import RemoteRun
 
 
 def _id_in(folder: RunFolder) -> str | None:
@@ -84,8 +87,11 @@ class FoundRun:
         self.remote: RemoteRun | None = None
         was_submitted = folder.remote.exists() or (address and not folder.result.exists())
         if was_submitted and not (folder.result.exists() and folder.fetched.exists()):
+            # The client brings the whole driver with it, which a run on this machine does not need.
+            from farm.remote import client
+
             saved = json.loads(folder.remote.read_bytes()) if folder.remote.exists() else {"run": run_id(run)}
-            self.remote = RemoteRun(address or saved["address"], saved["run"], folder)
+            self.remote = client.RemoteRun(address or saved["address"], saved["run"], folder)
             # This fails for a run that the cluster does not know, before a folder is made for it.
             self.remote.has_ended()
             self.remote.remember()

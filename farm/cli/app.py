@@ -1,4 +1,7 @@
-"""The list of commands."""
+"""The list of commands.
+
+Every start loads all of their modules, so each command imports the rest of the farm in its own body.
+"""
 
 from typing import Annotated
 

@@ -4,11 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from farm.api import saved_files
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.terminal import print_summary
-from farm.model.paths import result_json
 
 
 def check(
@@ -33,6 +31,8 @@ def check(
     verbose: arguments.Verbose = False,
 ) -> None:
     """Judge saved logs or metric files, each on its own, without Ray."""
+    from farm.api import saved_files
+    from farm.model.paths import result_json
 
     with saved_files.called_as("check"):
         result = saved_files.check(

@@ -10,12 +10,13 @@ from typer import Exit
 from farm.cli.guard import print_own
 from farm.cli.run import run_in_terminal
 from farm.cli.terminal import exit_status_of
-from farm.model.paths import RunFolder, node_scratch
-from farm.remote.head import EXIT_STATUS, folder_as_text, receive
 
 
 def head(action: str, run: str) -> None:
     """Run a submitted sweep, stop it, or print its folder."""
+    from farm.model.paths import RunFolder, node_scratch
+    from farm.remote.head import EXIT_STATUS, folder_as_text, receive
+
     home = Path(os.environ.get("FARM_HOME") or node_scratch()).absolute()
     os.environ["FARM_HOME"] = str(home)
     folder, received = RunFolder.for_run(run), home / "jobs" / f"{run}.shipped"

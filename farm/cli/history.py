@@ -3,20 +3,17 @@
 import json
 import time
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from farm.api.run_lookup import run_id
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.terminal import print_notes, say
-from farm.driver.dead_runs import end_dead_runs
-from farm.history import open_history
-from farm.history.records import StoredStage
-from farm.judging.waivers import needs_waiver
-from farm.reports.summary import sparkline
 from farm.util.text import show_names
+
+if TYPE_CHECKING:
+    from farm.history.records import StoredStage
 
 Jobs = Annotated[list[str] | None, Argument(metavar="JOB", help="Only these jobs.", show_default=False)]
 
@@ -27,6 +24,10 @@ def accept(
     history: arguments.HistoryAt = None,
 ) -> None:
     """Make a run the new normal: the jobs named, else those that regressed, else all."""
+    from farm.api.run_lookup import run_id
+    from farm.history import open_history
+    from farm.judging.waivers import needs_waiver
+
     with open_history(history) as store:
         done = store.accept(run_id(run, jobs or ()), jobs or ())
     print_notes(store.notices)
@@ -53,6 +54,10 @@ def history(
     history: arguments.HistoryAt = None,
 ) -> None:
     """Show each stage's recent runs and their trend, or distrust one."""
+    from farm.api.run_lookup import run_id
+    from farm.driver.dead_runs import end_dead_runs
+    from farm.history import open_history
+
     with open_history(history) as store:
         end_dead_runs(store)
         if distrust:
@@ -71,7 +76,9 @@ def history(
         print("\n".join(_trends(stages)) or "no runs match")
 
 
-def _trends(stages: list[StoredStage]) -> list[str]:
+def _trends(stages: "list[StoredStage]") -> list[str]:
+    from farm.reports.summary import sparkline
+
     groups: dict[str, list[StoredStage]] = {}
     for stage in stages:
         groups.setdefault(f"{stage.suite}: {stage.job} / {stage.stage}", []).append(stage)

@@ -6,16 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from farm.api.arguments import stage_info
-from farm.api.one_stage import one_stage_plan, shell_python
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.run import run_in_terminal
-from farm.driver.options import Options
-from farm.events.codec import read_events
-from farm.model.paths import RunFolder
-from farm.suite.schema import suite_schema
-from farm.suite.starter import starter_suite
 from farm.util.errors import InputError
 
 _SHORTEST_TRIAL = 50
@@ -32,6 +25,12 @@ def init(
     verbose: arguments.Verbose = False,
 ) -> None:
     """Run a training command briefly, show what can be read from it, and write a suite."""
+    from farm.api.arguments import stage_info
+    from farm.api.one_stage import one_stage_plan, shell_python
+    from farm.driver.options import Options
+    from farm.events.codec import read_events
+    from farm.model.paths import RunFolder
+    from farm.suite.starter import starter_suite
 
     if suite.exists() or not suite.absolute().parent.is_dir():
         raise InputError(f"{suite} exists already, or its folder does not; name another file with --suite")
@@ -61,4 +60,6 @@ def init(
 
 def schema() -> None:
     """Print the suite's JSON Schema, for editors."""
+    from farm.suite.schema import suite_schema
+
     print_json(json.dumps(suite_schema(), indent=1))

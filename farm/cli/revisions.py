@@ -9,16 +9,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from farm.api.run_lookup import run_id
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.run import run_in_terminal
 from farm.cli.terminal import print_notes, stopping_on_signals
-from farm.driver.options import Options
-from farm.history import open_history
-from farm.revisions.blame import bisect_job, bisect_past_run
-from farm.revisions.compare import compare as compare_revisions
-from farm.suite.loader import load_plan
 from farm.util.errors import InputError
 from farm.util.masking import KNOWN
 from farm.util.text import show_names
@@ -43,6 +37,10 @@ def compare(
     verbose: arguments.Verbose = False,
 ) -> None:
     """Judge a change against its base, with no history."""
+    from farm.driver.options import Options
+    from farm.revisions.compare import compare as compare_revisions
+    from farm.suite.loader import load_plan
+
     options = Options(out=out, address=address, num_cpus=num_cpus, num_gpus=num_gpus, strict=strict)
     work = partial(compare_revisions, base=base, head=head, runs=runs)
     raise Exit(run_in_terminal(load_plan(suite, select=select or (), cpu=cpu), options, work).exit_status)
@@ -65,6 +63,12 @@ def bisect(
     verbose: arguments.Verbose = False,
 ) -> None:
     """Name the commit that broke a job. Exit 0 if one is named, else 3."""
+    from farm.api.run_lookup import run_id
+    from farm.driver.options import Options
+    from farm.history import open_history
+    from farm.revisions.blame import bisect_job, bisect_past_run
+    from farm.suite.loader import load_plan
+
     plan = load_plan(suite, select=[select] if select else (), cpu=cpu)
     jobs = [job for job in plan.jobs if job.name == select] or plan.jobs
     if len(jobs) > 1:

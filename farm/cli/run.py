@@ -7,38 +7,39 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-import farm.jobs
-from farm.api.arguments import chosen_checks, stage_info, valid_patterns
-from farm.api.one_stage import one_stage_plan, visible_gpus
-from farm.api.sweeps import plan_for, run_plan
 from farm.cli import arguments
-from farm.cli.dry_run import print_plan
-from farm.cli.live import Display, Echo, live_display
 from farm.cli.terminal import reported_to_github, say, stopping_on_signals
-from farm.driver.options import Options
-from farm.model.plan import Plan
-from farm.model.result import RunResult
-from farm.remote.client import RemoteRun
 from farm.util.errors import InputError
+
+if TYPE_CHECKING:
+    from farm.cli.live import Display
+    from farm.driver.options import Options
+    from farm.model.plan import Plan
+    from farm.model.result import RunResult
+    from farm.remote.client import RemoteRun
 
 print_now = partial(print, end="", flush=True)
 
 
 def run_in_terminal(
-    plan: Plan,
-    options: Options,
-    work: Callable[[Plan, Options], RunResult] = run_plan,
-    display: type[Display] | None = None,
-) -> RunResult:
+    plan: "Plan",
+    options: "Options",
+    work: "Callable[[Plan, Options], RunResult] | None" = None,
+    display: "type[Display] | None" = None,
+) -> "RunResult":
+    from farm.api.sweeps import run_plan
+    from farm.cli.live import live_display
+
+    shown = replace(options, display=display or live_display, say=say)
     with stopping_on_signals(options.interruption):
-        return reported_to_github(lambda: work(plan, replace(options, display=display or live_display, say=say)))
+        return reported_to_github(lambda: (work or run_plan)(plan, shown))
 
 
-def _follow(remote: RemoteRun) -> RunResult:
+def _follow(remote: "RemoteRun") -> "RunResult":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         remote.follow(print_now)
@@ -74,6 +75,11 @@ def run(
     verbose: arguments.Verbose = False,
 ) -> None:
     """Run a suite."""
+    from farm.api.sweeps import plan_for
+    from farm.cli.dry_run import print_plan
+    from farm.driver.options import Options
+    from farm.remote.client import RemoteRun
+
     options = Options(
         out=out,
         address=address,
@@ -119,6 +125,11 @@ def watch(
     verbose: arguments.Verbose = False,
 ) -> None:
     """Run one command as a train stage, and stop it if it goes wrong."""
+    from farm.api.arguments import chosen_checks, stage_info, valid_patterns
+    from farm.api.one_stage import one_stage_plan
+    from farm.cli.live import Echo
+    from farm.driver.options import Options
+
     chosen, sources = chosen_checks(checks, asserts)
     limits = {"steps": steps, "exit_after": exit_after, "stall": arguments.seconds("--stall", stall)}
     plan = one_stage_plan(
@@ -137,6 +148,11 @@ def watch(
 
 def demo(out: arguments.Out = None, verbose: arguments.Verbose = False) -> None:
     """Run the bundled suite: healthy jobs, and one with a planted fault."""
+    import farm.jobs
+    from farm.api.one_stage import visible_gpus
+    from farm.api.sweeps import plan_for
+    from farm.driver.options import Options
+
     options = Options(out=out, cpu=not visible_gpus(), use_history=False, num_cpus=max(len(os.sched_getaffinity(0)), 3))
     result = run_in_terminal(plan_for(Path(farm.jobs.__file__).with_name("demo.yaml"), (), options), options)
     *healthy, planted = sorted(result.jobs, key=lambda job: job.name == "planted-fault")

@@ -8,16 +8,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from farm.api.run_lookup import FoundRun
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.run import print_now
-from farm.cli.server import serve_folder
 from farm.cli.terminal import print_notes, print_summary, say
-from farm.history import open_history
-from farm.model.paths import result_json
-from farm.reports.html import write_report
-from farm.reports.status_history import StatusHistory, read_status_history
 from farm.util.errors import FarmError, InputError, did_you_mean
 
 _STOP_SECONDS = 120
@@ -27,6 +21,9 @@ def status(
     run: arguments.RunName = "last", as_json: arguments.AsJson = False, address: arguments.Address = None
 ) -> None:
     """Show how a run stands. Once it has ended, exit with its status."""
+    from farm.api.run_lookup import FoundRun
+    from farm.model.paths import result_json
+
     found = FoundRun(run, address)
     running = found.refresh()
     if found.remote and not found.folder.result.exists():
@@ -48,6 +45,8 @@ def logs(
     address: arguments.Address = None,
 ) -> None:
     """Print what a run's stages printed."""
+    from farm.api.run_lookup import FoundRun
+
     found, heading = FoundRun(run, address), ""
     offsets: dict[Path, int] = {}
     while True:
@@ -79,6 +78,8 @@ def logs(
 
 def stop(run: arguments.RunName = "last", address: arguments.Address = None) -> None:
     """Cancel a run, and wait for its reports."""
+    from farm.api.run_lookup import FoundRun
+
     found, deadline = FoundRun(run, address), time.monotonic() + _STOP_SECONDS
     if not found.is_running():
         print("the run has already ended")
@@ -99,6 +100,12 @@ def report(
     history: arguments.HistoryAt = None,
 ) -> None:
     """Write a run's report.html anew and print its path, or serve it."""
+    from farm.api.run_lookup import FoundRun
+    from farm.cli.server import serve_folder
+    from farm.history import open_history
+    from farm.reports.html import write_report
+    from farm.reports.status_history import StatusHistory, read_status_history
+
     found = FoundRun(run)
     if not found.refresh() and not found.folder.remote.exists():
         result, earlier = found.result(running=False), StatusHistory()

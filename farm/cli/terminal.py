@@ -8,16 +8,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from rich.console import Console
+from typing import TYPE_CHECKING
 
 from farm.cli.guard import guarded, print_command, print_own, under_github
-from farm.driver.interruption import Interruption
-from farm.model.result import RunResult
-from farm.reports import github
-from farm.reports.summary import summary
 from farm.util.errors import FarmError
 from farm.util.excerpts import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from farm.driver.interruption import Interruption
+    from farm.model.result import RunResult
 
 STYLES = {
     **dict.fromkeys(("skipped", "pending", "detail"), "dim"),
@@ -30,8 +31,10 @@ STYLES = {
 }
 
 
-def plain_console() -> Console:
+def plain_console() -> "Console":
     """A console that reads no markup or emoji codes into text. It writes past the guard, so give it `guarded` text."""
+    from rich.console import Console
+
     sys.stdout.flush()
     return Console(file=sys.__stdout__, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -48,7 +51,9 @@ def print_notes(notices: list[str]) -> None:
         print(f"note: {notice}", file=sys.stderr)
 
 
-def print_summary(result: RunResult, folder: Path | None = None) -> None:
+def print_summary(result: "RunResult", folder: Path | None = None) -> None:
+    from farm.reports.summary import summary
+
     if sys.stdout.isatty() or os.environ.get("FORCE_COLOR"):
         console = plain_console()
         for line, tone in summary(result, folder):
@@ -73,7 +78,7 @@ def show_log(wanted: bool) -> None:
 
 
 @contextmanager
-def stopping_on_signals(interruption: Interruption) -> Iterator[None]:
+def stopping_on_signals(interruption: "Interruption") -> Iterator[None]:
     """Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, so that the reports are still written."""
 
     def request(number: int, frame: object) -> None:
@@ -87,8 +92,10 @@ def stopping_on_signals(interruption: Interruption) -> Iterator[None]:
         yield
 
 
-def reported_to_github(work: Callable[[], RunResult]) -> RunResult:
+def reported_to_github(work: "Callable[[], RunResult]") -> "RunResult":
     """Under GitHub Actions, adds the result's job summary and annotations."""
+    from farm.reports import github
+
     if not under_github():
         return work()
     # Ray's own processes share the output and do not pass the guard, so commands are also turned off while they run.

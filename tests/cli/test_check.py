@@ -65,19 +65,26 @@ def test_a_wrong_call_exits_2_and_names_the_cause(write, arguments, expected):
     assert done.returncode == 2 and expected in done.stderr
 
 
-def test_checking_and_planning_import_no_ray_or_torch(write):
+_HEAVY = {"ray", "torch", "numpy", "sqlalchemy"}
+_SWEEPS = {"farm.driver", "farm.runner", "farm.remote", "farm.history", "ruamel.yaml", "rich", "asyncio", "psutil"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected", "unneeded"),
+    [
+        (["--help"], "Judge saved logs", _HEAVY | _SWEEPS | {"farm.api", "farm.model", "farm.checks", "pydantic"}),
+        (["check", "a.log"], "passed", _HEAVY | _SWEEPS),
+        (["run", "s.yaml", "--dry-run"], "needs 2 GPUs, 1 CPU", _HEAVY),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(write, arguments, expected, unneeded):
     write("s.yaml", "jobs: [{name: j, resources: {gpus: 2}, stages: [{kind: train, run: x}]}]")
-    for arguments, expected in (
-        (["check", log(write, "a.log")], "passed"),
-        (["run", "s.yaml", "--dry-run"], "needs 2 GPUs, 1 CPU"),
-    ):
-        done = subprocess.run(
-            [sys.executable, "-X", "importtime", "-m", "farm", *arguments], capture_output=True, text=True
-        )
-        assert expected in done.stdout
-        assert not {"ray", "torch", "numpy", "sqlalchemy"} & {
-            line.rpartition("|")[2].strip() for line in done.stderr.splitlines()
-        }
+    log(write, "a.log")
+    program = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import farm.__main__"
+    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    imported = set(done.stdout.splitlines()[-1].split())
+    assert expected in done.stdout and "farm.cli.app" in imported
+    assert not unneeded & imported
 
 
 def test_outside_the_farm_reporting_does_nothing():
