@@ -18,3 +18,13 @@ STEP_DONE = Topic()
 """`(update)`, after it. The tracker has counted it, and has not yet sent its metrics."""
 SCHEDULER = Topic()
 """`(scheduler)`, after a step of a learning rate scheduler, other than the one that its constructor takes."""
+SCHEDULER_ARGUMENT = Topic()
+"""`(scheduler)`, just before `SCHEDULER`, if the step was given a position or a metric."""
+NEW_OPTIMIZER, NEW_SCHEDULER = Topic(), Topic()
+"""`(made)`, when torch's own constructor returns. That of a subclass may have more to do."""
+SCALE = Topic()
+"""`(scaler, outputs)`, before `GradScaler.scale`. The scaler may be disabled, here and in the next two."""
+GET_SCALE = Topic()
+"""`(scaler)`, before `GradScaler.get_scale`."""
+SCALER_STEP = Topic()
+"""`(scaler, optimizer)`, before `GradScaler.step`."""

@@ -12,7 +12,7 @@ from .. import models, tensors
 from ..hooks import STEP_SIGNALS, Hook
 from ..parameters import Group
 from ..training import LOSS, NORM, Update, tracker
-from .torch import note_unscaled_loss
+from . import _torch_steps
 
 _STEP = Hook("Keras step", *STEP_SIGNALS)
 
@@ -50,7 +50,7 @@ class _StepObserver:
 
     def note_scaling(self, scaled: Any, optimizer: Any, loss: Any) -> None:
         if scaled is not loss and not torch.compiler.is_compiling():
-            note_unscaled_loss(loss)
+            _torch_steps.observer.note_unscaled_loss(loss)
             self._loss_scale = (
                 tensors.scalar(optimizer.dynamic_scale.value, copy=True) if _is_dynamic(optimizer) else None
             )
