@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from farm.checks.asserts import parse_bound
-from farm.events import Event, Load, Metrics
+from farm.events import Blank, Event, Load, Metrics
 from farm.judging.judge import Judge
 from farm.model.context import Context, Ending, Trace
 from farm.model.verdict import Verdict
@@ -59,6 +59,10 @@ def judge_runs(
         verdicts.append(judge.finish(Ending()))
         verdicts[-1].trace.run = run.name
     _expect_metrics(path, verdicts[0], evidence.found)
+    codes = {tuple(finding.code for finding in verdict.findings) for verdict in verdicts}
+    if codes == {("no-loss",)} and not evidence.may_lack_nan:
+        names = show_names(verdicts[0].extremes, 12)
+        raise InputError(f"{path}: it holds no loss, only {names}. Name the loss with `series: {{loss: NAME}}`")
     return verdicts
 
 
@@ -68,10 +72,13 @@ class _Evidence:
     def __init__(self, context: Context, named: Collection[str]) -> None:
         self._trains, self._named = context.stage.trains, named
         self.found = False
+        self.may_lack_nan = False
+        """True if a loss may have been left out for being NaN. A metric file of mere settings never had a loss."""
 
     def watch(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
             self.found = self.found or self._counts(event)
+            self.may_lack_nan = self.may_lack_nan or _comes_with_loss(event)
             yield event
 
     def _counts(self, event: Event) -> bool:
@@ -82,6 +89,12 @@ class _Evidence:
         if event.step is not None or not self._trains:
             return True
         return any(name in self._named or classify(name)[0] not in _SETTINGS for name in event.values)
+
+
+def _comes_with_loss(event: Event) -> bool:
+    if isinstance(event, Metrics):
+        return event.source != "file" or any(classify(name)[0] not in _SETTINGS for name in event.values)
+    return isinstance(event, Blank)
 
 
 def _expect_metrics(path: Path | str, verdict: Verdict, found: bool) -> None:

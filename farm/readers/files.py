@@ -136,9 +136,14 @@ def read_runs(
         if len(runs) > 1:
             name += f"[{','.join(f'{column}={text}' for column, text in run.labels.items())}]"
             notices.insert(0, f"the file holds {len(runs)} runs, and each is judged on its own")
-        rows = RowNumbering(from_step, loss).number(store.events(run.rows))
+        rows = _numbered(name, store.events(run.rows), RowNumbering(from_step, loss))
         saved.append(SavedRun(name, chain([Notice(message=each) for each in notices], rows)))
     return saved
+
+
+def _numbered(name: str, rows: Iterator[Event], numbering: RowNumbering) -> Iterator[Event]:
+    yield from numbering.number(rows)
+    numbering.expect_one_run(name)
 
 
 def read_file(

@@ -98,6 +98,7 @@ class FileFollower:
         for path, file in self._files.items():
             try:
                 events += self._fresh(path, file, file.reader.close()) if file.reader else []
+                file.numbering.expect_one_run(path)
             except (InputError, OSError) as error:
                 file.error = str(error)
             events += [Notice(message=message) for message in file.held_notices]

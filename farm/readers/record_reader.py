@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from farm.events import Event, Metrics, Notice
+from farm.events import Blank, Event, Metrics, Notice
 from farm.readers.base import Row
 from farm.readers.cells import is_empty
 from farm.readers.log import LogReader
@@ -58,6 +58,7 @@ class RecordReader:
         self._numeric: set[str] = set()
         self._first_text: dict[str, tuple[str, int | None]] = {}
         self._missing_losses = MissingLosses()
+        self._blank_losses: set[str] = set()
         self._left_out: dict[str, tuple[int, list[int]]] = {}
         """For each reason, how often it applied, and its first lines."""
 
@@ -70,6 +71,7 @@ class RecordReader:
 
     def close(self) -> list[Event]:
         events = self._log.close() if self._log else []
+        events += [Blank(name=name) for name in sorted(self._blank_losses - self._numeric)]
         for what, (count, lines) in self._left_out.items():
             more = f" and {count - len(lines):,} more" if count > len(lines) else ""
             noun = ("line" if lines else "record") + "s" * (count > 1)
@@ -178,6 +180,7 @@ class RecordReader:
     def _read_missing_losses(self, record: dict[str, Any], line: int | None) -> list[Event]:
         events: list[Event] = []
         for name, is_usual in self._missing_losses.read(record):
+            self._blank_losses.add(name)
             if record[name] is not None:
                 if is_usual:
                     self.mention(line, f"the empty {name} was taken as not logged, though pandas saves NaN in that way")

@@ -39,6 +39,10 @@ class Labels:
     def id_at(self, row: int) -> int:
         return self._by_row[min(row, len(self._by_row) - 1)]
 
+    def texts(self, rows: Iterable[int]) -> Iterator[str]:
+        by_id = list(self.ids)
+        return (by_id[self.id_at(row)] for row in rows)
+
 
 class RowStore:
     def __init__(self, name: str, events: Iterable[Event]) -> None:

@@ -1,9 +1,9 @@
 """Splits the rows of a saved file into its runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby, pairwise
+from itertools import groupby, pairwise
 from statistics import mean
 
 from farm.readers.base import SECTION, Row
@@ -40,6 +40,14 @@ def split_runs(store: RowStore, loss: str | None) -> list[Run]:
     return runs
 
 
+def _group(run: Run, columns: Sequence[str], texts: Iterable[tuple[str, ...]]) -> list[Run]:
+    """Makes a run of the rows that have the same texts in the columns. `texts` has an entry for each row."""
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for row, key in zip(run.rows, texts, strict=True):
+        groups.setdefault(key, []).append(row)
+    return [Run(rows, run.labels | dict(zip(columns, key, strict=True)), run.notices) for key, rows in groups.items()]
+
+
 def _split_by_labels(store: RowStore, loss: str | None) -> list[Run]:
     everything = range(len(store))
     varied = {column: labels for column, labels in store.labels.items() if column != SECTION and len(labels.ids) > 2}
@@ -47,21 +55,16 @@ def _split_by_labels(store: RowStore, loss: str | None) -> list[Run]:
         return [Run(everything)]
     curve = MainRows(store, everything, loss, any_name=True)
     columns = [column for column, labels in varied.items() if _separates_runs(column, labels, curve, len(store))]
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for row in everything if columns else ():
-        groups.setdefault(tuple(varied[column].id_at(row) for column in columns), []).append(row)
-    if len(groups) < 2:
+    texts = zip(*(varied[column].texts(everything) for column in columns), strict=True)
+    runs = _group(Run(everything), columns, texts) if columns else []
+    if len(runs) < 2:
         message = "the runs in its column {!r} follow one another's steps, and were taken as one run"
         return [Run(everything, notices=[message.format(column) for column in varied if is_run_column(column)])]
     # Rows above the first label, such as settings, belong to no run of their own.
-    first, second, *_ = groups
-    if not any(first) and groups[first][-1] < curve.rows[0]:
-        groups[second][:0] = groups.pop(first)
-    texts = [list(varied[column].ids) for column in columns]
-    return [
-        Run(rows, {column: text[number] for column, text, number in zip(columns, texts, key, strict=True)})
-        for key, rows in groups.items()
-    ]
+    if not any(runs[0].labels.values()) and runs[0].rows[-1] < curve.rows[0]:
+        above = runs.pop(0)
+        runs[0].rows = [*above.rows, *runs[0].rows]
+    return runs
 
 
 def _separates_runs(column: str, labels: Labels, curve: MainRows, rows: int) -> bool:
@@ -102,19 +105,18 @@ def _split_by_settings(store: RowStore, run: Run, loss: str | None) -> list[Run]
         may_be_setting = len(choices) > 1 and not is_count and classify(name)[0] in (Kind.LR, Kind.OTHER)
         if may_be_setting and all(store.value(row, name) in choices for row in curve.rows):
             columns.append(name)
-    keys = [tuple(store.value(row, name) for name in columns) for row in curve.rows]
-    alternate = sum(1 for _ in groupby(keys)) > len(set(keys))
-    if not alternate or None in chain(*keys) or len(set(zip(keys, curve.places, strict=True))) < len(keys):
+
+    def settings(row: int) -> tuple[str, ...]:
+        return tuple("" if (value := store.value(row, name)) is None else f"{value:.15g}" for name in columns)
+
+    keys = list(map(settings, curve.rows))
+    known = set(keys)
+    alternate = sum(1 for _ in groupby(keys)) > len(known)
+    if not alternate or not all(map(all, known)) or len(set(zip(keys, curve.places, strict=True))) < len(keys):
         return [run]
-    groups: dict[tuple[float | None, ...], list[int]] = {key: [] for key in keys}
+    # A row without the settings, such as an evaluation's, belongs to the run of the row before it.
     current = keys[0]
-    for row in run.rows:
-        key = tuple(store.value(row, name) for name in columns)
-        groups[current := key if key in groups else current].append(row)
-    return [
-        Run(rows, run.labels | {name: f"{value:g}" for name, value in zip(columns, key, strict=True)}, run.notices)
-        for key, rows in groups.items()
-    ]
+    return _group(run, columns, [current := key if key in known else current for key in map(settings, run.rows)])
 
 
 def _split_at_restarts(store: RowStore, rows: Sequence[int], loss: str | None) -> list[Sequence[int]]:

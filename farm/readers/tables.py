@@ -20,6 +20,7 @@ from farm.readers.headers import (
 )
 from farm.readers.record_reader import RecordReader, long_form
 from farm.readers.records import MESSAGE_NAMES, step_name_among
+from farm.readers.split_numbers import ADVICE, SplitNumbers
 from farm.util.errors import InputError
 
 _SUFFIXES = (".csv", ".tsv")
@@ -63,6 +64,7 @@ class TableReader(FormatReader):
         """What is wrong with the header. It is no error yet, since the line may be a title above the real one."""
         self._step_column: str | None = None
         self._long_form: tuple[str, str] | None = None
+        self._split_numbers = SplitNumbers([], None, None)
         self._runs: dict[str, dict[str, str]] = {}
         self._shared_columns: list[str] = []
         self._section = 0
@@ -79,6 +81,7 @@ class TableReader(FormatReader):
             raise self._rows.unclosed_quote()
         if self._problem or not self._header:
             raise InputError(self._problem or "it has no header row with a name such as step or loss")
+        self._split_numbers.close()
         if self._has_means:
             events.append(Notice(message="its values are W&B's means over several runs or steps, which may hide one"))
         return events + self._records.close() + self._numbers.notices()
@@ -123,8 +126,12 @@ class TableReader(FormatReader):
         self._problem = f"line {line} has two columns called {twice!r}; rename one" if twice else ""
         if not self._has_rows:
             self._numbers = CellNumbers(header.delimiter)
-        self._header, self._header_line, self._step_column, self._section = header, text, step_column, line
         self._long_form = long_form(header.names, self._head.named)
+        if header != self._header:
+            self._split_numbers.close()
+            names = header.names if header.delimiter == "," else []
+            self._split_numbers = SplitNumbers(names, step_column, self._long_form[1] if self._long_form else None)
+        self._header, self._header_line, self._step_column, self._section = header, text, step_column, line
         self._runs = wandb_columns(header.names, self._head.named)
         self._shared_columns = [name for name in header.names if name and " - " not in name]
         return True
@@ -138,10 +145,8 @@ class TableReader(FormatReader):
         if self._problem:
             raise InputError(self._problem)
         if any(cells[len(names) :]):
-            raise InputError(
-                f"line {line} has {len(cells)} cells under {len(names)} names; "
-                "with decimal commas, quote the numbers or separate them with semicolons"
-            )
+            raise InputError(f"line {line} has {len(cells)} cells under {len(names)} names; {ADVICE}")
+        self._split_numbers.read(row, line)
         self._has_rows = True
         if self._step_column and not self._has_steps and not is_empty(row.get(self._step_column, "")):
             self._records.mention(line, f"the {self._step_column} is not a number, so the row was counted instead")

@@ -80,10 +80,67 @@ def test_epochs_ranks_and_resumes_are_one_run(text, notice):
     assert [notice in each for each in verdict.notices] == ([True] if notice else [])
 
 
-@pytest.mark.parametrize(("column", "first", "second"), [("tokens", 8, 8), ("micro", 0, 1), ("time", "{s}.1", "{s}.2")])
-def test_values_that_share_a_step_are_said_to_be_averaged(column, first, second):
-    (verdict,) = verdicts("a.csv", interleaved(f"step,loss,{column}", f"{{s}},{{v}},{first}", f"{{s}},{{v}},{second}"))
-    assert "step 1 has several values of loss" in verdict.notices[0]
+def shared_steps(curves, header="step,loss", row="{s},{v}", shuffled=False):
+    """Each step has a row from each curve, whose position is {n}."""
+    chance, lines = random.Random(0), [header]
+    for step, values in enumerate(zip(*curves, strict=True), 1):
+        values = chance.sample(values, len(values)) if shuffled else values
+        lines += [row.format(s=step, v=value, n=position) for position, value in enumerate(values)]
+    return "\n".join(lines) + "\n"
+
+
+def noisy(level, noise, count, steps=200):
+    chance = random.Random(0)
+    return [[level(step / steps) + chance.gauss(0, noise(step / steps)) for step in range(steps)] for _ in range(count)]
+
+
+def complaints_of_a_stage(text):
+    follower = FileFollower(["live.csv"])
+    save("live.csv", text[: len(text) // 2])
+    events = follower.poll()
+    with open("live.csv", "a") as file:
+        file.write(text[len(text) // 2 :])
+    return [each.message for each in events + follower.close() if isinstance(each, Unreadable)]
+
+
+UNNAMED_RUNS = {
+    "flat": shared_steps([GOOD, FLAT]),
+    "any order": shared_steps([GOOD, FLAT], shuffled=True),
+    "crossing": shared_steps([[2] * 20, GOOD]),
+    "diverges late": shared_steps([GOOD, [*GOOD[:16], 3, 3.1, 3.2, 3.3]]),
+    "one of four": shared_steps([GOOD, GOOD, FLAT, GOOD], "step,loss,n", "{s},{v},{n}"),
+    "a clock": shared_steps([GOOD, FLAT], "step,loss,time", "{s},{v},{s}.{n}"),
+    "epochs": shared_steps([GOOD, FLAT], "epoch,loss"),
+    "long and noisy": shared_steps(noisy(lambda x: 3 - x, lambda x: 0.3, 1, 2500) + noisy(lambda x: 3, lambda x: 0.2, 1, 2500)),
+}  # fmt: skip
+ONE_RUN = {
+    "noisy micro-batches": shared_steps(noisy(lambda x: 2 - x / 4, lambda x: 0.4, 8)),
+    "growing spread": shared_steps(noisy(lambda x: 3 - x, lambda x: x, 16)),
+    "an easier shard": shared_steps([GOOD, [loss / 3 for loss in GOOD]], "step,loss,micro", "{s},{v},{n}"),
+    "ranks in any order": shared_steps([GOOD, [loss + 0.5 for loss in GOOD]], shuffled=True),
+    "named ranks": shared_steps([GOOD, FLAT], "step,loss,rank", "{s},{v},{n}"),
+    "flagged micro-batches": shared_steps([GOOD, FLAT], "step,loss,sync", "{s},{v},{n}"),
+    "a pipeline": shared_steps([[-1] * 20, GOOD]),
+}
+
+
+@pytest.mark.parametrize("name", UNNAMED_RUNS)
+def test_a_good_run_is_not_averaged_with_a_bad_one_that_nothing_names(name):
+    with pytest.raises(InputError, match=r"a\.csv: .* separate curves: one goes from .* add a column `run`"):
+        check(save("a.csv", UNNAMED_RUNS[name]))
+    (complaint,) = complaints_of_a_stage(UNNAMED_RUNS[name])
+    assert "separate curves" in complaint
+
+
+@pytest.mark.parametrize("name", ONE_RUN)
+def test_the_micro_batches_and_ranks_of_one_run_are_averaged(name):
+    (verdict,) = verdicts("a.csv", ONE_RUN[name])
+    assert verdict.status == "passed" and not complaints_of_a_stage(ONE_RUN[name])
+    assert ("has several values of loss" in str(verdict.notices)) == (not name.startswith(("named", "flagged")))
+
+
+def test_a_stage_does_not_average_the_runs_that_only_a_setting_tells_apart():
+    assert "separate curves" in complaints_of_a_stage(TWO_RUNS["rates.csv"][0])[0]
 
 
 @pytest.mark.parametrize("order", [sorted, reversed, lambda rows: random.Random(0).sample(rows, len(rows))])

@@ -35,6 +35,7 @@ CLEAN = {
     "group-names.csv": "loss,loss\n" + PLAIN,
     "excel.csv": "sep=;\n" + table("Step;Loss;Tokens", "{s};{c};1.024"),
     "list-of-gpus.csv": table("gpus,step,loss", '"0,1",{s},{v}'),
+    "whole-rate.csv": table("step,lr,tokens,loss,acc", "{s},1,{s}0,{v},07"),
     "mixed-marks.csv": table("time;step;loss", "1700000000.5;{s};{c}"),
     "markdown.csv": "```\n" + table("| step | loss |\n|---|---|", "| {s} | {v} |") + "```\n",
     "tensors.csv": table("step,loss", "{s},\"tensor({v}, device='cuda:0')\""),
@@ -123,6 +124,15 @@ REFUSED = {
     "line 2: 'oops' under 'lr' is not a number": ("a.csv", "step,loss,lr\n1,2,oops\n2,1,0.1\n"),
     "line 21: 'oops' under 'loss'": ("a.jsonl", json_lines([*records(), {"step": 21, "loss": "oops"}])),
     "what the earlier '1,234' means": ("a.csv", 'step,loss\n1,"1,234"\n2,987.5\n'),
+    "line 2 has 2,696 under 'loss' and 'lr', which looks like one number": ("a.csv", table("step,loss,lr", "{s},{c}")),
+    "has 0,9 under 'loss' and 'val_loss'": ("a.csv", "step,loss,val_loss,acc\n1,0,9\n2,0,7\n3,0,4\n"),
+    "has 0,001 under 'lr' and 'loss'": ("a.csv", table("step,lr,loss,acc,f1", "{s},0,001,{c}")),
+    "under 'value' and 'note'": ("a.csv", table("step,tag,value,note", "{s},loss,{c}")),
+    "a.csv: it holds no loss, only lr": ("a.csv", table("step,lr", "{s},0.1")),
+    'only lr, cost. Name the loss with `series={"loss"': (
+        "a.jsonl",
+        table("", '{{"step": {s}, "lr": 0.1, "cost": {v}}}'),
+    ),
     "line 2 opens a quoted cell": ("a.csv", 'step,loss,note\n1,2,"a\n2,nan,b\n3,1,"c"\n'),
     "line 102 is not valid JSON": ("a.json", "[\n" + '{"loss": 1},\n' * 100 + "oops]"),
     "it may be cut short": ("a.json", json.dumps({"log_history": records()})[:-2]),
@@ -165,3 +175,15 @@ def test_a_large_json_file_is_refused_by_its_size():
 def test_what_shows_a_fault_is_a_regression_however_little_else_there_is():
     assert statuses("a.log", "loss=nan\n") == statuses("a.log", table("", "step={s} lr=0.1")) == {"": "regressed"}
     assert statuses("a.log", "score: 3\n", kind="command", asserts="score > 2") == {"": "passed"}
+
+
+def test_a_file_whose_loss_may_have_been_nan_throughout_is_a_regression():
+    assert statuses("a.csv", table("step,loss,lr", "{s},,0.1")) == {"": "regressed"}
+    assert statuses("a.jsonl", json_lines(records([None] * 20, lr=0.1))) == {"": "regressed"}
+    assert statuses("a.csv", table("step,grad_norm,lr", "{s},{v},0.1")) == {"": "regressed"}
+
+
+def test_a_loss_in_whole_numbers_may_stand_beside_a_count():
+    losses = [round(1000 * loss) for loss in GOOD]
+    for row in ("{s},{v},{s}00", "{s},{v},512", "{s},{v},0.{v}"):
+        assert statuses("a.csv", table("step,loss,tokens", row, losses)) == {"": "passed"}
