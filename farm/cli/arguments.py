@@ -41,6 +41,9 @@ SeriesNames = Annotated[
 ]
 Steps = Annotated[int | None, Option("--steps", min=1, metavar="N", help="The last step that it must reach.")]
 Profile = Annotated[str, Option("--profile", metavar="NAME", help="supervised, rl, or auto to recognise the run.")]
+Seed = Annotated[
+    int | None, Option("--seed", min=0, max=2**32 - 1, metavar="N", help="Seed Python, NumPy and torch for the script.")
+]
 Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="The training command.", show_default=False)]
 RunName = Annotated[
     str, Argument(metavar="[RUN]", help="A run's id or folder. Default: the latest.", show_default=False)

@@ -20,6 +20,7 @@ def print_plan(plan: Plan) -> None:
             )
             facts = [stage.info.kind, str(stage.resources)]
             facts += [plural(stage.processes, "process")] if stage.processes else []
+            facts += [f"seed {stage.seed}"] if stage.seed is not None else []
             facts += [f"after {', '.join(stage.needs)}"] if stage.needs else []
             lines.append(f"  {stage.name} ({'; '.join(facts)})")
             lines += [f"    $ {line}" for line in render_text(stage.run, values).strip().splitlines()]

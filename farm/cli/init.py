@@ -22,6 +22,7 @@ def init(
     ] = None,
     timeout: Annotated[str, Option(metavar="TIME", help="The longest trial, in time.")] = "5m",
     profile: arguments.Profile = "auto",
+    seed: arguments.Seed = None,
     verbose: arguments.Verbose = False,
 ) -> None:
     """Run a training command briefly, show what can be read from it, and write a suite."""
@@ -36,9 +37,9 @@ def init(
         raise InputError(f"{suite} exists already, or its folder does not; name another file with --suite")
     info = stage_info(None, profile, exit_after=steps or _SHORTEST_TRIAL, open_ended=steps is None)
     seconds = arguments.seconds("--timeout", timeout)
-    plan = one_stage_plan("init", command, {}, shell_python(command), info=info, timeout=seconds)
+    plan = one_stage_plan("init", command, {}, shell_python(command), info=info, timeout=seconds, seed=seed)
     stage = plan.jobs[0].stages[0]
-    result = run_in_terminal(plan, Options(use_history=False, num_cpus=int(stage.resources.cpus)))
+    result = run_in_terminal(plan, Options(use_history=False, num_cpus=int(stage.resources.cpus)), reviewed=True)
     if result.interrupted:
         raise KeyboardInterrupt
     trial = result.jobs[0].stages[0]

@@ -10,11 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from farm.cli.guard import guarded
-from farm.cli.terminal import STYLES, plain_console, print_summary, say
+from farm.cli.terminal import STYLES, plain_console, print_lines, say
 from farm.model.paths import RunFolder
 from farm.model.result import RunResult, StageResult
 from farm.reports.observer import Observer
-from farm.reports.summary import headline, progress, sparkline
+from farm.reports.review import review
+from farm.reports.summary import headline, progress, sparkline, summary
 from farm.util.text import plural
 
 _MOST_URGENT_FIRST = ("regressed", "crashed", "error", "running", "pending", "cancelled", "skipped", "passed")
@@ -22,27 +23,29 @@ _HEARTBEAT_SECONDS = 60
 
 
 class Display(Observer):
-    def __init__(self, result: RunResult, folder: RunFolder) -> None:
-        self.result, self.folder = result, folder
+    def __init__(self, result: RunResult, folder: RunFolder, reviewed: bool = False) -> None:
+        self.result, self.folder, self._reviewed = result, folder, reviewed
         for notice in result.notices:
             say(f"note: {notice}")
 
     def published(self) -> None:
-        print_summary(self.result, self.folder.path)
+        print_lines(summary(self.result, self.folder.path, with_checks=not self._reviewed))
+        if self._reviewed:
+            print_lines(line for _, stage in self.result.all_stages() for line in review(stage))
 
 
-def live_display(result: RunResult, folder: RunFolder) -> Display:
+def live_display(result: RunResult, folder: RunFolder, reviewed: bool = False) -> Display:
     # The lines that -v prints would tear a table that redraws itself.
     verbose = any(type(handler) is logging.StreamHandler for handler in logging.getLogger("farm").handlers)
-    return LiveTable(result, folder) if sys.stdout.isatty() and not verbose else StatusLines(result, folder)
+    return (LiveTable if sys.stdout.isatty() and not verbose else StatusLines)(result, folder, reviewed)
 
 
 class StatusLines(Display):
     """One line for each change of status, for logs and pipes."""
 
-    def __init__(self, result: RunResult, folder: RunFolder) -> None:
+    def __init__(self, result: RunResult, folder: RunFolder, reviewed: bool = False) -> None:
         say(f"run {result.run} of {result.suite}: {plural(len(result.own_jobs()), 'job')}")
-        super().__init__(result, folder)
+        super().__init__(result, folder, reviewed)
         self._heartbeat = time.monotonic()
 
     def _say(self, text: str) -> None:
@@ -62,8 +65,8 @@ class StatusLines(Display):
 
 
 class LiveTable(Display):
-    def __init__(self, result: RunResult, folder: RunFolder) -> None:
-        super().__init__(result, folder)
+    def __init__(self, result: RunResult, folder: RunFolder, reviewed: bool = False) -> None:
+        super().__init__(result, folder, reviewed)
         console = plain_console()
         console.soft_wrap = False
         self._live = Live(console=console, auto_refresh=False, transient=True)

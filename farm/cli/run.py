@@ -30,11 +30,13 @@ def run_in_terminal(
     options: "Options",
     work: "Callable[[Plan, Options], RunResult] | None" = None,
     display: "type[Display] | None" = None,
+    reviewed: bool = False,
 ) -> "RunResult":
+    """With `reviewed`, the summary is followed by a list of what was examined."""
     from farm.api.sweeps import run_plan
     from farm.cli.live import live_display
 
-    shown = replace(options, display=display or live_display, say=say)
+    shown = replace(options, display=partial(display or live_display, reviewed=reviewed), say=say)
     with stopping_on_signals(options.interruption):
         return reported_to_github(lambda: (work or run_plan)(plan, shown))
 
@@ -121,6 +123,7 @@ def watch(
     profile: arguments.Profile = "auto",
     series: arguments.SeriesNames = None,
     patterns: arguments.Patterns = None,
+    seed: arguments.Seed = None,
     strict: arguments.Strict = False,
     verbose: arguments.Verbose = False,
 ) -> None:
@@ -140,10 +143,11 @@ def watch(
         timeout=arguments.seconds("--timeout", timeout),
         checks=chosen,
         patterns=valid_patterns(patterns),
+        seed=seed,
     )
     # People run the same command line with other code and settings all day, so it gets no baseline.
     options = Options(out=out, use_history=False, strict=strict, num_cpus=len(os.sched_getaffinity(0)))
-    raise Exit(run_in_terminal(plan, options, display=Echo).exit_status)
+    raise Exit(run_in_terminal(plan, options, display=Echo, reviewed=True).exit_status)
 
 
 def demo(out: arguments.Out = None, verbose: arguments.Verbose = False) -> None:

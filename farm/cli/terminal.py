@@ -5,7 +5,7 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,13 +54,18 @@ def print_notes(notices: list[str]) -> None:
 def print_summary(result: "RunResult", folder: Path | None = None) -> None:
     from farm.reports.summary import summary
 
+    print_lines(summary(result, folder))
+
+
+def print_lines(lines: Iterable[tuple[str, str]]) -> None:
+    """Each line comes with its tone, which a terminal shows as a colour."""
     if sys.stdout.isatty() or os.environ.get("FORCE_COLOR"):
         console = plain_console()
-        for line, tone in summary(result, folder):
+        for line, tone in lines:
             console.print(guarded(line), style=STYLES.get(tone))
     else:
         with suppress(BrokenPipeError):
-            print(*(line for line, _ in summary(result, folder)), sep="\n", flush=True)
+            print("".join(f"{line}\n" for line, _ in lines), end="", flush=True)
 
 
 class _LogFormatter(logging.Formatter):

@@ -30,6 +30,7 @@ _KEY_PARTS = {
     "run": "the command",
     "processes": "the process count",
     "gpus": "the GPU count",
+    "seed": "the seed",
 }
 
 
@@ -44,6 +45,7 @@ class StageKey:
     run: str
     processes: int
     gpus: float
+    seed: int | None = None
 
     @classmethod
     def of(cls, suite: str, job: JobPlan, stage: StagePlan, hardware: str) -> StageKey:
@@ -56,19 +58,24 @@ class StageKey:
             run=stage.run.strip(),
             processes=(stage.processes or 1) * nodes,
             gpus=float(stage.resources.gpus * nodes),
+            seed=stage.seed,
         )
+
+    def _parts(self) -> dict[str, Any]:
+        """A stage with no seed keeps the key that it had before suites could give one."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     @property
     def identity(self) -> str:
         """What the history keeps, so that it can say later which part has changed."""
-        return json.dumps(asdict(self) | {"run": KNOWN.text(self.run)}, sort_keys=True)
+        return json.dumps(self._parts() | {"run": KNOWN.text(self.run)}, sort_keys=True)
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps(self._parts(), sort_keys=True).encode()).hexdigest()[:32]
 
     def changes_from(self, identity: str) -> str:
-        old, new = json.loads(identity), json.loads(self.identity)
+        old, new = ({"seed": "none"} | json.loads(each) for each in (identity, self.identity))
         return " and ".join(
             f"{what} changed" + ("" if part == "run" else f" from {old[part]} to {new[part]}")
             for part, what in _KEY_PARTS.items()

@@ -7,6 +7,9 @@ from typing import Any
 from farm.model.context import StageInfo
 from farm.util.text import plural, show_bytes
 
+MAX_SEED = 2**32 - 1
+"""Neither NumPy nor PYTHONHASHSEED takes a larger one."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
@@ -53,6 +56,7 @@ class StagePlan:
     patterns: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
     probe: bool = True
+    seed: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,10 @@ def start() -> None:
 
         prefer_copy(*stage.STAGE["copy"])
     sys.meta_path[:] = [CallbackFinder(), *sys.meta_path, FarmFinder()]
+    if stage.STAGE.get("seed") is not None:
+        from .seeding import seed_process
+
+        seed_process(stage.STAGE["seed"])
     # The script may have set CUDA_VISIBLE_DEVICES itself by then.
     when_imported("torch", lambda _: stage.confine_gpus())
     # Ray's adapter measures nothing, and a job needs it even with the probe off.

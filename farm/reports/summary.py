@@ -59,7 +59,7 @@ def totals(result: RunResult) -> str:
     return "; ".join([counts, *extras])
 
 
-def _stage_lines(stage: StageResult) -> Iterator[Line]:
+def _stage_lines(stage: StageResult, with_checks: bool) -> Iterator[Line]:
     if len(stage.attempt_log) > 1:
         for number, attempt in enumerate(stage.attempt_log, 1):
             yield f"attempt {number}: {attempt.status} {attempt.message}".rstrip(), ""
@@ -80,22 +80,27 @@ def _stage_lines(stage: StageResult) -> Iterator[Line]:
             "took " + ", ".join(f"{name} as the {_KIND_NAMES.get(kind, kind)}" for kind, name in stage.series.items()),
             "detail",
         )
+    if with_checks:
+        yield from _check_lines(stage)
+    yield from ((f"note: {notice}", "note") for notice in stage.notices)
+    yield from ((f"{name}: {link}", "detail") for name, link in stage.links.items())
+
+
+def _check_lines(stage: StageResult) -> Iterator[Line]:
     by_status: dict[str, list[str]] = {}
     for check in sorted(stage.checks, key=lambda check: _CHECK_ORDER.index(check.status)):
         by_status.setdefault(check.status, []).append(check.name)
     if by_status:
         yield "; ".join(f"{status}: {', '.join(names)}" for status, names in by_status.items()), "detail"
     yield from ((f"{check.name}: {check.note}", "detail") for check in stage.checks if check.note)
-    yield from ((f"note: {notice}", "note") for notice in stage.notices)
-    yield from ((f"{name}: {link}", "detail") for name, link in stage.links.items())
 
 
-def summary(result: RunResult, folder: Path | None = None) -> Iterator[Line]:
+def summary(result: RunResult, folder: Path | None = None, with_checks: bool = True) -> Iterator[Line]:
     # Failures come last, so that they are on the screen when the run ends.
     for job in sorted(result.jobs, key=lambda job: job.status != "passed"):
         for stage in job.stages:
             yield headline(job.name, stage), stage.status
-            for line, tone in _stage_lines(stage):
+            for line, tone in _stage_lines(stage, with_checks):
                 yield "    " + printable(line).replace("\n", "\n    "), tone
     for notice in result.notices:
         yield printable(f"note: {notice}"), "note"

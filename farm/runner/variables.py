@@ -67,6 +67,9 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
     if resources.nodes > 1:
         env |= {"PET_NNODES": str(resources.nodes), "PET_NODE_RANK": str(spec.node_rank)}
         env["PET_MASTER_ADDR"] = values["stage.master_addr"]
+    if stage.seed is not None:
+        # The order of a set of strings, and so of many a vocabulary, depends on it.
+        env["PYTHONHASHSEED"] = str(stage.seed)
     env |= {name: render_text(value, values) for name, value in stage.env.items()}
     env["PATH"] = os.pathsep.join([*path, env.get("PATH", os.defpath)])
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT_FOLDER), env.get("PYTHONPATH")]))
@@ -79,6 +82,7 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
             "resumes": stage.resumes is not None,
             "is_resumed": info.is_resumed,
             "resumed_at": info.resumed_at,
+            "seed": stage.seed,
             "devices": devices,
             "cpus": resources.cpus,
             "nodes": resources.nodes,

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 
 from farm.checks.base import as_list
 from farm.model.context import Profile, StageKind
+from farm.model.plan import MAX_SEED
 from farm.readers.log import check_pattern
 from farm.util.text import parse_duration
 
@@ -34,6 +35,15 @@ def _pip_arguments(written: Any) -> Any:
     return written
 
 
+def _seed(written: Any) -> int | None:
+    if str(written).lower() == "false":
+        return None
+    if not re.fullmatch(r"[0-9]{1,10}", str(written)) or int(written) > MAX_SEED:
+        advice = "; to try several, use a matrix" if isinstance(written, list) else ""
+        raise ValueError(f"expected a whole number from 0 to {MAX_SEED}, or false{advice}")
+    return int(written)
+
+
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Texts = Annotated[list[Text], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
 Variable = Annotated[str, AfterValidator(_variable)]
@@ -44,6 +54,10 @@ Value = Annotated[
 ]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration, json_schema_input_type=str | float)]
 Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[
+    int | None,
+    BeforeValidator(_seed, json_schema_input_type=Annotated[int, Field(ge=0, le=MAX_SEED)] | Literal[False] | None),
+]
 
 
 class Section(BaseModel):
@@ -105,6 +119,8 @@ class Shared(Section):
     metrics: Texts = []
     """Metric files to follow, as paths or globs."""
     probe: bool = True
+    seed: Seed = None
+    """Seeds Python, NumPy and torch as each process starts, for scripts that do not. `false` inherits none."""
 
 
 class Stage(Shared):

@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 from typing import Any
 
-from farm.checks.registry import find_check
+from farm.checks.registry import find_check, parse_settings
 from farm.model.context import StageInfo
 from farm.model.plan import Resources, StagePlan
 from farm.suite.document import KeyPath, SuiteError
@@ -119,7 +119,16 @@ def _inherit(stage: Stage, parents: list[Shared], sources: dict[str, str]) -> di
                     if inherited and value.get(name) and find_check(name, sources).list_setting
                 }
             merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+    if "seed" in merged and "seed" not in stage.model_fields_set and _runs_twice(merged.get("checks", {}), sources):
+        # With one seed for both runs, dropout that was left on would give the same outputs twice.
+        del merged["seed"]
     return settings | merged
+
+
+def _runs_twice(checks: dict[str, Any], sources: dict[str, str]) -> bool:
+    chosen = ((find_check(name, sources), written) for name, written in checks.items() if written is not False)
+    requests = (check.artifact_request(parse_settings(check, written)) for check, written in chosen)
+    return any(request and request.repeat for request in requests)
 
 
 def _plan(
@@ -147,4 +156,5 @@ def _plan(
         **{key: shared[key] for key in ("processes", "env", "timeout", "grace", "retries", "retry_failures")},
         checks=shared["checks"],
         probe=shared["probe"],
+        seed=shared["seed"],
     )

@@ -57,6 +57,9 @@ def starter_suite(path: Path, job: JobPlan, trial: StageResult, timed_out: bool,
         f"run: {_scalar(command)}",
         *length,
         *profile,
+        f"seed: {stage.seed}"
+        if stage.seed is not None
+        else "# seed: 0    # if the script seeds nothing; its runs then repeat, and small changes show",
         f"timeout: {max(10, math.ceil(trial.seconds * 10 / 60))}m",
         *([f"# series: {{{named}}}    # the metrics that the farm chose; set this to choose others"] if named else []),
         "# checkpoint: ${{ job.dir }}/final    # make the command save here to have the checkpoint checked",

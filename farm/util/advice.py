@@ -16,7 +16,7 @@ Caller = Literal["suite", "watch", "check", "python"]
 
 _SHARED_KEYS = ("steps", "profile", "series", "patterns", "checks")
 _KEYS = {
-    "watch": (*_SHARED_KEYS, "exit_after", "timeout", "stall"),
+    "watch": (*_SHARED_KEYS, "exit_after", "timeout", "stall", "seed"),
     "check": (*_SHARED_KEYS, "from_step", "kind"),
     "python": (*_SHARED_KEYS, "from_step", "kind"),
 }

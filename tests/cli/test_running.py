@@ -73,6 +73,7 @@ def test_watch_shows_the_commands_output_and_keeps_its_words_whole(fake):
     done = farm("watch", "--", "python", "fake.py", "nan=5", "steps=600", "pace=0.1", "x=$(touch hit) ${{ job.dir }}")
     assert done.returncode == 1 and "step=1 loss" in done.stdout and "loss is NaN at step 5" in done.stdout
     assert not os.path.exists("hit")
+    assert "Found wrong:\n  - NaN and infinity" in done.stdout.partition("Found right, up to step")[2]
 
 
 def test_a_terminal_gets_a_live_table(write, fake):
@@ -102,8 +103,9 @@ def test_under_github_actions(write, fake, tmp_path):
 
 def test_from_init_to_a_caught_regression_in_the_report(tmp_path):
     assert farm("init", "--", "python", "-c", "print(1)").returncode == 2 and not (tmp_path / "farm.yaml").exists()
-    done = farm("init", "--", "python", f"{os.environ['PROGRAMS']}/lit.py")
+    done = farm("init", "--seed", "3", "--", "python", f"{os.environ['PROGRAMS']}/lit.py")
     assert done.returncode == 0 and "took train_loss as the loss" in done.stdout, done.stdout
+    assert "Could not be seen:" in done.stdout and "seed: 3" in (tmp_path / "farm.yaml").read_text()
     assert "steps: 40" in (tmp_path / "farm.yaml").read_text() and "exists already" in farm("init", "--", "x").stderr
     assert farm("run", "farm.yaml", env={"RATE": "0"}).returncode == 1
     with open(farm("report").stdout.strip()) as page:
