@@ -73,7 +73,7 @@ def test_watch_shows_the_commands_output_and_keeps_its_words_whole(fake):
     done = farm("watch", "--", "python", "fake.py", "nan=5", "steps=600", "pace=0.1", "x=$(touch hit) ${{ job.dir }}")
     assert done.returncode == 1 and "step=1 loss" in done.stdout and "loss is NaN at step 5" in done.stdout
     assert not os.path.exists("hit")
-    assert "Found wrong:\n  - NaN and infinity" in done.stdout.partition("Found right, up to step")[2]
+    assert "Found wrong:\n  - whether the loss" in done.stdout.partition("Found right, up to step")[2]
 
 
 def test_a_terminal_gets_a_live_table(write, fake):

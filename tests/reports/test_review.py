@@ -31,7 +31,7 @@ def test_each_check_is_listed_once_under_what_it_found():
             "the curves, against earlier runs (baseline): it takes a suite, and `farm run --repeat 3`",
         ],
         "Usually wrong, but may be meant": ["whether every parameter trains (weights): a layer is idle"],
-        "Found wrong": ["NaN and infinity in the loss and the gradients (finite): loss is NaN at step 5"],
+        "Found wrong": ["whether the loss and the gradients are finite (finite): loss is NaN at step 5"],
     }
 
 
