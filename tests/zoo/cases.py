@@ -59,7 +59,7 @@ FAULTS = [
         train={"checks": {"assert": ["max(logprob_gap) < 0.01"]}},
         env={"ROLLOUT": "1"},
     ),
-    Case("mask-lost", ("baseline",), "", 1, baseline=True),
+    Case("mask-lost", ("modes",), "no causal mask", 1),
     Case("graph-kept", ("memory",), "grows", 1),
     Case("slower", ("speed",), "times the usual", 1, baseline=True),
     Case("lone-collective", ("progress",), "rank 1 is at", 25, train=TWO_RANKS | {"stall": "5s"}),
