@@ -125,7 +125,7 @@ class Modes(RuleCheck[ModesSettings]):
         if EvalPass not in self._examined:
             self.note += "; it saw no pass in eval mode"
 
-    def _report(self, event: ModeEvent, code: str, message: str, *, step: int, certain: bool = False) -> None:
+    def _report(self, event: ModeEvent, message: str, *, code: str, step: int, certain: bool = False) -> None:
         at = (self.stage.from_step or 0) + step if self.stage.trains else None
         cause = Cause(part="forward", where=event.module, source=event.source, step=at)
         if certain:
@@ -147,7 +147,7 @@ class Modes(RuleCheck[ModesSettings]):
         else:
             message = f"{said}; it was put in eval mode{_at(event)}, so call `train()` before the training loop"
         certain = was_left and event.whole and "dropout" in event.layers and not self._plays_or_generates
-        self._report(event, "trains-in-eval-mode", message, step=event.update + 1, certain=certain)
+        self._report(event, message, code="trains-in-eval-mode", step=event.update + 1, certain=certain)
 
     def _judge_train_mode_pass(self, event: TrainModePass) -> None:
         if not self.stage.trains:
@@ -163,13 +163,13 @@ class Modes(RuleCheck[ModesSettings]):
     def _warn_of_train_mode(self, event: TrainModePass, reason: str = "") -> None:
         said = f"{event.module} is evaluated in train mode{_at(event)}, with its {event.layers} still active"
         message = f"{reason}{said}; call `eval()` before evaluating, and `train()` after"
-        self._report(event, "evaluates-in-train-mode", message, step=event.update)
+        self._report(event, message, code="evaluates-in-train-mode", step=event.update)
 
     def _judge_randomness(self, event: EvalPass) -> None:
         if event.random != "noise" or not self._plays_or_generates:
             message = f"{event.module} {_RANDOMNESS[event.random].format(at=_at(event))}"
             certain = event.random == "attention dropout"
-            self._report(event, "random-at-inference", message, step=event.update, certain=certain)
+            self._report(event, message, code="random-at-inference", step=event.update, certain=certain)
 
     def _judge_causality(self, event: NextTokenPass) -> None:
         seen = [plural(event.layers, "layer")] * bool(event.layers) + ["samples that begin alike"] * event.compared
@@ -177,7 +177,7 @@ class Modes(RuleCheck[ModesSettings]):
         if event.leak:
             said = "the model is trained to predict the next token and can see future tokens"
             message = f"{said}: {event.module} {_LEAKS[event.leak].format(at=_at(event))}"
-            self._report(event, "sees-future-tokens", message, step=event.update + 1, certain=event.certain)
+            self._report(event, message, code="sees-future-tokens", step=event.update + 1, certain=event.certain)
 
 
 def _at(event: ModeEvent) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from . import fingerprints, loop_calls, manual_updates, module_calls, opposed, parameters, tensors
+from . import fingerprints, loop_calls, manual_updates, module_calls, opposed, parameters, replicas, tensors
 from .hooks import Hook, failure_listeners, lost, send
-from .models import Model, world_size
+from .models import Model
 from .parameters import Group, ParameterWatch
 from .stage import enable_stack_dumps
 
@@ -22,11 +22,9 @@ NORM = Hook("gradient norm", "grad_norm")
 MODEL = Hook("model discovery", "parameters", "replicas", "fingerprints")
 _METRICS = Hook("step metrics", "steps", "loss", "grad_norm", "backwards", "memory")
 _MEMORY = Hook("memory", "memory")
-_REPLICAS = Hook("replica checksums", "replicas")
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _EARLY_UPDATES = 12
-_REPLICA_INTERVAL, _MAX_CHECKSUMS = 10, 256
 _MAX_LOSSES = 4096
 
 
@@ -122,7 +120,7 @@ class TrainingTracker:
     def watch_model(self, find_model: Callable[..., Model], *args: Any) -> None:
         model = self.model = MODEL.run(find_model, *args)
         self._watch = parameters.HOOK.run(ParameterWatch, model)
-        _REPLICAS.run(self._send_replica, model)
+        replicas.HOOK.run(replicas.after_update, model, self.updates)
 
     def before_step(self, update: Update) -> None:
         loop_calls.STEP.publish(update)
@@ -144,8 +142,7 @@ class TrainingTracker:
         parameters.HOOK.run(self._watch_parameters, update, sampled)
         opposed.HOOK.run(self._opposed.after_step, update.groups, len(update.optimizers), self.backwards)
         if update.leads:
-            if self.updates <= 4 or self.updates % _REPLICA_INTERVAL == 0:
-                _REPLICAS.run(self._send_replica, self.model)
+            replicas.HOOK.run(replicas.after_update, self.model, self.updates)
             fingerprints.HOOK.run(self.fingerprints.after_update, self.updates, self.backwards)
         self._losses, self.backwards, self._discarded = [], 0, 0
         self._manual_updates.forget()
@@ -191,20 +188,6 @@ class TrainingTracker:
         if sampled and update.leads:
             self._watch.send_report(self.updates, update.optimizers, update.held)
             self._reported_on_training = True
-
-    def _send_replica(self, model: Model) -> None:
-        if world_size() == 1 or model.sharded:
-            return
-        kept = {name: p for name, p in model.trainable.items() if not model.replica_group or id(p) in model.replicated}
-        # In a large model, neighbouring parameters share a checksum, under the first one's name.
-        size, values = len(kept) // _MAX_CHECKSUMS + 1, list(kept.values())
-        sums = [sum(map(tensors.checksum, values[i : i + size])) for i in range(0, len(kept), size)]
-        fields = {"update": self.updates, "group": model.replica_group, "world": world_size()}
-
-        def send_all(numbers: list[float]) -> None:
-            send("Replica", checksums=dict(zip(list(kept)[::size], map(int, numbers))), **fields)
-
-        tensors.read_later(_REPLICAS, sums, send_all)
 
     def at_exit(self) -> None:
         tensors.flush(wait=True)
