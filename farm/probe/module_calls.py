@@ -45,7 +45,7 @@ class _State:
         """The thread that is inside an outermost call."""
         self.inside = self.compiled = False
         self.everywhere = True
-        self.outermost_classes: set[type] = set()
+        self.outermost_classes: set[Any] = set()
         self.patched: set[Any] = set()
 
 

@@ -44,10 +44,10 @@ def user_line() -> str:
     return f"{short_path(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
-def user_variables() -> dict[str, Any]:
+def user_variables(outermost_first: bool = False) -> dict[str, Any]:
     """The variables of the user's frames that led here, and the attributes of `self` in them, by name."""
     found: dict[str, Any] = {}
-    for frame in user_frames():
+    for frame in list(user_frames())[:: -1 if outermost_first else 1]:
         variables = frame.f_locals
         attributes = getattr(variables.get("self"), "__dict__", {})
         for scope in (variables, attributes, attributes.get("_modules", {}), frame.f_globals):
