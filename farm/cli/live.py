@@ -13,6 +13,7 @@ from farm.cli.guard import guarded
 from farm.cli.terminal import STYLES, plain_console, print_lines, say
 from farm.model.paths import RunFolder
 from farm.model.result import RunResult, StageResult
+from farm.reports.causes import failure_line
 from farm.reports.observer import Observer
 from farm.reports.review import review
 from farm.reports.summary import headline, progress, sparkline, summary
@@ -53,7 +54,7 @@ class StatusLines(Display):
 
     def changed(self, job: str, stage: StageResult) -> None:
         where = f" on {', '.join(stage.attempt_log[-1].nodes)}" if stage.status == "running" else ""
-        finding = f": {stage.findings[0].message}" if stage.findings and stage.status != "pending" else ""
+        finding = f": {failure_line(stage)}" if stage.findings and stage.status != "pending" else ""
         self._say(f"{headline(job, stage)}{where}{finding}")
 
     def refresh(self) -> None:
@@ -82,7 +83,7 @@ class LiveTable(Display):
             rows = sorted(rows, key=lambda row: _MOST_URGENT_FIRST.index(row[1].status))[:room]
         for job, stage in rows:
             nodes = ", ".join(stage.attempt_log[-1].nodes) if stage.attempt_log else ""
-            remark = guarded(stage.findings[0].message if stage.findings else stage.reason)
+            remark = guarded(failure_line(stage))
             cells = (job.name, stage.name, nodes, progress(stage), sparkline(stage.sketch))
             verdict = Text(f"{stage.status} {remark}", STYLES[stage.status], no_wrap=True, overflow="ellipsis")
             table.add_row(*(Text(guarded(cell)) for cell in cells), verdict)

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 
 from farm.driver.attempt import StageAttempt
 from farm.driver.cluster import WorkerGroup
-from farm.driver.stage_result import JudgedAttempt, fill_result
+from farm.driver.code_state import read_code_state
+from farm.driver.comparisons import keep_comparison
+from farm.driver.stage_result import JudgedAttempt, add_source_changes, fill_result
 from farm.history.records import BaselineLookup, StageKey
 from farm.model.context import Context
 from farm.model.plan import StagePlan
@@ -225,6 +227,8 @@ class StageRun:
             strict=sweep.options.strict,
             code=sweep.code and hashlib.sha256(repr(setting).encode()).hexdigest()[:32],
         )
+        run = sweep.result
+        code = await asyncio.to_thread(read_code_state, run.run, sweep.plan.folder, run.commit, run.dirty)
         began = time.monotonic()
         outcome = await attempt.run(prepared[0], context)
         seconds = time.monotonic() - began
@@ -241,7 +245,7 @@ class StageRun:
             self._log(f"stopped at step {verdict.last_step} by {by}")
         if verdict.status == "passed" and outcome.checkpoint:
             await sweep.keep_checkpoint(attempt, self.result, outcome.checkpoint)
-        return JudgedAttempt(verdict, outcome, key, lookup, prepared[0].packages, seconds)
+        return JudgedAttempt(verdict, outcome, key, lookup, prepared[0].packages, seconds, code)
 
     def _note_placement(self, group: WorkerGroup, prepared: list[Prepared]) -> None:
         attempt = self.result.attempt_log[-1]
@@ -259,6 +263,7 @@ class StageRun:
     async def _settle(self, judged: JudgedAttempt) -> None:
         """Makes the last attempt's verdict the stage's result, and stores it."""
         result, verdict, sweep = self.result, judged.verdict, self._sweep
+        await asyncio.to_thread(add_source_changes, judged, sweep.plan.folder)
         fill_result(result, judged, self.plan.info, sweep.result, self._folder)
         result.flaky = verdict.status == "passed" and self._failed_attempts > 0
         for line in (
@@ -290,6 +295,7 @@ class StageRun:
     async def _store(self, judged: JudgedAttempt) -> None:
         sweep, verdict = self._sweep, judged.verdict
         write_charts(self._folder, verdict, self._job.traces.get(self.plan.resumes or ""), judged.lookup.baseline)
+        await asyncio.to_thread(keep_comparison, self._folder, verdict.trace, verdict.comparison)
         # A job that starts over repeats stages that are already in the history.
         if verdict.status != "cancelled" and not (self._recorded and verdict.status == "passed"):
             self._recorded = True

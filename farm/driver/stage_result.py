@@ -1,7 +1,11 @@
 """Turns a stage's last attempt into what result.json says of the stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from farm.driver.code_state import CodeState
+from farm.driver.comparisons import summarise
+from farm.driver.source_changes import add_changes
 from farm.history.records import BaselineLookup, Provenance, StageKey
 from farm.model.context import StageInfo
 from farm.model.paths import StageFolder
@@ -19,16 +23,31 @@ class JudgedAttempt:
     lookup: BaselineLookup
     packages: dict[str, str]
     seconds: float
+    code: CodeState = field(default_factory=CodeState)
 
     @property
     def failed(self) -> bool:
         return self.verdict.status in ("regressed", "crashed")
 
 
+def add_source_changes(judged: JudgedAttempt, folder: Path) -> None:
+    """Asks git for the change behind each cause. This blocks, so the driver calls it in a thread."""
+    verdict, trusted = judged.verdict, judged.lookup.baseline.recent
+    judged.code.add_to(verdict.trace)
+    compared = verdict.comparison.causes if verdict.comparison else []
+    if trusted and (verdict.causes or compared):
+        good = CodeState.of(trusted[-1], judged.lookup.last_good)
+        # A warning may be the same every night, so an edit that nothing ties to it says nothing about it.
+        likeliest = [*verdict.causes[: judged.failed], *compared[:1]]
+        note = add_changes([*verdict.causes, *compared], likeliest, folder, judged.code, good)
+        verdict.notices += [note] if note and judged.failed else []
+
+
 def fill_result(
     result: StageResult, judged: JudgedAttempt, info: StageInfo, run: RunResult, folder: StageFolder
 ) -> None:
     result.apply_verdict(judged.verdict)
+    result.comparison = summarise(judged.verdict.comparison, judged.verdict.trace, judged.lookup.baseline.recent)
     result.checkpoint = judged.outcome.checkpoint
     for finding in result.findings:
         finding.log = lines_around(folder.log(), finding.line)

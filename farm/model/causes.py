@@ -29,6 +29,8 @@ class Cause:
     """The commit that changed that code since the last good run, or `uncommitted`."""
     hunk: str = ""
     """That change, as a unified diff."""
+    change: str = ""
+    """A sentence that says how `hunk` bears on the cause, such as "Its source, model.py:41, changed in 3fa9c2d"."""
 
 
 @dataclass(kw_only=True)

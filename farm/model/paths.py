@@ -4,12 +4,18 @@ import hashlib
 import os
 import re
 import secrets
+from functools import cache
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from pydantic_core import ValidationError, to_json
 
+from farm.model.causes import Comparison
+from farm.model.context import Trace
 from farm.model.result import FORMAT, RunResult
 from farm.util.errors import InputError
+
+T = TypeVar("T")
 
 
 def farm_home() -> Path:
@@ -55,10 +61,40 @@ def result_json(result: RunResult) -> bytes:
     return to_json(result, indent=1, inf_nan_mode="null") + b"\n"
 
 
+@cache
+def _adapter(kind: type) -> Any:
+    # Runners import this module too, and they start faster without pydantic.
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    """Returns None if the file is missing or damaged."""
+    try:
+        return cast(T, _adapter(cast(type, kind)).validate_json(path.read_bytes()))
+    except (OSError, ValueError):
+        return None
+
+
 class StageFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.charts = path / "charts.json"
+        self.record, self.comparison = path / "record.json", path / "comparison.json"
+
+    def write_record(self, trace: Trace) -> None:
+        # A record may hold NaN, which must come back as it was.
+        write_atomically(self.record, to_json(trace, inf_nan_mode="constants"))
+
+    def read_record(self) -> Trace | None:
+        return _read(self.record, Trace)
+
+    def write_comparison(self, comparison: Comparison) -> None:
+        write_atomically(self.comparison, to_json(comparison, inf_nan_mode="null"))
+
+    def read_comparison(self) -> Comparison | None:
+        return _read(self.comparison, Comparison)
 
     def log(self, node: int = 0) -> Path:
         return self.path / (f"log.node{node}.txt" if node else "log.txt")
@@ -94,11 +130,8 @@ class RunFolder:
         write_atomically(self.result, result_json(result))
 
     def read_result(self) -> RunResult:
-        # Runners import this module too, and they start faster without pydantic.
-        from pydantic import TypeAdapter
-
         try:
-            result = TypeAdapter(RunResult).validate_json(self.result.read_bytes())
+            result: RunResult = _adapter(RunResult).validate_json(self.result.read_bytes())
         except OSError as error:
             raise InputError(f"cannot read {self.result}: {error.strerror}") from None
         except ValidationError as error:

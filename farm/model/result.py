@@ -27,6 +27,20 @@ class Attempt:
 
 
 @dataclass(kw_only=True)
+class ComparisonSummary:
+    """How a whole run compares with other runs. The stage's comparison.json has all that differs."""
+
+    outcome: str = "unknown"
+    """`identical`, `noise`, `different` or `unknown`. It is never `identical` if a later loss differs."""
+    summary: str = ""
+    against: list[str] = field(default_factory=list)
+    updates: int = 0
+    """How many updates were compared part by part. After those, only the losses were."""
+    causes: list[Cause] = field(default_factory=list)
+    """The first differences that follow from no other. A stage that passed may have some too."""
+
+
+@dataclass(kw_only=True)
 class StageResult:
     name: str
     kind: str = "train"
@@ -54,6 +68,8 @@ class StageResult:
     """Findings that did not fail the stage, because `farm accept` was given a run that had them too."""
     causes: list[Cause] = field(default_factory=list)
     """What may explain the findings and warnings, likeliest first."""
+    comparison: ComparisonSummary | None = None
+    """None if there was no trusted run to compare with."""
     checks: list[CheckReport] = field(default_factory=list)
     series: dict[str, str] = field(default_factory=dict)
     """The name of the series that was taken for each kind, such as `loss`."""
@@ -132,6 +148,8 @@ class RunResult:
     commit: str | None = None
     dirty: bool = False
     """True if tracked files differed from the commit."""
+    base: str | None = None
+    """For `farm compare`, the commit that the run was judged against."""
     recorded: bool = False
     """True if the run is stored in the history."""
     started: float = field(default_factory=time.time)

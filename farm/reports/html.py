@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from farm.judging.waivers import why_unacceptable
 from farm.model.paths import RunFolder, write_atomically
 from farm.model.result import JobResult, RunResult, StageResult
-from farm.reports import drawing
+from farm.reports import causes, drawing, modules
 from farm.reports.status_history import FAILED, StatusHistory
-from farm.reports.summary import progress, remarks, sparkline
+from farm.reports.summary import against_base, progress, remarks, sparkline
 from farm.util.excerpts import printable
 from farm.util.text import show_duration
 
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 _SYMBOLS = {"passed": "✓", "regressed": "✗", "crashed": "✗", "error": "!", "running": "▶", "cancelled": "■"}
 _CHARTED_FAILURES, _CHARTED_PASSES = 100, 24
+# A large model's rows weigh 200 kB, so later stages show only the modules near the place where the runs part.
+_FULLY_LISTED = 5
+_LISTED_DIFFERENCES = 50
 
 
 @cache
@@ -42,6 +45,13 @@ def _template() -> Template:
         "sparkline": sparkline,
         "progress": progress,
         "remarks": remarks,
+        "against_base": against_base,
+        "with_cause": causes.with_cause,
+        "hunks": causes.hunks,
+        "hunk_lines": lambda hunk: causes.hunk_lines(hunk, ""),
+        "describe_cause": causes.describe_cause,
+        "bar_length": modules.bar_length,
+        "state_name": modules.STATES.get,
         "pick": lambda run, statuses: statuses.get(run, "absent"),
         "symbol": lambda status: _SYMBOLS.get(status, "·"),
         "moment": lambda seconds, form="%Y-%m-%d %H:%M UTC": time.strftime(form, time.gmtime(seconds)),
@@ -69,10 +79,27 @@ def _draw(charts: dict[str, Any], stage: StageResult) -> list[drawing.Drawing]:
     return [each for name, as_gap in views if (each := drawing.draw(name, charts[name], marks, as_gap))]
 
 
+def _compared(folder: RunFolder, job: JobResult, stage: StageResult, index: int) -> dict[str, Any] | None:
+    """`index` counts the stages that were drawn before this one."""
+    found = folder.stage(job.name, stage.name).read_comparison() if index < _CHARTED_FAILURES else None
+    if found is None or not found.against:
+        return None
+    said = {cause.message for cause in stage.causes}
+    differences = [each for each in found.causes + found.differences if each.message not in said]
+    return {
+        "map": modules.lay_out(found.modules, with_folded_rows=index < _FULLY_LISTED),
+        "differences": differences[:_LISTED_DIFFERENCES],
+        "difference_count": len(differences),
+        "notes": found.notes,
+    }
+
+
 def _commands(result: RunResult, job: JobResult, stage: StageResult) -> dict[str, str]:
     commands, run = {}, job.kept_from or result.run
     if result.suite_path:
         commands["Run it again"] = ["farm", "run", result.suite_path, "-k", job.name]
+    if stage.comparison and stage.comparison.updates:
+        commands["See all that differs"] = ["farm", "explain", result.run, "-k", job.name]
     if result.recorded and stage.status == "regressed" and not any(map(why_unacceptable, stage.findings)):
         commands["If the change is meant"] = ["farm", "accept", run, job.name]
     if result.suite_path and result.recorded and stage.last_good_commit not in (None, result.commit):
@@ -89,11 +116,15 @@ def write_report(folder: RunFolder, result: RunResult, status_history: StatusHis
             "stage": stage,
             "since": status_history.failing_since(job.name),
             "drawings": _drawings(folder, job, stage, notices) if index < _CHARTED_FAILURES else [],
+            "compared": _compared(folder, job, stage, index),
             "commands": _commands(result, job, stage),
         }
         for index, (job, stage) in enumerate(failed)
     ]
     passed = [(job, stage) for job, stage in stages if stage.status == "passed" and stage.sketch][:_CHARTED_PASSES]
+    # A nightly run lists only the passing stages that changed, and a comparison of revisions lists all.
+    outcomes = ("different", "noise", *(("identical", "unknown") if result.base else ()))
+    changed = [(j, s) for j, s in stages if s.status == "passed" and s.comparison and s.comparison.outcome in outcomes]
     now = result.ended or time.time()
     page = _template().render(
         result=result,
@@ -102,6 +133,7 @@ def write_report(folder: RunFolder, result: RunResult, status_history: StatusHis
         stages=stages,
         failures=failures,
         passes=[(job, stage, _drawings(folder, job, stage, notices)) for job, stage in passed],
+        changed=[(*each, _compared(folder, *each, index)) for index, each in enumerate(changed, len(failed))],
         status_history=status_history,
         lanes=drawing.timeline(result, now),
         seconds=now - result.started,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from farm.model.result import RunResult, StageResult
-from farm.model.verdict import Cause
+from farm.reports.causes import describe_cause, hunk_lines, hunks, other_causes, with_cause
 from farm.util.excerpts import printable
 from farm.util.text import plural, show_names
 
@@ -14,6 +14,8 @@ Line = tuple[str, str]
 _KIND_NAMES = {"eval_loss": "evaluation loss", "grad_norm": "gradient norm", "lr": "learning rate"}
 _CHECK_ORDER = ("failed", "passed", "learning", "not run")
 _DETAIL_LINES = 60
+_HUNKS = 3
+_TONES = {"identical": "passed", "noise": "passed"}
 
 
 def progress(stage: StageResult) -> str:
@@ -41,14 +43,18 @@ def headline(job: str, stage: StageResult) -> str:
 
 
 def remarks(stage: StageResult) -> list[str]:
-    """A stage's warnings, waived findings and causes, one line each."""
-    lines = [f"warning ({each.check}): {each.message}" for each in stage.warnings_to_show]
+    """A stage's warnings, waived findings and those causes that are on no other line, one line each."""
+    lines = [f"warning ({each.check}): {with_cause(stage, each)}" for each in stage.warnings_to_show]
     lines += [f"waived ({each.check}, accepted in run {each.accepted_in}): {each.message}" for each in stage.waived]
-    return lines + list(map(describe_cause, stage.causes))
+    return lines + list(map(describe_cause, other_causes(stage)))
 
 
-def describe_cause(cause: Cause) -> str:
-    return f"cause ({', '.join(filter(None, (cause.part, cause.where)))}): {cause.message}"
+def against_base(stage: StageResult) -> str:
+    """What `farm compare` says of a stage, or nothing if it has neither a record nor a curve."""
+    if (found := stage.comparison) is None:
+        return ""
+    changes = [cause.change for cause in found.causes[:1] if cause.change]
+    return ". ".join([found.summary, *changes])
 
 
 def totals(result: RunResult) -> str:
@@ -65,14 +71,20 @@ def _stage_lines(stage: StageResult, with_checks: bool) -> Iterator[Line]:
             yield f"attempt {number}: {attempt.status} {attempt.message}".rstrip(), ""
     shown: list[str] = []
     for finding in stage.findings:
-        yield f"{finding.check}: {finding.message}", "finding"
+        yield f"{finding.check}: {with_cause(stage, finding)}", "finding"
+        if finding is stage.findings[0]:
+            yield from hunk_lines(stage.causes[0].hunk if stage.causes else "")
         yield from ((f"  {line}", "") for line in finding.detail.splitlines()[:_DETAIL_LINES])
         if finding.log != shown:
             yield from ((f"  | {line}", "detail") for line in finding.log)
             shown = finding.log
     yield from ((line, "note") for line in remarks(stage))
+    for hunk in hunks(stage.causes[:_HUNKS])[bool(stage.findings and stage.causes and stage.causes[0].hunk) :]:
+        yield from hunk_lines(hunk)
     if stage.changes:
         yield f"changed since the last good run, {stage.last_good_run}: {show_names(stage.changes, 12)}", ""
+    if stage.failed and stage.comparison and stage.comparison.updates:
+        yield "`farm explain` prints all that differs", "detail"
     if stage.first_bad:
         yield f"first bad commit: {stage.first_bad}", "finding"
     if stage.series:
@@ -95,6 +107,16 @@ def _check_lines(stage: StageResult) -> Iterator[Line]:
     yield from ((f"{check.name}: {check.note}", "detail") for check in stage.checks if check.note)
 
 
+def _base_lines(result: RunResult, base: str) -> Iterator[Line]:
+    compared = [(job, stage, stage.comparison) for job, stage in result.all_stages() if stage.comparison]
+    if compared:
+        yield f"against the base, {base[:10]}:", "finding"
+    for job, stage, found in compared:
+        yield printable(f"    {job.name} / {stage.name}: {against_base(stage)}"), _TONES.get(found.outcome, "note")
+        for hunk in set(hunks(found.causes[:1])) - set(hunks(stage.causes[:_HUNKS])):
+            yield from hunk_lines(hunk, " " * 6)
+
+
 def summary(result: RunResult, folder: Path | None = None, with_checks: bool = True) -> Iterator[Line]:
     # Failures come last, so that they are on the screen when the run ends.
     for job in sorted(result.jobs, key=lambda job: job.status != "passed"):
@@ -102,6 +124,8 @@ def summary(result: RunResult, folder: Path | None = None, with_checks: bool = T
             yield headline(job.name, stage), stage.status
             for line, tone in _stage_lines(stage, with_checks):
                 yield "    " + printable(line).replace("\n", "\n    "), tone
+    if result.base:
+        yield from _base_lines(result, result.base)
     for notice in result.notices:
         yield printable(f"note: {notice}"), "note"
     total = totals(result)

@@ -15,6 +15,7 @@ from typing import Any
 from farm.model.paths import RunFolder
 from farm.model.plan import WandbPlan
 from farm.model.result import RunResult, StageResult
+from farm.reports.causes import with_cause
 from farm.reports.observer import Observer
 from farm.reports.summary import remarks
 from farm.util.masking import KNOWN
@@ -77,6 +78,7 @@ class WandbUploads(Observer):
             "run": {"id": self._result.run, "suite": self._result.suite, "commit": self._result.commit},
             "job": job,
             "stage": asdict(stage),
+            "findings": [f"{each.check}: {with_cause(stage, each)}" for each in stage.findings],
             "remarks": remarks(stage),
             "events": str(self._folder.stage(job, stage.name).events()),
             "checkpoint": checkpoint and str(checkpoint),

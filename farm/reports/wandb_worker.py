@@ -53,8 +53,9 @@ def upload(request: dict[str, Any]) -> str:
             run.log(values, step=step)
         said = {
             key: [f"{each[label]}: {each['message']}" for each in stage[key]]
-            for key, label in (("findings", "check"), ("warnings", "check"), ("waived", "check"), ("causes", "part"))
+            for key, label in (("warnings", "check"), ("waived", "check"), ("causes", "part"))
         }
+        said["findings"] = request["findings"]
         run.summary.update({"verdict": stage["status"], "last_step": stage["last_step"], **said})
         if said["findings"]:
             text = "\n".join(said["findings"] + request["remarks"])

@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 
 from farm.model.result import RunResult
+from farm.reports.causes import failure_line
 from farm.reports.status_history import FAILED, StatusHistory
 from farm.reports.summary import remarks
 from farm.util.excerpts import printable
@@ -22,7 +23,7 @@ def message(result: RunResult, status_history: StatusHistory) -> str | None:
         failed_before = status_history.failing_since(job.name) is not None
         if job.status in FAILED and not failed_before:
             stage = next(stage for stage in job.stages if stage.status == job.status)
-            said = stage.findings[0].message[:600] if stage.findings else stage.reason
+            said = failure_line(stage).rstrip(".")
             commit = f" First bad commit: {stage.first_bad}" if stage.first_bad else ""
             lines.append(f"{job.name} / {stage.name} {stage.status}: {said}.{commit}")
         elif job.status == "passed" and failed_before:
