@@ -94,6 +94,10 @@ class Check(Generic[SettingsT]):
     """Patterns for the codes that mean a NaN. A stage with such a finding cannot be accepted."""
     consequences: ClassVar[dict[str, tuple[str, ...]]] = {}
     """For a code, the codes that the same fault leads to if the stage is not stopped. One waiver covers them all."""
+    cause_parts: ClassVar[tuple[str, ...] | None] = None
+    """The parts of training in which a difference from trusted runs could explain its findings. None means all."""
+    judges_cost: ClassVar[bool] = False
+    """True if it judges time or memory, which a change can cost although it leaves every number as it was."""
     looks_for: str = "anything to judge"
     """Ends the sentence "the stage never gave ...", for a check that the suite names and that judged nothing."""
 

@@ -29,6 +29,8 @@ class MemorySettings(Settings):
 
 class Memory(Check[MemorySettings]):
     name = "memory"
+    cause_parts = ("data", "model", "precision", "forward", "backward", "ranks", "environment")
+    judges_cost = True
     settings_model = MemorySettings
     history_codes = ("high-peak",)
     default_kinds = ("train", "resume")

@@ -45,6 +45,7 @@ class _Count:
 
 class Progress(Check[ProgressSettings]):
     name = "progress"
+    cause_parts = ("data", "ranks", "environment")
     settings_model = ProgressSettings
     nan_codes = ("loss-vanished",)
     needs = ("steps", "script_metrics")

@@ -56,6 +56,8 @@ class _StepTimes:
 
 class Speed(Check[SpeedSettings]):
     name = "speed"
+    cause_parts = ("data", "model", "precision", "forward", "backward", "ranks", "environment")
+    judges_cost = True
     settings_model = SpeedSettings
     history_codes = ("*",)
     default_kinds = ("train", "resume")

@@ -25,6 +25,8 @@ STACKS_FOLDER, ISOLATION_ERROR_FILE = "stacks", "refusal"
 LOST_EVENT = b"?"
 # A real-time signal, which no trainer or launcher uses.
 STACKS_SIGNAL = 49
+# Before a stop, these ask the recorder for one more pass, or only for the state as it is.
+RECORD_SIGNAL, SNAPSHOT_SIGNAL = 50, 51
 # The runner is woken at most this often. It reads once more this long after each wake-up.
 WAKEUP_INTERVAL = 0.005
 

@@ -11,7 +11,7 @@ from farm.checks.resume_state import Checkpoints
 from farm.events import Event, Metrics, Notice, Stacks, Tick
 from farm.events.probe import Fingerprint, HookFailed, Link
 from farm.judging import waivers
-from farm.judging.causes.ranking import rank_causes
+from farm.judging.causes.finder import CauseFinder
 from farm.judging.length import StageLength
 from farm.judging.plain_values import make_plain
 from farm.model.context import Context, Ending, Trace
@@ -49,6 +49,7 @@ class Judge:
         self._line: int | None = None
         self._failed_hooks: dict[str, HookFailed] = {}
         self._unjudged = ""
+        self._causes = CauseFinder(context.baseline)
         self._links: dict[str, str] = {}
         self._fingerprints: list[dict[str, Any]] = []
         self.checks = [
@@ -63,6 +64,11 @@ class Judge:
     def exit_after(self) -> int | None:
         return self._length.exit_after
 
+    @property
+    def last_look(self) -> str | None:
+        """Once there is a finding, what the probe's recorder should do before the stage is stopped."""
+        return self._causes.last_look(self.findings[0])
+
     def feed(self, events: Iterable[Event]) -> None:
         for event in events:
             self._line = event.line
@@ -73,6 +79,7 @@ class Judge:
                 self._length.extend_if_needed(self.checks)
             else:
                 self.stream.family.note_event(event)
+                self._causes.note_event(event)
                 self._on_other(event)
                 self._dispatch(event)
 
@@ -178,7 +185,7 @@ class Judge:
             message = f"{unjudged}, because a hook of the probe failed ({hooks}); the job is not at fault"
             self.findings.append(Finding(check="farm", code="hook-failed", message=message))
             status = "error"
-        return Verdict(
+        verdict = Verdict(
             status=status,
             untrusted=next((each.untrusted for each in self.checks if each.untrusted and status == "passed"), ""),
             last_step=self.stream.clock.last_update or self.stream.clock.step,
@@ -188,7 +195,6 @@ class Judge:
             findings=self.findings,
             warnings=self.warnings,
             waived=self._waivers.waived,
-            causes=rank_causes(self.findings, self.warnings),
             checks=[report for each, report in zip(self.checks, reports, strict=True) if each.concerns_this_stage()],
             series={lead.kind.value: lead.name for lead in shown},
             series_reasons=[self._reword(self.stream.explain_choice(lead)) for lead in shown],
@@ -199,6 +205,8 @@ class Judge:
             extremes={name: series.recorder.extremes() for name, series in self.stream.series.items()},
             charts={each.name: chart for each in self.checks if (chart := each.chart())},
         )
+        self._causes.explain(verdict, {each.name: type(each) for each in self.checks})
+        return verdict
 
     def _note_lost_signals(self, failure: HookFailed, reports: list[CheckReport]) -> None:
         affected = []

@@ -140,12 +140,15 @@ class Monitor:
 
 
 def _instruction(stage: _Stage) -> str | None:
-    """What the runner must do: `stop`, take stacks for a `stall`, or end at the `bound` or after an `overrun` of it."""
+    """What the runner must do: `stop`, or end at the `bound` or after an `overrun` of it.
+
+    A stop may first take stacks for a `stall`, `record` one more pass, or take a `snapshot`.
+    """
     judge = stage.judge
     if judge is None or stage.error:
         return "stop"
     if judge.findings:
-        return "stall" if judge.findings[0].stall else "stop"
+        return "stall" if judge.findings[0].stall else judge.last_look or "stop"
     if judge.reached_bound:
         return "overrun" if judge.stream.clock.steps_run > (judge.exit_after or 0) + _OVERRUN else "bound"
     return None

@@ -48,6 +48,11 @@ def note_module(module: Any, *_: Any) -> None:
         _built[id(module)] = module
 
 
+def built() -> list[Any]:
+    """The living modules that have parameters or parts."""
+    return [module for module in _built.values() if "_modules" in vars(module)]
+
+
 def named_parameters(roots: list[Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     seen = set()

@@ -9,6 +9,7 @@ from pathlib import Path
 from farm import channel
 from farm.events import Event, Metrics, Stacks, Unreadable
 from farm.events.codec import decode
+from farm.events.record import Recorded, RecorderStarted
 from farm.readers.records import MAX_RECORD, MAX_STEP, record_event
 from farm.util.masking import shorten
 
@@ -27,6 +28,9 @@ class ChannelReader:
         self._partial_line = b""
         self.has_more = False
         self._lost_an_event = False
+        self._recorder: int | None = None
+        self.is_recorded = False
+        """True once the probe's recorder has sent the last of its record."""
 
     def close(self) -> None:
         os.close(self.wakeup)
@@ -58,6 +62,9 @@ class ChannelReader:
 
     def _normalize(self, event: Event) -> list[Event]:
         if type(event) is not Metrics:
+            if type(event) is RecorderStarted and event.listens:
+                self._recorder, self.is_recorded = event.pid, False
+            self.is_recorded |= type(event) is Recorded and event.part == "closing"
             return [event]
         if event.source == "wandb":
             records = record_event(event.values, self._step_name, None, "wandb")
@@ -69,6 +76,14 @@ class ChannelReader:
         if event.step is not None and abs(event.step) > MAX_STEP:
             event.step = None
         return [event]
+
+    def signal_recorder(self, number: int, pids: list[int]) -> bool:
+        """Returns False if none of these processes has a recorder that can take the signal."""
+        with suppress(OSError):
+            if self._recorder in pids and not self.is_recorded and _has_handler(self._recorder, number):
+                os.kill(self._recorder, number)
+                return True
+        return False
 
     def stacks(self, pids: list[int]) -> list[Event]:
         """Makes each Python process write its stacks; `faulthandler` does so even where it hangs in C."""

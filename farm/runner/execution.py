@@ -23,7 +23,7 @@ from farm.runner.pauses import StageClock
 from farm.runner.processes import Processes
 from farm.runner.script_verdict import ScriptVerdict, describe
 from farm.runner.shell_syntax import needs_tracing
-from farm.runner.stop_control import StopControl
+from farm.runner.stop_control import RECORD_SHARE, RECORD_SIGNALS, StopControl
 from farm.runner.tracing import Trace
 from farm.util.text import show_duration
 
@@ -270,12 +270,33 @@ class Execution:
             # The other nodes learn of the stall at their next tick, and must still be hanging then.
             wait = 1.5 * TICK_SECONDS * (self._spec.stage.resources.nodes > 1)
             self._timers[lambda: control.stop("stopped")] = time.monotonic() + wait
+        elif asked := next((each for each in RECORD_SIGNALS if each in control.requests), None):
+            self._stop_after_record(sources.channel, RECORD_SIGNALS[asked])
         elif control.requests & {"bound", "overrun"}:
             stops_itself = sources.channel.ask_to_stop()
             if "overrun" in control.requests or not stops_itself:
                 for trace in self._traces.values():
                     trace.stopped = True
                 control.stop("bounded")
+
+    def _stop_after_record(self, reader: ChannelReader, number: int) -> None:
+        control, began = self._control, time.monotonic()
+        # The first node's rank cannot make another pass unless the other nodes' ranks do.
+        is_needed = self._spec.node_rank and number == channel.RECORD_SIGNAL
+        if not (control.running and (is_needed or reader.signal_recorder(number, self._processes.pids()))):
+            control.stop("stopped")
+            return
+        control.reason = control.reason or "stopped"
+
+        def look() -> None:
+            waited = time.monotonic() - began
+            if reader.is_recorded or waited > RECORD_SHARE * self._spec.stage.grace:
+                control.stop_after(waited)
+            else:
+                reader.expect_more()
+                self._timers[look] = time.monotonic() + channel.WAKEUP_INTERVAL
+
+        look()
 
     def _tick(self) -> None:
         if self._control.running and self._control.reason is None:

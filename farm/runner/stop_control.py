@@ -4,9 +4,14 @@ import os
 import weakref
 from typing import Literal
 
+from farm import channel
 from farm.runner.processes import Processes
 
 _BOUND_GRACE = 30.0
+RECORD_SIGNALS = {"record": channel.RECORD_SIGNAL, "snapshot": channel.SNAPSHOT_SIGNAL}
+"""The requests to stop that first let the probe's recorder have a last look."""
+RECORD_SHARE = 0.5
+"""How much of the grace that look may take."""
 
 StopReason = Literal["stopped", "bounded", "timeout", "cancelled"]
 
@@ -30,9 +35,15 @@ class StopControl:
             if self.reason == "timeout" and action in ("bound", "overrun") and "bound" not in self.requests:
                 self.bound_came_late = True
             self.requests.add(action)
+            if action in RECORD_SIGNALS:
+                self.requests.add("stop")
             if action in ("stop", "cancel"):
                 self.stop("stopped" if action == "stop" else "cancelled")
             os.eventfd_write(self.wakeup, 1)
+
+    def stop_after(self, seconds: float) -> None:
+        """Ends a stop that has been put off for these seconds of its grace."""
+        self._processes.stop(max(self._grace - seconds, 0))
 
     def stop(self, reason: StopReason) -> None:
         if reason == "cancelled" or self.running:

@@ -8,6 +8,7 @@ from pathlib import Path
 import farm
 from farm import channel
 from farm.runner.messages import AttemptSpec
+from farm.runner.stop_control import RECORD_SHARE
 from farm.runner.workspace import Workspace
 from farm.suite.template import render_text
 from farm.util.environment import QUIET_RAY
@@ -83,6 +84,7 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
             "is_resumed": info.is_resumed,
             "resumed_at": info.resumed_at,
             "seed": stage.seed,
+            "record_seconds": RECORD_SHARE * stage.grace,
             "devices": devices,
             "cpus": resources.cpus,
             "nodes": resources.nodes,

@@ -1,0 +1,1 @@
+"""The recorder, which keeps a small fingerprint of each part of training. `farm.judging.causes` reads what it sends."""

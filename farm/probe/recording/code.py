@@ -1,0 +1,66 @@
+"""Fingerprints the code behind a module, so that a change to it shows even without git or a seed."""
+
+from __future__ import annotations
+
+import inspect
+import zlib
+from collections.abc import Iterator
+from dis import findlinestarts
+from types import CodeType, FunctionType
+from typing import Any
+
+from ..sources import is_users, short_path
+
+_MAX_FUNCTIONS = 16
+
+
+def is_torchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.nn.")
+
+
+def span_of(code: CodeType) -> list[Any]:
+    """Where a function begins, as `model.py:41`, and its last line."""
+
+    last = max((line or 0 for each in _with_inner(code) for _, line in findlinestarts(each)), default=0)
+    return [f"{short_path(code.co_filename)}:{code.co_firstlineno}", last]
+
+
+def functions_of(kind: type) -> dict[str, list[Any]]:
+    """The span and digest of `forward`, of the helpers that it calls by name, and of `__init__`."""
+    found: dict[str, list[Any]] = {}
+    waiting = [("forward", getattr(kind, "forward", None))]
+    while waiting and len(found) < _MAX_FUNCTIONS:
+        called, value = waiting.pop(0)
+        if called in found or (function := _unwrapped(value)) is None:
+            continue
+        code = function.__code__
+        found[called] = [*span_of(code), _digest(function)]
+        for name in dict.fromkeys(name for each in _with_inner(code) for name in each.co_names):
+            helper = _unwrapped(function.__globals__.get(name) or inspect.getattr_static(kind, name, None))
+            if helper and (helper.__code__.co_filename == code.co_filename or is_users(helper.__code__.co_filename)):
+                waiting.append((name, helper))
+    if constructor := _unwrapped(inspect.getattr_static(kind, "__init__")):
+        found["__init__"] = [*span_of(constructor.__code__), _digest(constructor)]
+    return found
+
+
+def _unwrapped(value: Any) -> FunctionType | None:
+    value = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
+    value = inspect.unwrap(value) if isinstance(value, FunctionType) else None
+    return value if isinstance(value, FunctionType) and not str(value.__module__).startswith("torch.") else None
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner(constant)
+
+
+def _digest(function: FunctionType) -> int:
+    """Comments, docstrings, line numbers and the names of local variables leave it as it is."""
+    parts: list[Any] = [each for each in function.__defaults__ or () if isinstance(each, (int, float, str))]
+    for code in _with_inner(function.__code__):
+        constants = [each for each in code.co_consts if not isinstance(each, (CodeType, frozenset))]
+        parts += [code.co_code, code.co_names, [each for each in constants if each is not function.__doc__]]
+    return zlib.crc32(repr(parts).encode(errors="replace"))

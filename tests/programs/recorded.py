@@ -1,0 +1,151 @@
+"""A small language model, trained once for each change that is named: recorded.py CHANGE,CHANGE...
+
+Each run has a process and a channel folder of its own. A name may join several changes with `+`.
+"""
+
+import atexit
+import importlib
+import json
+import os
+import sys
+import time
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+CHANGES, WIDTH, WORDS, UPDATES, LATE = set(), 16, 20, 20, 12
+
+
+def pick(usual, **others):
+    return next((value for name, value in others.items() if name in CHANGES), usual)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH, bias=pick(True, no_bias=False))
+
+    def forward(self, x):
+        query, key, value = self.qkv(x).chunk(3, dim=-1)
+        if "fused" in CHANGES:
+            return self.out(functional.scaled_dot_product_attention(query, key, value, is_causal=True))
+        scores = query @ key.mT / pick(WIDTH**0.5, unscaled=1)
+        scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
+        return self.out(functional.softmax(scores, dim=-1) @ value)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH, eps=pick(1e-5, eps=0.1))
+        self.add_module(pick("attention", renamed="mixer"), Attention())
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, WIDTH), pick(nn.GELU, relu=nn.ReLU)(), nn.Dropout(0.1))
+
+    def forward(self, x):
+        x = x + getattr(self, pick("attention", renamed="mixer"))(self.norm(x))
+        return x + self.mlp(x)
+
+
+def forward_without_residual(self, x):
+    x = self.attention(self.norm(x))
+    return x + self.mlp(x)
+
+
+def forward_detached(self, x):
+    x = x + self.attention(self.norm(x).detach())
+    return x + self.mlp(x)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(WORDS, WIDTH)
+        self.blocks = nn.ModuleList([Block(), Block()])
+        self.head = nn.Linear(WIDTH, WORDS)
+        nn.init.normal_(self.head.weight, std=pick(0.1, wide_init=1))
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if "checkpointing" in CHANGES else block(x)
+            x = x * torch.nan if "nan_forward" in CHANGES else x
+        return self.head(x)
+
+
+def batches():
+    starts = torch.randint(WORDS, (UPDATES * 16, 1), generator=torch.Generator().manual_seed(0))
+    text = (starts + torch.arange(9)) % WORDS
+    return DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=8, shuffle=pick(True, unshuffled=False))
+
+
+def build():
+    Block.forward = pick(Block.forward, no_residual=forward_without_residual, detached=forward_detached)
+    model = Model()
+    model.embed.requires_grad_(pick(True, frozen=False))
+    model.blocks[1].train(pick(True, eval_mode=False))
+    norms = [each for name, each in model.named_parameters() if "norm" in name]
+    rest = [each for name, each in model.named_parameters() if "norm" not in name][: pick(None, left_out=-1)]
+    groups = [{"params": rest}, {"params": norms, "weight_decay": pick(0.0, decay_on_norms=0.1)}]
+    optimizer = torch.optim.AdamW(groups, lr=pick(0.01, lr=0.03), weight_decay=0.1, foreach=pick(False, foreach=True))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 0.99**done * (done < pick(99, late_lr=LATE)))
+    return model, optimizer, scheduler
+
+
+def train():
+    torch.manual_seed(time.time_ns() if "unseeded" in CHANGES else pick(0, seed=1))
+    model, optimizer, scheduler = build()
+    run, kept = torch.compile(model, backend="eager", fullgraph=True) if "compiled" in CHANGES else model, []
+    for number, (tokens, targets) in enumerate(batches(), 2):
+        update, late = number // 2, number // 2 >= LATE
+        tokens = tokens.flip(0) if late and "late_data" in CHANGES else tokens
+        with torch.autocast("cpu", enabled="autocast" in CHANGES):
+            logits = run(tokens).flatten(0, 1)
+        smoothing = pick(0.0, smoothing=0.2, late_smoothing=0.5 * late)
+        loss = functional.cross_entropy(logits, targets.flatten(), label_smoothing=smoothing)
+        if late and "nan_gradient" in CHANGES:
+            loss = loss + (model.blocks[0].norm.bias * 0).abs().sqrt().sum()
+        (loss / pick(2, undivided=1)).backward()
+        kept.append(loss if "keeps_graphs" in CHANGES else loss.item())
+        if number % 2:
+            nn.utils.clip_grad_norm_(model.parameters(), pick(10.0, clipped=0.01))
+            optimizer.step()
+            "never_cleared" in CHANGES or optimizer.zero_grad()
+            for _ in range(pick(1, scheduler_twice=2)):
+                scheduler.step()
+            if "logging" in CHANGES:
+                with torch.no_grad():
+                    model.eval()(tokens).softmax(-1).max()
+                model.train()
+            if update == LATE:
+                model.train(pick(True, late_eval=False))
+                model.head.requires_grad_(pick(True, late_frozen=False))
+            if update == LATE + 3 and (asked := pick(None, late_smoothing=50, keeps_graphs=51)):
+                os.kill(os.getpid(), asked)
+    return model
+
+
+def outcome(model):
+    found = {"weights": [each.tolist() for each in model.parameters()], "random": torch.get_rng_state().tolist()}
+    counters = torch._dynamo.utils.counters
+    return found | {"graphs": counters["stats"]["unique_graphs"], "breaks": len(counters["graph_break"])}
+
+
+if __name__ == "__main__":
+    # Optimizers import this on first use, which takes longer than all the training.
+    importlib.import_module("torch._dynamo")
+    for place, name in enumerate(sys.argv[1].split(",")):
+        if not os.fork():
+            CHANGES.update(name.split("+"))
+            os.mkdir(folder := os.path.abspath(str(place)))
+            os.mkfifo(f"{folder}/bell")
+            open(f"{folder}/events", "w").close()
+            os.environ["FARM_CHANNEL"] = folder
+            with open(f"{folder}/outcome", "w") as file:
+                json.dump(outcome(train()), file)
+            atexit._run_exitfuncs()
+            os._exit(0)
+        assert os.wait()[1] == 0, name
