@@ -1,11 +1,13 @@
 """Each sweep runs in a mount namespace of its own, where small disks really fill up."""
 
 import json
+import os
 import sqlite3
 import subprocess
 
 import pytest
 
+from tests.conftest import PROGRAMS
 from tests.helpers.commands import FARM, result_in
 from tests.helpers.machine import OWN_MOUNTS, require_own_mounts
 
@@ -81,3 +83,14 @@ def test_a_full_home_still_gets_its_result_and_keeps_its_history(in_own_mounts, 
     first, fills = result["jobs"][0]["stages"]
     assert (result["status"], first["status"], fills["findings"][0]["code"]) == ("error", "passed", "disk-full")
     assert trusted("history.db") == [("j",)]
+
+
+@pytest.mark.parametrize("lack", ["space", "inodes"])
+def test_a_tmp_that_fills_up_after_ray_has_started_is_named(in_own_mounts, write, monkeypatch, lack):
+    write("s.yaml", "jobs: [{name: j, stages: [{kind: train, run: python fake.py}]}]")
+    monkeypatch.setenv("SHARED_MOUNTS", os.readlink("/proc/self/ns/mnt"))
+    monkeypatch.setenv("PYTHONPATH", str(PROGRAMS.parents[1]))
+    done = in_own_mounts(f'python "$PROGRAMS/full_tmp.py" {lack} run s.yaml --out out --num-cpus 1')
+    (stage,) = result_in("out")["jobs"][0]["stages"]
+    assert (done.returncode, stage["status"], stage["attempt_log"]) == (3, "error", []), done.stdout
+    assert f"no {lack}" in done.stdout and "the disk at /tmp, which holds the temporary folder" in done.stdout

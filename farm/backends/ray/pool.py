@@ -263,6 +263,7 @@ class RayPool:
             await asyncio.sleep(1)
             await self.refresh()
             now = time.monotonic()
+            self._give_up_on_a_full_disk(now)
             stuck = [
                 group for group in self._starting if now - group.since > _PENDING_SECONDS and not group.is_placed()
             ]
@@ -277,6 +278,15 @@ class RayPool:
                 with suppress(RayDied):
                     self._explain_wait(request, now, any(group.shape == request.shape for group in stuck))
             self._schedule()
+
+    def _give_up_on_a_full_disk(self, now: float) -> None:
+        """A worker that cannot make its log files dies unseen, and Ray would wait for it for many minutes."""
+        late = [group for group in self._starting if now - group.since > _PENDING_SECONDS]
+        if self._embedded and late and (problem := full_disk({TEMPORARY: RAY_PARENT})):
+            for group in late:
+                self._drop(group)
+                for request in [each for each in self._waiting if each.shape == group.shape]:
+                    self._refuse(request, FarmError(problem))
 
     def _explain_wait(self, request: PlacementRequest, now: float, stuck: bool) -> None:
         if request.home is not None and request.home not in self.nodes:
