@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from typing import Any
 
 from pydantic import Field
 
 from farm.checks.base import Patterns, matches
 from farm.checks.rules import RuleCheck, RuleSettings
+from farm.checks.weights_midway import STOPS, describe_rounding, describe_stop
+from farm.events.loop import RoundedAway, StoppedTraining
 from farm.events.probe import Parameters, Unstepped
+from farm.model.causes import Cause
 from farm.model.context import MIN_RUNS, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
@@ -22,7 +26,7 @@ _MANUAL_UPDATES = "the parameters change with no optimizer step that the probe k
 class WeightsSettings(RuleSettings):
     codes = (
         "no-optimizer-step", "no-gradient", "not-in-optimizer", "never-moved", "idle-experts", "unused-head",
-        "trainable-changed", "dtype-changed",
+        "trainable-changed", "dtype-changed", "stopped-training", "zero-lr", "updates-rounded-away",
     )  # fmt: skip
 
     ignore: Patterns = []
@@ -36,8 +40,8 @@ class Weights(RuleCheck[WeightsSettings]):
     settings_model = WeightsSettings
     history_codes = ("*-changed",)
     default_kinds = ("train", "resume")
-    needs = ("steps", "backwards", "parameters")
-    events = (Parameters, Unstepped)
+    needs = ("steps", "backwards", "parameters", "midway")
+    events = (Parameters, Unstepped, StoppedTraining, RoundedAway)
     order = 35
     looks_for = "an optimizer step that the probe could see"
 
@@ -47,6 +51,7 @@ class Weights(RuleCheck[WeightsSettings]):
         self._unstepped: Unstepped | None = None
         self._by_hand: Unstepped | None = None
         self._manual_note = ""
+        self._planned_stops: list[str] = []
         self._past = [trace.facts[self.name] for trace in self.context.baseline.recent if self.name in trace.facts]
         self._idle: dict[str, Any] = {}
         """What had no gradient at the latest report, for later runs to compare with."""
@@ -71,8 +76,14 @@ class Weights(RuleCheck[WeightsSettings]):
         many = event.backwards >= max(16, 4 * self._most_backwards)
         return many and (logged >= 3 if self._losses() else event.cleared >= 20)
 
-    def on_event(self, event: Parameters | Unstepped) -> None:
+    def on_event(self, event: Parameters | Unstepped | StoppedTraining | RoundedAway) -> None:
         self.judged += 1
+        if isinstance(event, StoppedTraining):
+            self._judge_stop(event)
+            return
+        if isinstance(event, RoundedAway):
+            self._judge_rounding(event)
+            return
         if isinstance(event, Unstepped) and event.moved:
             self._unstepped, self._by_hand = None, event
             self.note = self._manual_note = _MANUAL_UPDATES
@@ -88,10 +99,39 @@ class Weights(RuleCheck[WeightsSettings]):
             self._compare_model(event)
         self._judge(event, at_the_end=False)
 
+    def _not_ignored(self, names: list[str]) -> list[str]:
+        return [name for name in names if not matches(name, self.settings.ignore)]
+
+    def _judge_stop(self, event: StoppedTraining) -> None:
+        names, stop, since = self._not_ignored(event.names), STOPS[event.reason], self._step(event.since)
+        if event.reason == "no-gradient":
+            names = [name for name in names if not _ROUTED.search(name)]
+        if event.planned:
+            self._planned_stops += [] if event.rank else names
+        elif names:
+            source = event.source if stop.part == "optimizer" else ""
+            cause = Cause(part=stop.part, where=_place_of(names), step=since, source=source)
+            message, step = describe_stop(stop, names, since), self._step(event.update)
+            if event.reason == "replaced":
+                self.fail(message, code=stop.code, step=step, observed=names, cause=cause)
+            else:
+                message = f"{message} ({self.how_to_allow(stop.code)})"
+                self.warn(message, code=stop.code, step=step, observed=names, cause=cause)
+
+    def _judge_rounding(self, event: RoundedAway) -> None:
+        if names := self._not_ignored(event.names):
+            code, step, message = "updates-rounded-away", self._step(event.update), describe_rounding(event, names)
+            cause = Cause(part="precision", where=_place_of(names), step=step - event.updates + 1, source=event.source)
+            if self._not_ignored(event.hopeless):
+                self.fail(message, code=code, step=step, observed=names, cause=cause)
+            else:
+                self.warn(f"{message} ({self.how_to_allow(code)})", code=code, step=step, observed=names, cause=cause)
+
     def _fail_unstepped(self, event: Unstepped) -> None:
         since = f"has not stepped since step {self._step(event.update)}" if event.update else "never steps"
         message = f"the optimizer {since}: {event.backwards} backward passes, and no update from them; expected one"
-        self.fail(message, code="no-optimizer-step", step=self.stream.clock.step)
+        cause = Cause(part="optimizer", where="step", step=self._step(event.update + 1))
+        self.fail(message, code="no-optimizer-step", step=self.stream.clock.step, cause=cause)
 
     def _step(self, update: int) -> int:
         return (self.stage.from_step or 0) + update
@@ -106,12 +146,16 @@ class Weights(RuleCheck[WeightsSettings]):
             changes = [(now - then, "newly frozen"), (then - now, "no longer frozen")]
             which = "".join(f"; {what}: {show_names(sorted(names))}" for names, what in changes if names)
             message = f"the model has {counts}{which}"
-            self.fail(message, code="trainable-changed", step=step, observed=event.trainable, expected=before)
+            cause = Cause(part="model", where=_place_of(sorted(now ^ then)) or "trainable parameters", step=step)
+            self.fail(
+                message, code="trainable-changed", step=step, observed=event.trainable, expected=before, cause=cause
+            )
         for what, dtypes in event.dtypes.items():
             if (usual := past["dtypes"].get(what)) and dtypes and usual != dtypes:
                 said = f"the dtype of the {what} is {' and '.join(dtypes)} at step {step}"
                 message = f"{said}; in the baseline it is {' and '.join(usual)}"
-                self.fail(message, code="dtype-changed", step=step, observed=dtypes, expected=usual)
+                cause = Cause(part="precision", where=what, step=step)
+                self.fail(message, code="dtype-changed", step=step, observed=dtypes, expected=usual, cause=cause)
 
     def _judge(self, event: Parameters, at_the_end: bool) -> None:
         ranks = list(self._latest.values()) if event.sharded else [event]
@@ -143,7 +187,7 @@ class Weights(RuleCheck[WeightsSettings]):
             # No parameter has had a gradient yet, which in RL means that all rewards were equal.
             idle = []
         if updates >= (_UPDATES_AT_THE_END if at_the_end else self.settings.patience) and settled >= 2:
-            self._fail_for(idle, f"had no gradient in {updates} updates", event, code="no-gradient")
+            self._fail_for(idle, f"had no gradient in {updates} updates", event, code="no-gradient", part="backward")
         if updates >= 2:
             orphans = everywhere(lambda rank: rank.no_optimizer)
             self._fail_for(orphans, "never moved: no optimizer holds them", event, code="not-in-optimizer")
@@ -152,9 +196,16 @@ class Weights(RuleCheck[WeightsSettings]):
         what = f"never moved in {updates} updates, with gradients and a learning rate above 0"
         self._fail_for([name for name in still if name in anywhere], what, event, code="never-moved")
         if at_the_end and updates >= 10 and (stuck := everywhere(lambda rank: rank.stuck)):
-            self._fail_for(
-                stuck, f"never moved in {updates} updates: {event.stuck[stuck[0]]}", event, code="never-moved"
-            )
+            self._fail_stuck(stuck, updates, event)
+
+    def _fail_stuck(self, names: list[str], updates: int, event: Parameters) -> None:
+        """Each reason has an earlier warning of its own, and one key allows both."""
+        for reason in dict.fromkeys(event.stuck[name] for name in names):
+            is_rounding = "too small" in reason
+            if not self.allows("updates-rounded-away" if is_rounding else "zero-lr" if "rate is 0" in reason else ""):
+                what, part = f"never moved in {updates} updates: {reason}", "precision" if is_rounding else "optimizer"
+                alike = [name for name in names if event.stuck[name] == reason]
+                self._fail_for(alike, what, event, code="never-moved", part=part)
 
     def _report_unjudged(
         self, experts: list[str], heads: list[str], waiting: list[str], updates: int, event: Parameters
@@ -165,18 +216,22 @@ class Weights(RuleCheck[WeightsSettings]):
             notes.append(f"{plural(len(experts), 'expert')} that the router never picked")
             said = f"the router never picked {plural(len(experts), 'expert')} in {updates} updates"
             said = f"{said}: {show_names(experts)}"
+            cause = Cause(part="model", where=_place_of(experts))
             usual = [past["idle_experts"] for past in self._past if 0 < past.get("updates", 0) <= 1.25 * updates]
             # Which experts stay idle varies from run to run, so only a clear rise in their number fails.
             if len(usual) >= MIN_RUNS and len(experts) > 2 * max(usual) + 1:
                 message = f"{said}; trusted runs left at most {max(usual)} idle"
-                self.fail(message, code="idle-experts", step=step, observed=experts, expected=[None, max(usual)])
+                self.fail(
+                    message, code="idle-experts", step=step, observed=experts, expected=[None, max(usual)], cause=cause
+                )
             else:
-                self.warn(f"{said}; the others train", code="idle-experts", step=step, observed=experts)
+                self.warn(f"{said}; the others train", code="idle-experts", step=step, observed=experts, cause=cause)
         if heads:
             notes.append("a pretrained model's head that the loss does not use")
             said = f"the loss does not use a pretrained model's head, so it never trains: {show_names(heads)}"
             advice = "if that is meant, freeze it or list it under `weights: {ignore: [...]}`"
-            self.warn(f"{said} ({advice})", code="unused-head", step=step, observed=heads)
+            cause = Cause(part="model", where=_place_of(heads))
+            self.warn(f"{said} ({advice})", code="unused-head", step=step, observed=heads, cause=cause)
         if waiting:
             notes.append(f"{show_names(waiting)}, which may be used only now and then, in so short a run")
         self.note = f"not judged: {'; '.join(notes)}" if notes else self._manual_note
@@ -184,7 +239,7 @@ class Weights(RuleCheck[WeightsSettings]):
     def needs_more_steps(self) -> bool:
         return 0 < self.stream.updates < _UPDATES_FOR_BRANCHES
 
-    def _fail_for(self, names: list[str], what: str, event: Parameters, code: str) -> None:
+    def _fail_for(self, names: list[str], what: str, event: Parameters, code: str, part: str = "optimizer") -> None:
         if names:
             step = self._step(event.update)
             self.fail(
@@ -194,6 +249,7 @@ class Weights(RuleCheck[WeightsSettings]):
                 step=step,
                 observed=names,
                 detail="\n".join(names[:500]) if len(names) > 5 else "",
+                cause=Cause(part=part, where=_place_of(names), step=self._step(1)),
             )
 
     def finish(self, ending: Ending) -> None:
@@ -212,7 +268,11 @@ class Weights(RuleCheck[WeightsSettings]):
                 code="never-moved",
                 step=self.stream.clock.step,
                 observed=shapes,
+                cause=Cause(part="optimizer", where="the update by hand"),
             )
+        if self._planned_stops:
+            planned = f"{show_names(self._planned_stops, 3)} stopped training, as the script seems to intend"
+            self.note = f"{self.note}; {planned}" if self.note else planned
 
     def _never_stepped_again(self, event: Unstepped) -> bool:
         """Judges the event again at the end, because the log lines of its steps may have arrived after it."""
@@ -221,6 +281,12 @@ class Weights(RuleCheck[WeightsSettings]):
 
     def remember(self) -> Any:
         return self._model and self._model | self._idle
+
+
+def _place_of(names: list[str]) -> str:
+    """The innermost module that has all of these parameters, or else the first few of them."""
+    levels = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)) or show_names(names, 3)
 
 
 def _not_conditional(idle: list[str], intermittent: list[str], branches_taken: bool) -> list[str]:

@@ -10,6 +10,8 @@ UNSCALE = Topic()
 """`(scaler, optimizer)`, before `GradScaler.unscale_`, which `GradScaler.step` calls if the script has not."""
 CLIP = Topic()
 """`(function, parameters, limit)`, before gradients are clipped. `function` is a name, and `parameters` a list."""
+CLIP_DONE = Topic()
+"""`()`, after that."""
 ZERO_GRAD = Topic()
 """`(owner)`, before an optimizer or a module clears its gradients."""
 STEP = Topic()

@@ -26,7 +26,7 @@ class ManualUpdates:
 
     def take_sample(self, roots: Any) -> None:
         """Remembers the checksums of some of the tensors that this backward pass gives gradients to."""
-        leaves = [each for each in _leaves_of(roots) if _is_readable(each)]
+        leaves = [each for each in leaves_of(roots) if _is_readable(each)]
         parameters = [each for each in leaves if isinstance(each, torch.nn.Parameter)]
         # An update such as `w = w - lr * w.grad` makes new tensors, and leaves the old ones as they were.
         earlier = {id(each) for each, _ in self._sample}
@@ -47,7 +47,7 @@ class ManualUpdates:
         return moved > len(self._sample) / 2 if has_optimizer else bool(moved) or self._replaced
 
 
-def _leaves_of(roots: Any) -> list[Any]:
+def leaves_of(roots: Any) -> list[Any]:
     roots = roots if isinstance(roots, (list, tuple)) else [roots]
     waiting, leaves = [getattr(root, "grad_fn", None) for root in roots], []
     seen: set[Any] = set()

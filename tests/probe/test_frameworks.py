@@ -29,6 +29,8 @@ def assert_seen(ran, name):
     assert not [event for event in events if isinstance(event, Notice | HookFailed)]
     verdict = judge(events, CHECKS | {"weights": {"ignore": "*dead.weight"}, "state_keys": False}, steps=12)
     assert verdict.status == "passed", verdict.findings
+    assert not [each.message for each in verdict.warnings if each.check in ("loop", "weights")]
+    assert ("an engine" if "zero" in name else "examined the gradients of 6") in report(verdict, "loop").note
     truth = json.loads((ran.folder.parent / f"{name}.json").read_text())
     for series in ("loss", "grad_norm"):
         assert verdict.trace.curves[f"probe/{series}"].values == pytest.approx(

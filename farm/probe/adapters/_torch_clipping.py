@@ -37,13 +37,16 @@ def _clip_by_norm(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         observer.traced_norm = norm
     else:
         CLIP.run(observer.note_clip, norm)
+    publish(loop_calls.CLIP_DONE)
     return norm
 
 
 def _clip_with_norm(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     observer.traced_norm = args[2] if len(args) > 2 else kwargs.get("total_norm")
     args = _announce_clip(original, args, kwargs)
-    return original(*args, **kwargs)
+    result = original(*args, **kwargs)
+    publish(loop_calls.CLIP_DONE)
+    return result
 
 
 def _clip_by_value(original: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +54,9 @@ def _clip_by_value(original: Any, /, parameters: Any, *args: Any, **kwargs: Any)
     _announce_clip(original, (parameters, *args), kwargs)
     if not torch.compiler.is_compiling():
         CLIP.run(lambda: observer.note_clip(tensors.norm([p.grad for p in parameters if p.grad is not None])))
-    return original(parameters, *args, **kwargs)
+    result = original(parameters, *args, **kwargs)
+    publish(loop_calls.CLIP_DONE)
+    return result
 
 
 def _attach_to_clipping() -> None:
