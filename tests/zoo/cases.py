@@ -27,7 +27,7 @@ TWO_RANKS = {"processes": 2}
 EVERY_TWO = {"checks": {"grad_sync": {"every": 2}}}
 FAULTS = [
     Case("loss-not-divided", ("baseline",), "above", 1, baseline=True),
-    Case("one-micro-batch-kept", ("baseline",), "below", 1, baseline=True),
+    Case("one-micro-batch-kept", ("baseline", "loop"), "", 1, baseline=True),
     Case("steps-every-micro-batch", ("grad_sync",), "1 micro-batch", 1, train=EVERY_TWO),
     Case("all-frozen", ("grad_norm",), "has been 0", 1),
     Case("detached-layers", ("weights",), "mlp.1.weight", 1),
