@@ -1,0 +1,178 @@
+"""Hashes what each update trains on, to find batches that other ranks share or that come round again."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ... import loader_calls, loop_calls, module_calls, sources
+from ...hooks import Hook, send
+from ...models import Model, world_size
+from ...training import Update, tracker
+from . import epochs, hashes, passes, seeding
+
+HOOK = Hook("batch hashes", "batches")
+_MAX_SITES = 8
+
+
+class _UpdateDigests:
+    """Sends one checksum of each early update's inputs, and one of the batches that loaders gave for it."""
+
+    def __init__(self) -> None:
+        self._inputs: int | None = None
+        self._loaded: int | None = None
+        self._loaded_shapes: set[Any] = set()
+        self._fed_whole, self._source = False, ""
+
+    def on_batch(self, _: Any, batch: Any) -> None:
+        if world_size() > 1 and torch.is_grad_enabled() and (checksum := hashes.digest(batch)) is not None:
+            self._loaded = zlib.crc32(b"%d" % checksum, self._loaded or 0)
+            self._loaded_shapes |= {each.shape for _, each in hashes.tensors_in(batch) if each.ndim > 1}
+
+    def on_training(self, each: passes.Pass) -> None:
+        self._source = self._source or sources.user_line()
+        self._fed_whole |= each.inputs[0].shape in self._loaded_shapes
+        for data, _ in each.excerpts:
+            self._inputs = zlib.crc32(data, self._inputs or 0)
+
+    def on_evaluation(self, _: passes.Pass) -> None:
+        if self._inputs is None:
+            self._loaded = None
+
+    def on_step(self, update: Update) -> None:
+        if not update.leads:
+            return
+        # Ranks may each take their own part of a batch that they all load.
+        unseen = self._inputs is None and module_calls.state.compiled
+        loaded = self._loaded if self._fed_whole or unseen else None
+        if self._inputs is not None or loaded is not None:
+            fields = {"inputs": self._inputs, "loaded": loaded, "group": _data_parallel_group(tracker.model)}
+            send("BatchDigest", update=tracker.updates, world=world_size(), source=self._source, **fields)
+        self._inputs, self._loaded, self._fed_whole = None, None, False
+        if tracker.updates >= passes.EARLY_UPDATES:
+            self.stop()
+
+    def stop(self) -> None:
+        loader_calls.BATCH.unsubscribe(self.on_batch)
+        passes.TRAINING.unsubscribe(self.on_training)
+        passes.EVALUATION.unsubscribe(self.on_evaluation)
+        loop_calls.STEP_DONE.unsubscribe(self.on_step)
+
+
+def _data_parallel_group(model: Model | None) -> str | None:
+    """Names the ranks that should each have their own data. Empty with no wrapper, and None if that is not known."""
+    if model is None or world_size() == 1:
+        return None
+    if model.replica_group or not (model.sharded or model.managed):
+        return model.replica_group
+    for root in filter(None, (each() for each in model.roots)):
+        for module in root.modules():
+            if type(module).__name__ == "FullyShardedDataParallel":
+                group = module.process_group
+            elif any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+                meshes = (each.device_mesh for each in model.trainable.values() if hasattr(each, "device_mesh"))
+                # FSDP puts its own dimension before that of tensor parallelism.
+                group = next((mesh.get_group(0) for mesh in meshes), None)
+            else:
+                continue
+            return group and ",".join(map(str, torch.distributed.get_process_group_ranks(group)))
+    return None
+
+
+@dataclass
+class _Site:
+    """The first batch that one line gave to one model in each update."""
+
+    first_update: dict[int, int] = field(default_factory=dict)
+    update: int = 0
+    period: int = 0
+    """How many updates ago the latest batch was last seen. 0 if it was new."""
+    settled: bool = False
+
+
+class _Repeats:
+    """Batches may repeat on purpose, so a repeat is reported only if the script meant to draw new ones."""
+
+    def __init__(self) -> None:
+        self._sites: dict[tuple[int, str], _Site] = {}
+
+    def forget(self) -> None:
+        self._sites.clear()
+
+    def on_training(self, each: passes.Pass) -> None:
+        key, update = (id(each.module), sources.user_line()), tracker.updates + 1
+        if key not in self._sites and len(self._sites) < _MAX_SITES:
+            self._sites[key] = _Site()
+        site = self._sites.get(key)
+        if site is None or site.settled or site.update == update:
+            return
+        checksum = hash(each.excerpts[0])
+        period = update - site.first_update.get(checksum, update)
+        site.first_update[checksum] = update
+        # One repeat may be chance. Two in a row, at the same distance, are not.
+        if period and period == site.period:
+            site.settled = True
+            _explain_repeat(site.update, period)
+            if all(other.settled for other in self._sites.values()):
+                passes.TRAINING.unsubscribe(self.on_training)
+        site.update, site.period = update, period
+
+
+def _explain_repeat(update: int, period: int) -> None:
+    if period > 1 and (source := epochs.cached_by_cycle()):
+        send("Repeat", update=update, earlier=update - period, reason="cycle", source=source)
+    elif source := seeding.find_reseeding(every_step=period == 1):
+        send("Repeat", update=update, earlier=update - period, reason="reseeded", source=source)
+
+
+class _RandomStates:
+    """Finds torch's global generator back in a state from which an earlier update drew."""
+
+    def __init__(self) -> None:
+        self._drawn_from: dict[int, int] = {}
+        self._update = self._state = 0
+        self._on_gpu = False
+
+    def forget(self) -> None:
+        self._drawn_from.clear()
+        self._update = 0
+
+    def _read(self) -> int:
+        return hash(hashes.bytes_of(torch.cuda.get_rng_state() if self._on_gpu else torch.get_rng_state()))
+
+    def on_training(self, each: passes.Pass) -> None:
+        if self._update > tracker.updates:
+            return
+        self._update, self._on_gpu = tracker.updates + 1, each.inputs[0].is_cuda
+        self._state = self._read()
+        if earlier := self._drawn_from.get(self._state):
+            source = seeding.find_seeding() or sources.user_line()
+            send("Repeat", update=self._update, earlier=earlier, reason="random state", source=source)
+            self.stop()
+        elif self._update > passes.EARLY_UPDATES and not self._drawn_from:
+            self.stop()
+
+    def on_step(self, update: Update) -> None:
+        if update.leads and self._update > tracker.updates and self._read() != self._state:
+            self._drawn_from[self._state] = self._update
+
+    def stop(self) -> None:
+        passes.TRAINING.unsubscribe(self.on_training)
+        loop_calls.STEP.unsubscribe(self.on_step)
+
+
+def attach() -> None:
+    digests, repeats, states = _UpdateDigests(), _Repeats(), _RandomStates()
+    loader_calls.BATCH.subscribe(HOOK, digests.on_batch)
+    passes.EVALUATION.subscribe(HOOK, digests.on_evaluation)
+    loop_calls.STEP_DONE.subscribe(HOOK, digests.on_step)
+    loop_calls.STEP.subscribe(HOOK, states.on_step)
+    for listener in (digests.on_training, repeats.on_training, states.on_training):
+        passes.TRAINING.subscribe(HOOK, listener)
+    for forget in (repeats.forget, states.forget):
+        passes.NEW_OPTIMIZER.subscribe(HOOK, forget)
+    passes.on_close(HOOK, digests.stop)
+    passes.on_close(HOOK, states.stop)
