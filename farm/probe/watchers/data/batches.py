@@ -173,6 +173,6 @@ def attach() -> None:
     for listener in (digests.on_training, repeats.on_training, states.on_training):
         passes.TRAINING.subscribe(HOOK, listener)
     for forget in (repeats.forget, states.forget):
-        passes.NEW_OPTIMIZER.subscribe(HOOK, forget)
+        passes.on_fresh_start(HOOK, forget)
     passes.on_close(HOOK, digests.stop)
     passes.on_close(HOOK, states.stop)

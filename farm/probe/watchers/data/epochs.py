@@ -221,4 +221,4 @@ def attach() -> None:
     loader_calls.INDICES.subscribe(HOOK, _epochs.on_indices)
     passes.TRAINING.subscribe(HOOK, _epochs.on_pass)
     passes.EVALUATION.subscribe(HOOK, _epochs.on_pass)
-    passes.NEW_OPTIMIZER.subscribe(HOOK, _epochs.forget)
+    passes.on_fresh_start(HOOK, _epochs.forget)

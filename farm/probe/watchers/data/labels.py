@@ -109,6 +109,6 @@ def attach() -> None:
     labels = _Labels()
     passes.TRAINING.subscribe(HOOK, labels.on_training)
     passes.EVALUATION.subscribe(HOOK, labels.on_evaluation)
-    passes.NEW_OPTIMIZER.subscribe(HOOK, labels.forget)
+    passes.on_fresh_start(HOOK, labels.forget)
     loop_calls.BACKWARD.subscribe(HOOK, labels.on_backward)
     passes.on_close(HOOK, labels.stop)

@@ -183,7 +183,7 @@ def attach() -> None:
     overlap = _Overlap()
     passes.TRAINING.subscribe(HOOK, overlap.on_training)
     passes.EVALUATION.subscribe(HOOK, overlap.on_evaluation)
-    passes.NEW_OPTIMIZER.subscribe(HOOK, overlap.forget)
+    passes.on_fresh_start(HOOK, overlap.forget)
     module_calls.LEFT.subscribe(HOOK, overlap.on_return)
     loop_calls.STEP_DONE.subscribe(HOOK, overlap.on_step)
     loader_calls.EPOCH.subscribe(HOOK, overlap.on_epoch)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ... import module_calls
+from ... import loop_calls, module_calls
 from ...hooks import Hook
 from ...topics import Topic
 from ...training import tracker
@@ -20,8 +20,6 @@ TRAINING = Topic()
 """`(pass)`, before a trainable model runs with gradients on, until the allowance is used up."""
 EVALUATION = Topic()
 """`(pass)`, before a module runs with gradients off, or in eval mode after it has trained in train mode."""
-NEW_OPTIMIZER = Topic()
-"""`()`. A script that starts over, as for another fold or learning rate, may repeat all that it did."""
 EARLY_UPDATES = 12
 # After the early updates, inputs on the CPU are read for as long as these last. That takes about 10 ms in all.
 _MAX_UPDATES, _MAX_PASSES, _MAX_BYTES = 128, 1024, 4 << 20
@@ -69,6 +67,11 @@ def on_close(hook: Hook, listener: Callable[[], None]) -> None:
     _on_close.append((hook, listener))
 
 
+def on_fresh_start(hook: Hook, forget: Callable[[], None]) -> None:
+    """A script that makes a new optimizer, as for another fold or learning rate, may repeat all that it did."""
+    loop_calls.NEW_OPTIMIZER.subscribe(hook, lambda _: forget())
+
+
 def _note_trained(module: Any) -> None:
     # Evaluation often calls the model without its wrappers.
     while module is not None:
@@ -107,4 +110,3 @@ def _on_training(each: Pass) -> None:
 
 def attach() -> None:
     module_calls.ENTERED.subscribe(HOOK, _on_call)
-    HOOK.after(torch, "optim.Optimizer.__init__", lambda *_, **__: NEW_OPTIMIZER.publish())
