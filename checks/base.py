@@ -16,6 +16,7 @@ from farm.series.stream import Listener, Series, Stream
 Requirement = Literal[
     "whole-run", "past-runs", "steps", "loss", "grad_norm", "backwards", "memory", "parameters", "replicas", "loads",
     "fingerprints", "saves", "script_metrics", "modules", "batches", "loop", "midway", "quiet-machine",
+    "held_state", "replica_buffers",
 ]  # fmt: skip
 Reporter = Callable[[Finding, bool], bool]
 """Takes a finding and whether it is a warning, and returns True if it fails the stage."""

@@ -1,10 +1,13 @@
 """The stage's final checkpoint is complete and finite, and a converted one equals its source."""
 
+from collections.abc import Iterable
+
 from pydantic import Field
 
 from farm.checks.base import ArtifactRequest, Check, Patterns, Settings, matches
 from farm.events.artifacts import Checkpoint, Difference
 from farm.events.probe import Saved
+from farm.model.causes import Cause
 from farm.model.context import Context, Ending
 from farm.util.text import plural, show_names
 
@@ -33,6 +36,10 @@ def describe(difference: Difference, ignore: list[str]) -> str:
 def differing(difference: Difference, ignore: list[str]) -> list[str]:
     """The names of the tensors or fields that differ."""
     return [name for name in (*difference.missing, *difference.extra, *difference.unequal) if not matches(name, ignore)]
+
+
+def _cause(names: Iterable[str] = ()) -> Cause:
+    return Cause(part="state", where=show_names(names, 3) or "the checkpoint")
 
 
 class CheckpointCheck(Check[CheckpointSettings]):
@@ -65,12 +72,14 @@ class CheckpointCheck(Check[CheckpointSettings]):
         if isinstance(event, Difference):
             if event.of == "checkpoint" and (faults := describe(event, self.settings.ignore)):
                 message = f"the checkpoint differs from its source, {event.against}: {faults}; expected the same"
-                self.fail(message, code="differs-from-source", observed=differing(event, self.settings.ignore))
+                names = differing(event, self.settings.ignore)
+                self.fail(message, code="differs-from-source", observed=names, cause=_cause(names))
             elif event.of == "checkpoint" and event.skipped:
                 # A suite that names the source has asked for the comparison.
                 report = self.fail if self.settings.source else self.warn
                 message = f"the checkpoint was not compared with its source, {event.against}: {event.skipped}"
-                report(f"{message}; compare the two models' outputs in an `infer` stage", code="not-compared")
+                message += "; compare the two models' outputs in an `infer` stage"
+                report(message, code="not-compared", cause=_cause())
             elif event.of == "checkpoint":
                 self.note = f"{plural(event.compared, 'tensor')} equal their source"
             return
@@ -82,13 +91,21 @@ class CheckpointCheck(Check[CheckpointSettings]):
         when = "" if step is None else f" after step {step}"
         if event.problem:
             message = f"the checkpoint {event.path} {event.problem}{when}; expected a whole one"
-            self.fail(message, code="checkpoint-missing" if event.absent else "checkpoint-damaged", step=step)
+            self.fail(
+                message, code="checkpoint-missing" if event.absent else "checkpoint-damaged", step=step, cause=_cause()
+            )
         for names, what in ((event.empty, "empty"), (event.non_finite, "non-finite")):
             if kept := [name for name in names if not matches(name, self.settings.ignore)]:
                 hint = " (saved under ZeRO-3 or FSDP without gathering?)" if what == "empty" else ""
                 said = f"the checkpoint {event.path} has {plural(len(kept), f'{what} tensor')}{when}"
                 message = f"{said}: {show_names(kept)}{hint}; expected none"
-                self.fail(message, code="empty-tensors" if what == "empty" else "not-finite", step=step, observed=kept)
+                self.fail(
+                    message,
+                    code="empty-tensors" if what == "empty" else "not-finite",
+                    step=step,
+                    observed=kept,
+                    cause=_cause(kept),
+                )
         if event.step and self.stage.trains and step is not None:
             self._judge_step(event.path, event.step, step)
 
@@ -102,13 +119,15 @@ class CheckpointCheck(Check[CheckpointSettings]):
             # The probe saw it being saved, so it does not matter what the script's number counts.
             if (later := updates.last_step - self._saved_after[saved]) > 1:
                 message = f"{said}, and {later} more updates followed it; expected the last"
-                self.fail(message, code="stale-step", step=step, observed=saved, expected=step)
+                self.fail(message, code="stale-step", step=step, observed=saved, expected=step, cause=_cause())
         elif 0 < saved < min(step, updates.last_step if updates else step) - 1:
-            self.fail(f"{said}; expected the last, {step}", code="stale-step", step=step, observed=saved, expected=step)
+            message = f"{said}; expected the last, {step}"
+            self.fail(message, code="stale-step", step=step, observed=saved, expected=step, cause=_cause())
 
     def finish(self, ending: Ending) -> None:
         if ending.how == "bounded" and not self.judged:
             self.learning = self.asked
             self.note = "`exit_after` ended the stage before its final checkpoint; see farm.should_stop()"
         elif ending.how == "finished" and not self.judged and self.stage.kind == "convert":
-            self.fail("the convert stage names no `checkpoint`, so nothing shows what it wrote", code="not-named")
+            message = "the convert stage names no `checkpoint`, so nothing shows what it wrote"
+            self.fail(message, code="not-named", cause=_cause())

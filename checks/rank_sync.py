@@ -1,23 +1,27 @@
-"""Data-parallel replicas hold the same weights."""
+"""Data-parallel replicas hold the same weights, and the same buffers where those are learned."""
 
-from farm.checks.base import Check, Patterns, Settings, matches
-from farm.events.probe import Replica
-from farm.util.text import show_names
+from farm.checks.base import Patterns, matches
+from farm.checks.rules import RuleCheck, RuleSettings
+from farm.events.probe import Replica, ReplicaBuffers
+from farm.model.causes import Cause
+from farm.util.text import plural, show_names
 
 _MAX_OPEN = 256
 
 
-class RankSyncSettings(Settings):
+class RankSyncSettings(RuleSettings):
+    codes = ("replicas-differ", "buffers-differ")
+
     ignore: Patterns = []
-    """Parameters that each rank trains for itself, with `*` for any text."""
+    """Parameters and buffers that each rank trains for itself, with `*` for any text."""
 
 
-class RankSync(Check[RankSyncSettings]):
+class RankSync(RuleCheck[RankSyncSettings]):
     name = "rank_sync"
     settings_model = RankSyncSettings
     default_kinds = ("train", "resume")
-    needs = ("replicas",)
-    events = (Replica,)
+    needs = ("replicas", "replica_buffers")
+    events = (Replica, ReplicaBuffers)
     order = 32
     looks_for = "the parameters of two replicas"
 
@@ -25,18 +29,27 @@ class RankSync(Check[RankSyncSettings]):
         self._first: dict[tuple[str, int], Replica] = {}
         self._alike_at_start: set[int | None] = set()
         self._sharded = False
+        self._first_buffers: dict[tuple[str, int], ReplicaBuffers] = {}
+        self._apart: dict[int | None, tuple[ReplicaBuffers, list[str]]] = {}
+        """For each rank, its latest buffers that were compared, and those of them that differed."""
 
-    def on_event(self, replica: Replica) -> None:
+    def on_event(self, event: Replica | ReplicaBuffers) -> None:
+        if isinstance(event, Replica):
+            self._judge_weights(event)
+        else:
+            self._judge_buffers(event)
+
+    def _differing(self, one: Replica | ReplicaBuffers, other: Replica | ReplicaBuffers) -> list[str]:
+        unequal = (name for name, checksum in other.checksums.items() if one.checksums.get(name, checksum) != checksum)
+        return [name for name in unequal if not matches(name, self.settings.ignore)]
+
+    def _judge_weights(self, replica: Replica) -> None:
         first = self._first.setdefault((replica.group, replica.update), replica)
         if len(self._first) > _MAX_OPEN:
             del self._first[next(iter(self._first))]
         if first.rank == replica.rank:
             return
-        differing = [
-            name
-            for name, checksum in replica.checksums.items()
-            if first.checksums.get(name, checksum) != checksum and not matches(name, self.settings.ignore)
-        ]
+        differing = self._differing(first, replica)
         if not replica.group:
             # With no wrapper to say so, ranks are replicas only if they began with the same weights.
             if replica.update == 0:
@@ -56,4 +69,35 @@ class RankSync(Check[RankSyncSettings]):
                 code="replicas-differ",
                 step=step,
                 observed=differing,
+                cause=Cause(part="ranks", where=show_names(differing, 3), step=step),
             )
+
+    def _judge_buffers(self, buffers: ReplicaBuffers) -> None:
+        """A buffer is learned if it changes. It must differ twice in a row, since the first pass may initialise it."""
+        first = self._first_buffers.setdefault((buffers.group, buffers.update), buffers)
+        if len(self._first_buffers) > _MAX_OPEN:
+            del self._first_buffers[next(iter(self._first_buffers))]
+        are_replicas = buffers.group or (not self._sharded and {first.rank, buffers.rank} <= self._alike_at_start)
+        if first.rank == buffers.rank or not are_replicas:
+            return
+        self.note = f"it compared the weights and {plural(len(buffers.checksums), 'buffer')}"
+        differing = self._differing(first, buffers)
+        if drifting := self._drifting(buffers, differing):
+            step = (self.stage.from_step or 0) + self._apart[buffers.rank][0].update
+            low, high = sorted((first.rank or 0, buffers.rank or 0))
+            self.warn(
+                f"ranks {low} and {high} hold different buffers from step {step} on, in {show_names(drifting)}, so "
+                "each learns them from its own batches alone; all-reduce their updates, or let DDP broadcast them "
+                f"({self.how_to_allow('buffers-differ')})",
+                code="buffers-differ",
+                step=step,
+                observed=drifting,
+                cause=Cause(part="ranks", where=show_names(drifting, 3), step=step),
+            )
+        # Either rank's event may come first the next time.
+        self._apart |= {first.rank: (first, differing), buffers.rank: (buffers, differing)}
+
+    def _drifting(self, buffers: ReplicaBuffers, differing: list[str]) -> list[str]:
+        before, differed = self._apart.get(buffers.rank, (buffers, []))
+        changed = set(self._differing(before, buffers)) & set(differed)
+        return [name for name in differing if name in changed]

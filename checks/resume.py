@@ -1,25 +1,29 @@
 """A resumed run goes on from its checkpoint and follows the run that it resumes."""
 
+from dataclasses import replace
 from math import isclose
 from typing import Any
 
 from pydantic import Field
+from typing_extensions import Unpack
 
-from farm.checks.base import Check, Settings
+from farm.checks.base import Check, FindingFields, Patterns, Settings
+from farm.checks.resume_causes import cause_of, explain, infer_from_curve
+from farm.checks.resume_counts import Counts
 from farm.checks.resume_curves import SMOOTHING, Comparison, Landing, Pair
-from farm.checks.resume_epochs import epoch_length, extra_by_epochs
 from farm.checks.resume_pairing import Pairing
-from farm.checks.resume_start import Start, extra_updates, start_after_update, start_by_curve, start_without_original
-from farm.checks.resume_state import Checkpoints, Restored, are_other_weights
+from farm.checks.resume_start import Start, start_after_update, start_by_curve, start_without_original
+from farm.checks.resume_state import Checkpoints, Restored, are_other_weights, was_exact
 from farm.events import Tick
 from farm.events.probe import Fingerprint
+from farm.model.causes import Cause
 from farm.model.context import Ending, Trace
 from farm.model.curve import Curve
 from farm.series.names import Kind
 from farm.series.noise import allowed_eval_rise, noise_between
 from farm.series.numbering import Numbering
 from farm.series.stream import Listener, Series
-from farm.util.text import plural, show_number
+from farm.util.text import plural, show_names, show_number
 
 _KINDS = (Kind.LR, Kind.LOSS, Kind.EVAL_LOSS, Kind.REWARD)
 # The probe's events and the log's lines arrive apart. Each waits this many ticks for the other.
@@ -42,6 +46,8 @@ class ResumeSettings(Settings):
     """Whether the losses must match the original's. True by default, except in an RL run."""
     exact: bool | None = None
     """True if other batches or random numbers must fail the resume. False if they are expected, probe or no probe."""
+    ignore: Patterns = []
+    """State that need not be restored, by the script's name for it, with `*` for any text."""
 
 
 class Resume(Check[ResumeSettings]):
@@ -49,7 +55,7 @@ class Resume(Check[ResumeSettings]):
     settings_model = ResumeSettings
     consequences = dict.fromkeys(("state-not-restored", "wrong-start", "differs-from-original"), _CURVE_CODES)
     kinds = default_kinds = ("resume",)
-    needs = ("steps", "loss", "fingerprints", "saves", "script_metrics")
+    needs = ("steps", "loss", "fingerprints", "held_state", "saves", "script_metrics")
     events = (Fingerprint, Tick)
     order = 15
     looks_for = "a step or a value to compare with the run that it resumes"
@@ -95,8 +101,7 @@ class Resume(Check[ResumeSettings]):
             return
         self._advance(ended=True)
         if ending.how == "finished":
-            self._judge_update_count()
-            self._judge_epoch_count()
+            self._judge_counts()
         if self.stream.clock.step is None:
             self.fail("the resumed run made no step; expected it to go on from its checkpoint", code="no-steps")
         elif self.context.original is not None and not self.judged:
@@ -105,6 +110,17 @@ class Resume(Check[ResumeSettings]):
 
     def remember(self) -> dict[str, Any]:
         return {"exact": self._exact}
+
+    def fail(self, message: str, *, code: str = "failed", **fields: Unpack[FindingFields]) -> None:
+        super().fail(message, code=code, **self._with_cause(code, fields))
+
+    def warn(self, message: str, *, code: str = "warning", **fields: Unpack[FindingFields]) -> None:
+        super().warn(message, code=code, **self._with_cause(code, fields))
+
+    def _with_cause(self, code: str, fields: FindingFields) -> FindingFields:
+        series = self.stream.series.get(fields.get("series") or "")
+        cause = fields.get("cause") or cause_of(code, series.kind if series else Kind.LOSS, self._state)
+        return fields | {"cause": replace(cause, step=self._origin + 1)}
 
     def _advance(self, ended: bool) -> None:
         if self._start is None:
@@ -132,7 +148,8 @@ class Resume(Check[ResumeSettings]):
         if found and now:
             # An agent may save between collecting a rollout and learning from it, so its schedule follows other steps.
             in_step = self._compares_losses or abs(found.step - self._origin) <= 1
-            self._state = self._checkpoints.compare(found, now, self.settings.tolerance if in_step else None)
+            tolerance = self.settings.tolerance if in_step else None
+            self._state = self._checkpoints.compare(found, now, tolerance, self.settings.ignore)
             self._state.is_broken |= not self._compares_losses and are_other_weights(found, now)
             self.judged += self._state.weights_equal
         self._pairs.state = self._state
@@ -142,20 +159,33 @@ class Resume(Check[ResumeSettings]):
             return
         step = self._origin + 1
         if state.starts_over:
-            message = (
-                f"the resumed run starts over: at step {step} it has the original's initial weights{self._cause()}"
-            )
-            self.fail(message, code="wrong-start", step=step, observed=1, expected=step)
+            message = f"the resumed run starts over: at step {step} it has the original's initial weights"
+            self.fail(message + explain(state), code="wrong-start", step=step, observed=1, expected=step)
         elif not self._checkpoints.is_named_rightly(found, self._printed, bool(self.stream.family.rl)):
             first = numbered[0].curve.steps[0] if numbered else found.step + 1
             said = f"the resumed run starts at step {first}, from the original's state after update {found.step}"
             message = f"{said}; expected the checkpoint of step {from_step}"
             self.fail(message, code="wrong-start", step=first, observed=first, expected=step)
         elif state.is_broken:
-            message = f"at step {step} the state differs from the original's{self._cause()}"
+            message = f"at step {step} the state differs from the original's{explain(self._state)}"
             self.fail(message, code="state-not-restored", step=step, observed=list(state.lost))
-        elif from_step is not None and found.step != from_step:
-            self.note = f"it continues the original after update {found.step}"
+        else:
+            self._judge_held(state, step)
+            if from_step is not None and found.step != from_step:
+                self.note = f"it continues the original after update {found.step}"
+
+    def _judge_held(self, state: Restored, step: int) -> None:
+        lost = [each for each in state.held if not each.only_explains and each.kind not in state.lost]
+        if not lost:
+            return
+        names, cause = [each.name for each in lost], Cause(part="state", where=lost[0].name)
+        said = f"at step {step} the state differs from the original's; not restored: {show_names(map(str, lost), 3)}"
+        message = f"{said}; save it in the checkpoint, and load it after it is built"
+        if lost[0].is_certain:
+            self.fail(message, code="state-not-restored", step=step, observed=names, cause=cause)
+        else:
+            message += " (if that is meant, list it under `resume: {ignore: [...]}`)"
+            self.warn(message, code="state-differs", step=step, observed=names, cause=cause)
 
     def _judge_start(self, series: Series, original: Curve) -> Start:
         from_step, state, first = self.stage.from_step, self._state, series.curve.steps[0]
@@ -233,11 +263,11 @@ class Resume(Check[ResumeSettings]):
         if self.settings.exact is False and (state is None or restored):
             self.note = "it is not exact, so its loss was judged by its noise"
         elif not is_explained:
-            self._fail_value(comparison, pair, self._likely_cause(comparison, pair))
+            self._fail_value(comparison, pair, infer_from_curve(comparison, pair))
         else:
-            said = f"the resume is not exact: {_describe(comparison, pair)}{self._cause()}"
+            said = f"the resume is not exact: {_describe(comparison, pair)}{explain(self._state)}"
             name, (step, value, expected) = comparison.series.name, pair
-            if self.settings.exact or self._was_exact():
+            if self.settings.exact or was_exact(self.context.baseline, self._original):
                 message = (
                     f"{said}; {'`exact` is set' if self.settings.exact else 'the last trusted run resumed exactly'}"
                 )
@@ -246,27 +276,12 @@ class Resume(Check[ResumeSettings]):
                 message = f"{said}; its loss is judged by its noise"
                 self.warn(message, code="not-exact", step=step, series=name, observed=value, expected=expected)
 
-    def _was_exact(self) -> bool:
-        baseline = self.context.baseline
-        for past in reversed(baseline.recent):
-            if self.name in past.facts:
-                if (exact := past.facts[self.name]["exact"]) is not None:
-                    return bool(exact)
-            elif any("labels" in each for each in past.facts.get("fingerprints", [])):
-                continue  # This check was turned off.
-            elif baseline.accepted is None or past.run != baseline.accepted.run:
-                # An older version kept no such fact. It passed a resume only if the losses that both runs had matched.
-                then, original = past.curves.get(past.leads.get("loss", "")), self._original.loss
-                if then and original and len(set(then.steps) & set(original.steps)) > 1:
-                    return True
-        return False
-
     def _judge_by_noise(self, comparison: Comparison) -> None:
         if self._exact is False and comparison.compared and (rise := comparison.rise()):
             name, limit = comparison.series.name, rise.expected + rise.allowed
             said = f"{name} is {show_number(rise.level)} (the median of steps {rise.first} to {rise.last})"
             allowed = f"was {show_number(rise.expected)} in the original, whose noise allows up to {show_number(limit)}"
-            message = f"{said}, and {allowed}{self._cause()}"
+            message = f"{said}, and {allowed}{explain(self._state)}"
             self.fail(
                 message,
                 code="worse-than-original",
@@ -288,11 +303,11 @@ class Resume(Check[ResumeSettings]):
             self._judge_evaluation_by_noise(comparison, pair)
         elif not ended and losses and (may_differ or reach < _STEPS_THAT_SHOW_A_MATCH):
             return
-        elif self._exact:
+        elif self._exact and not (self._state and self._state.not_restored(Kind.EVAL_LOSS)):
             said = "the training loss matches, so by inference state that only evaluation uses was not restored"
             self._fail_value(comparison, pair, f"; {said}, such as a moving average of the weights (EMA)", whole=True)
         else:
-            self._fail_value(comparison, pair, self._likely_cause(comparison, pair))
+            self._fail_value(comparison, pair, infer_from_curve(comparison, pair))
         self._eval_mismatch = None
 
     def _judge_evaluation_by_noise(self, comparison: Comparison, pair: Pair) -> None:
@@ -302,7 +317,9 @@ class Resume(Check[ResumeSettings]):
             comparison.original, step, noise_between(loss, step, step) if loss else 0
         )
         if pair.value > limit:
-            message = f"{_describe(comparison, pair)}, whose noise allows up to {show_number(limit)}{self._cause()}"
+            message = (
+                f"{_describe(comparison, pair)}, whose noise allows up to {show_number(limit)}{explain(self._state)}"
+            )
             self.fail(
                 message,
                 code="worse-than-original",
@@ -315,28 +332,10 @@ class Resume(Check[ResumeSettings]):
     def _fail_value(self, comparison: Comparison, pair: Pair, inferred: str, whole: bool = False) -> None:
         step, value, expected = pair
         off = f"{abs(value - expected) / abs(expected):.2%} off" if expected else "another value"
-        cause = inferred if whole else self._cause(inferred, comparison.series.kind)
+        cause = inferred if whole else explain(self._state, inferred, comparison.series.kind)
         message = f"{_describe(comparison, pair)}: {off}, where {self.settings.tolerance:.2%} is allowed{cause}"
         name = comparison.series.name
         self.fail(message, code="differs-from-original", step=step, series=name, observed=value, expected=expected)
-
-    def _cause(self, inferred: str = "", kind: Kind = Kind.LOSS) -> str:
-        state = self._state
-        if state and state.lost:
-            return f"; not restored: {' and '.join(state.lost.values())}"
-        if state and kind is Kind.LOSS and state.random:
-            return f"; not restored: {' and '.join(state.random)}"
-        if state and kind is Kind.LOSS and state.lr_compared:
-            return "; weights, optimizer and learning rate began equal, so by inference the data or RNG diverged later"
-        return f"; by inference from the curve alone, {inferred}" if inferred else ""
-
-    def _likely_cause(self, comparison: Comparison, pair: Pair) -> str:
-        if comparison.matched:
-            return "the first step matched, so the optimizer or the scheduler was not restored, or runs do not repeat"
-        if abs(pair.value - comparison.original.values[0]) < abs(pair.value - pair.expected):
-            return "the weights were not restored"
-        advice = "if other batches are expected, set `resume: {exact: false}`"
-        return f"the data order, the RNG or some weights were not restored; {advice}"
 
     def _judge_without_overlap(self, comparison: Comparison) -> None:
         series, original = comparison.series, comparison.original
@@ -351,7 +350,7 @@ class Resume(Check[ResumeSettings]):
             start, end = original.values[0], original.values[-1]
             if isclose(first, start, rel_tol=0.01) and not isclose(first, end, rel_tol=0.1):
                 said = f"{series.name} is back at its first value, {first:.6g}, at step {step}"
-                cause = self._cause("the scheduler was not restored", Kind.LR)
+                cause = explain(self._state, "the scheduler was not restored", Kind.LR)
                 message = f"{said}; expected it to go on from {end:.6g}{cause}"
                 self.fail(
                     message, code="schedule-restarted", step=step, series=series.name, observed=first, expected=end
@@ -359,52 +358,23 @@ class Resume(Check[ResumeSettings]):
         elif (landing := Landing.of(series.curve, original)).restarted:
             level, start, end, _ = landing
             said = f"{series.name} resumes at {level:.6g} (smoothed) at step {step}"
-            cause = self._cause("the weights were not restored")
+            cause = explain(self._state, "the weights were not restored")
             message = f"{said}, nearer the start of training, {start:.6g}, than its end, {end:.6g}{cause}"
             self.fail(message, code="loss-restarted", step=step, series=series.name, observed=level, expected=end)
 
-    def _judge_update_count(self) -> None:
-        state, printed, numbered = self._state, self._printed, self._pairs.numbered_series()
-        updates = self.stream.series.get("probe/lr")
-        if not (state and state.weights_equal and printed and numbered and updates and self._start):
+    def _judge_counts(self) -> None:
+        state, updates, numbered = self._state, self.stream.series.get("probe/lr"), self._pairs.numbered_series()
+        if not (state and state.weights_equal and updates) or self.stream.family.rl:
             return
-        if self.stream.family.rl or state.update >= printed.last_update:
-            return
-        made, last = updates.last_step - self._origin, numbered[0].curve.steps[-1]
-        if extra := extra_updates(printed, last, state.update + made, renumbered=self._start.shift is None):
-            what = f"{'repeats' if extra > 0 else 'skips'} {plural(abs(extra), 'step')}"
-            took = f"it took {plural(made, 'update')} to reach step {last}"
-            message = f"the resumed run {what}: {took}; expected {made - extra}"
-            self.fail(message, code="wrong-update-count", step=last, observed=made, expected=made - extra)
-
-    def _judge_epoch_count(self) -> None:
-        state, updates, before = self._state, self.stream.series.get("probe/lr"), self._original.curves.get("probe/lr")
-        if not (state and state.weights_equal and updates and before) or self.stream.family.rl:
-            return
-        made, left, steps = updates.last_step - self._origin, before.steps[-1] - state.update, self.stage.steps
-        if steps is not None and (printed := self._printed) and not printed.counts_updates:
-            steps = round(steps / printed.per_update) if printed.last else None
-        # A script that counts from 0 makes one more update than its last step says.
-        asked = None if steps is None else steps - state.update
-        if made == left or (asked is not None and made - asked in (0, 1)):
-            return
-        name, extra, advice = self._original.leads.get("epoch", ""), None, ""
-        epochs, own = self._original.curves.get(name), self.stream.series.get(name)
-        if epochs and own and own.curve.steps and (length := epoch_length(epochs, before.steps[-1])):
-            extra = extra_by_epochs(epochs, own.curve, length, state.update, state.update + made)
-        if extra is None:
-            # Only the length is left to go by, and no length but one epoch more or less is taken for a mistake.
-            gaps = [made - left] * bool(left) if asked is None else [made - asked, made - asked - 1]
-            extra = next((gap for gap in gaps if abs(gap) > 1 and self._checkpoints.count_in_units_of(abs(gap))), 0)
-            length, advice = abs(extra), " (if it is meant to end there, say so with `steps`)"
-        if extra and length:
-            what = f"{'repeats' if extra > 0 else 'skips'} {plural(abs(extra) // length, 'epoch')}"
-            took = f"it made {plural(made, 'update')} after the original's update {state.update}"
-            message = f"the resumed run {what}: {took}; expected {made - extra}{advice}"
-            step = self.stream.clock.step
-            self.fail(message, code="wrong-update-count", step=step, observed=made, expected=made - extra)
-        elif left and asked is None and not self.note:
-            self.note = f"it made {plural(made, 'update')}, and the original had {left} left"
+        counts = Counts(updates.last_step - self._origin, state.update, self._original, self._printed)
+        wrong = None
+        if numbered and self._start:
+            wrong = counts.by_steps(numbered[0].curve.steps[-1], renumbered=self._start.shift is None)
+        if wrong := wrong or counts.by_epochs(self.stream, self._checkpoints, self.stage.steps):
+            step, made = wrong.step, counts.made
+            self.fail(wrong.message, code="wrong-update-count", step=step, observed=made, expected=wrong.expected)
+        elif counts.left not in (0, counts.made) and counts.asked(self.stage.steps) is None and not self.note:
+            self.note = f"it made {plural(counts.made, 'update')}, and the original had {counts.left} left"
 
 
 def _describe(comparison: Comparison, pair: Pair) -> str:

@@ -6,12 +6,17 @@ from functools import reduce
 from math import isclose
 from operator import and_
 
+from farm.checks.resume_held import Lost, lost_pieces
 from farm.events.probe import Fingerprint
+from farm.model.causes import Cause
+from farm.model.context import Baseline, Trace
+from farm.series.names import Kind
 from farm.series.numbering import Numbering
 from farm.util.text import show_names
 
 # Loose enough for state that was saved in half precision.
 _STATE_TOLERANCE, _MAGNITUDE_TOLERANCE = 0.01, 0.001
+_MAX_NAMED = 3
 
 
 @dataclass
@@ -24,6 +29,8 @@ class Restored:
     """Which of the weights, the optimizer and the scheduler differ."""
     random: list[str] = field(default_factory=list)
     """Which of the data order and the random generators differ."""
+    held: list[Lost] = field(default_factory=list)
+    """What else the process holds that differs, such as a moving average or a buffer, likeliest cause first."""
     is_broken: bool = False
     """True if what is `lost` cannot be put down to a checkpoint in lower precision."""
     starts_over: bool = False
@@ -32,6 +39,20 @@ class Restored:
     """True if its weights or its optimizer show that it continues `update`, and not just `from_step`."""
     lr_compared: bool = False
     adaptive_lr: bool = False
+
+    def not_restored(self, kind: Kind) -> list[tuple[str, Cause]]:
+        """What may explain a difference in a series of this kind, each in words and as a cause, likeliest first."""
+        found = [(said, Cause(part="state", where=said.partition(" (")[0])) for said in self.lost.values()]
+        pieces = [each for each in self.held if (each.kind in ("scheduler", "plateau")) == (kind is Kind.LR)]
+        pieces = [each for each in pieces if each.kind != "weights" and each.kind not in self.lost]
+        random = self.random if kind is Kind.LOSS and not found else []
+        # What is only suspected is named if nothing else is.
+        pieces = [each for each in pieces if not each.only_explains] or ([] if found or random else pieces)
+        found += [(str(each), Cause(part="state", where=each.name)) for each in pieces[:_MAX_NAMED]]
+        # Other batches follow from another random state, so they are the cause only where that was restored.
+        part = "state" if any("RNG" in each for each in random) else "data"
+        where = " and ".join(each.partition(" (")[0] for each in random)
+        return found + [(said, Cause(part=part, where=where)) for said in random]
 
 
 class Checkpoints:
@@ -103,7 +124,7 @@ class Checkpoints:
             return all(abs(step - found.step * scale) <= abs(step - each.step * scale) for each in self._saves)
         return found in self._saves and step - self._saves.index(found) in (0, 1)
 
-    def compare(self, then: Fingerprint, now: Fingerprint, lr_tolerance: float | None) -> Restored:
+    def compare(self, then: Fingerprint, now: Fingerprint, lr_tolerance: float | None, ignore: list[str]) -> Restored:
         """With no `lr_tolerance`, the learning rate may differ unless it is back at its first value."""
         fresh = self._is_fresh(now) and (then.weights != now.weights or (then.step == 0 and self._from_step != 0))
         state = Restored(then.step, weights_equal=then.weights == now.weights and not fresh)
@@ -111,10 +132,14 @@ class Checkpoints:
         is_empty = not any(now.optimizer.values())
         state.starts_over, state.is_broken = fresh and is_empty, fresh
         state.is_placed = state.weights_equal or _same_optimizer(then, now)
+        if state.is_placed or then.labels is not None:
+            state.held = lost_pieces(then, now, [each for each in self._all if each is not then], ignore)
         if not state.weights_equal:
-            state.lost["weights"] = "the weights"
+            state.lost["weights"] = f"the weights{_which(state.held, then, 'weights')}"
         if then.world == now.world and (unequal := _unequal(then.optimizer, now.optimizer, _STATE_TOLERANCE)):
-            state.lost["optimizer"] = f"the optimizer ({'its state is empty' if is_empty else f'{unequal} differ'})"
+            how = "its state is empty" if is_empty else f"{unequal} differ"
+            which = _which(state.held, then, "optimizer") if not is_empty else ""
+            state.lost["optimizer"] = f"the optimizer{which.removeprefix(' of')} ({how})"
             state.is_broken |= state.weights_equal or is_empty
         if then.lr is not None and now.lr is not None:
             first_lr = self._initial.lr if self._initial else None
@@ -131,11 +156,34 @@ class Checkpoints:
         return state
 
 
+def _which(lost: list[Lost], then: Fingerprint, kind: str) -> str:
+    """Names the models or the optimizers that differ, where there are several."""
+    names = [each.name for each in lost if each.kind == kind]
+    has_several = sum(each["kind"] == kind for each in then.held.values()) > 1
+    return f" of {show_names(names)}" if names and has_several else ""
+
+
 def are_other_weights(then: Fingerprint, now: Fingerprint) -> bool:
     """True if the weights differ by more than rounding."""
     if then.magnitude is None or now.magnitude is None or then.weights == now.weights:
         return False
     return not isclose(then.magnitude, now.magnitude, rel_tol=_MAGNITUDE_TOLERANCE)
+
+
+def was_exact(baseline: Baseline, first_run: Trace) -> bool:
+    """True if the last trusted run that shows it resumed exactly."""
+    for past in reversed(baseline.recent):
+        if "resume" in past.facts:
+            if (exact := past.facts["resume"]["exact"]) is not None:
+                return bool(exact)
+        elif any("labels" in each for each in past.facts.get("fingerprints", [])):
+            continue  # This check was turned off.
+        elif baseline.accepted is None or past.run != baseline.accepted.run:
+            # An older version kept no such fact. It passed a resume only if the losses that both runs had matched.
+            then, original = past.curves.get(past.leads.get("loss", "")), first_run.loss
+            if then and original and len(set(then.steps) & set(original.steps)) > 1:
+                return True
+    return False
 
 
 def _same_optimizer(then: Fingerprint, now: Fingerprint) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from farm.checks.base import Check, Patterns, Settings, matches
 from farm.events import Load, Metrics
 from farm.events.artifacts import Output
+from farm.model.causes import Cause
 from farm.model.context import Ending
 from farm.util.text import plural, show_names
 
@@ -85,6 +86,7 @@ class StateKeys(Check[StateKeysSettings]):
                 "(allow some with `state_keys: {missing: [...], unexpected: [...]}`)",
                 code="load-failed" if load.failure else "keys-differ",
                 step=step,
+                cause=Cause(part="state", where=show_names([*load.mismatched, *missing, *unexpected], 3) or load.what),
                 observed=[*load.mismatched, *missing, *unexpected],
                 detail="\n".join([*load.mismatched, *missing, *unexpected][:500] if len(missing) > 5 else ()),
             )
@@ -93,7 +95,8 @@ class StateKeys(Check[StateKeysSettings]):
         self._judge_pending()
         if ending.complete and self.judged and self._unmatched:
             message = f"no load had a missing key like {show_names(map(repr, self._unmatched))}; expected at least one"
-            self.fail(message, code="pattern-unmatched", expected=self._unmatched)
+            cause = Cause(part="state", where=show_names(self._unmatched, 3))
+            self.fail(message, code="pattern-unmatched", expected=self._unmatched, cause=cause)
 
 
 def _prefix_mismatch(missing: Sequence[str], unexpected: Sequence[str]) -> str | None:

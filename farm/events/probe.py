@@ -1,6 +1,7 @@
 """Events that only the probe gives. `update` counts this process's optimizer steps from 1."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from farm.events.core import Event
 
@@ -67,6 +68,15 @@ class Replica(Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class ReplicaBuffers(Event):
+    """Checksums of this rank's buffers that may be learned state, as the pass after an update begins."""
+
+    update: int
+    group: str = ""
+    checksums: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True)
 class Fingerprint(Event):
     """The state just before the update that follows `step`."""
 
@@ -87,6 +97,9 @@ class Fingerprint(Event):
     """Backward passes since the process began."""
     labels: list[int] | None = None
     """As in `Saved`, for all of its files together. None unless a checkpoint was saved at `step`."""
+    held: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each piece of state by the script's name for it, with its `kind` and its `digests`. These are taken at up to four
+    moments: the `save`, the latest `load`, the next `call` of a module, and the `step` of the optimizer."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -14,17 +14,18 @@ from typing import Any
 
 import torch
 
-from . import tensors
+from . import held_state, module_calls, tensors
 from .hooks import Hook, failure_listeners, send
 from .models import Model, world_size
 from .parameters import state_of
 from .stage import STAGE
 
 HOOK = Hook("fingerprints", "fingerprints")
+_HELD = Hook("held state", "held_state")
 
 # After its first saves, a script that saves very often is summarised only within this share of its time.
 _FIRST_SAVES, _TIME_SHARE, _MAX_SAVES = 32, 0.005, 200
-_MAX_LABELS = 64
+_MAX_LABELS, _MAX_LOADS = 64, 16
 
 
 class Fingerprints:
@@ -42,6 +43,11 @@ class Fingerprints:
         self._inputs: Any = None
         self._forward_hook: Any = None
         self._watches_inputs = True
+        self._held: dict[str, dict[str, Any]] = {}
+        self._trained: set[int] = set()
+        self._loads = 0
+        if STAGE["resumes"]:
+            _HELD.after(torch, "nn.Module.load_state_dict", self._on_load)
         failure_listeners.append(lambda: None if HOOK.on else self.ignore_inputs())
         HOOK.run(self.after_update, 0, 0)
 
@@ -53,13 +59,34 @@ class Fingerprints:
             self._saved_at, self._labels = done, labels
             self._saves += 1
             self._watch_inputs()
+            _HELD.run(self._digest_held, "save")
 
     def after_update(self, update: int, backwards: int) -> None:
         self._backwards += backwards
         if self._origin + update in self._steps:
             self._watch_inputs()
 
+    def _digest_held(self, moment: str) -> None:
+        began = time.monotonic()
+        for name, piece in held_state.find(self._trained).items():
+            entry = self._held.setdefault(name, {"digests": {}})
+            entry["kind"], entry["digests"][moment] = piece.kind, piece.digest()
+        self._seconds += time.monotonic() - began
+
+    def _on_load(self, *_: Any, **__: Any) -> None:
+        self._loads += 1
+        if self._loads <= _MAX_LOADS and not self._trained:
+            self._digest_held("load")
+            # A trial pass may have come before the load.
+            module_calls.ENTERED.subscribe(_HELD, self._on_call)
+
+    def _on_call(self, _: Any) -> None:
+        """Buffers move in the next pass, and with another batch they would move to other values."""
+        module_calls.ENTERED.unsubscribe(self._on_call)
+        self._digest_held("call")
+
     def _watch_inputs(self) -> None:
+        module_calls.ENTERED.subscribe(_HELD, self._on_call)
         if self._watches_inputs and self._forward_hook is None and self._inputs is None:
             register = torch.nn.modules.module.register_module_forward_pre_hook
             self._forward_hook = register(lambda _, inputs: HOOK.run(self._on_forward, inputs))
@@ -85,6 +112,14 @@ class Fingerprints:
         saved, is_first_or_last = self._saved_at == done, done == 0 or lr is None
         if not (saved or self._origin + done in self._steps or (self._is_resumed and is_first_or_last)):
             return
+        module_calls.ENTERED.unsubscribe(self._on_call)
+        held = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
+        self._trained = {
+            id(each) for each in (model.trainable.values() if model.managed else held) if each.requires_grad
+        }
+        if lr is not None:
+            _HELD.run(self._digest_held, "step")
+        pieces, self._held = self._held, {}
         began = time.monotonic()
         self._unhook()
         inputs, self._inputs = self._inputs, None
@@ -105,6 +140,7 @@ class Fingerprints:
             adaptive_lr=self.adaptive_lr,
             backwards=self._backwards,
             labels=sorted(self._labels) if saved else None,
+            held=pieces if _HELD.on else {},
         )
         self._seconds += time.monotonic() - began
 

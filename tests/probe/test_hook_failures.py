@@ -34,12 +34,12 @@ CASES = {
 }
 
 
-def probed(folder, *args, python=sys.executable):
+def probed(folder, *args, python=sys.executable, **settings):
     """Runs Python with the probe and no runner. Returns the finished process and its events."""
     os.mkfifo(folder / channel.WAKEUP_PIPE)
     (folder / channel.EVENTS_FILE).touch()
     stage = {"probe": True, "from_step": None, "resumed_at": [10], "devices": [], "cpus": 1, "nodes": 1, "copy": None}
-    stage |= {"resumes": False, "is_resumed": False, "record_seconds": 60}
+    stage |= {"resumes": False, "is_resumed": False, "record_seconds": 60} | settings
     env = {"FARM_STAGE": json.dumps(stage), channel.FOLDER_VARIABLE: str(folder), "OMP_NUM_THREADS": "1"}
     env |= {"PYTHONPATH": str(Path(farm.__file__).with_name("probe") / "boot"), "PYTHONUNBUFFERED": "1"}
     process = subprocess.run([python, *args], env=os.environ | env, cwd=folder, capture_output=True, text=True)

@@ -1,0 +1,53 @@
+"""`rank_sync` compares the buffers that are learned state, on two real ranks."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from farm.events.probe import Replica, ReplicaBuffers
+from tests.helpers.judging import findings, judge, report
+from tests.probe.test_hook_failures import failures, probed
+
+PROGRAM = Path(__file__).parents[1] / "programs" / "replica_buffers.py"
+CASES = {"unsynced": True, "outside": True, "reduced": False, "broadcast": False, "after-the-step": False}
+
+
+@pytest.fixture(scope="module")
+def events(tmp_path_factory):
+    _, events = probed(tmp_path_factory.mktemp("buffers"), PROGRAM, ",".join(CASES))
+    assert not failures(events)
+    return {
+        case: [dataclasses.replace(e, rank=e.rank % 2) for e in events if e.rank // 2 == number]
+        for number, case in enumerate(CASES)
+    }
+
+
+def warnings(verdict):
+    return [each for each in verdict.warnings if each.check == "rank_sync"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_only_learned_buffers_that_nothing_keeps_equal_are_reported(events, case):
+    verdict = judge(events[case])
+    seen = [(each.code, each.step, each.cause.part, each.cause.where) for each in warnings(verdict)]
+    assert seen == [("buffers-differ", 1, "ranks", "quantiser.codebook")] * CASES[case]
+    assert report(verdict, "rank_sync").status == "passed"
+
+
+@pytest.mark.parametrize("settings", [{"allow": "buffers-differ"}, {"ignore": "*.codebook"}])
+def test_buffers_may_be_meant_to_differ(events, settings):
+    assert not warnings(judge(events["unsynced"], {"rank_sync": settings}))
+
+
+def test_the_buffers_of_shards_are_not_compared():
+    start = [Replica(update=0, rank=rank, checksums={"w": rank}) for rank in (0, 1)]
+    later = [ReplicaBuffers(update=n, rank=rank, checksums={"b": n + rank}) for n in (1, 2, 3) for rank in (0, 1)]
+    assert not warnings(judge(start + later))
+
+
+def test_weights_that_differ_name_their_cause_and_can_be_allowed():
+    events = [Replica(update=1, rank=rank, group="0-1", checksums={"w": rank}) for rank in (0, 1)]
+    (finding,) = findings(judge(events), "rank_sync")
+    assert (finding.cause.part, finding.cause.where) == ("ranks", "w")
+    assert not findings(judge(events, {"rank_sync": {"allow": "replicas-differ"}}), "rank_sync")

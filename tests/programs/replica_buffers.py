@@ -1,0 +1,59 @@
+"""Two ranks train models whose buffers move with each rank's batch. Each case's events carry its number."""
+
+import atexit
+import importlib
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+class Quantiser(nn.Module):
+    def __init__(self, reduces):
+        super().__init__()
+        self.reduces = reduces
+        self.register_buffer("codebook", torch.zeros(4))
+        self.register_buffer("offset", torch.full((4,), float(dist.get_rank())))
+        self.register_buffer("tokens_seen", torch.zeros(()))
+        self.register_buffer("cos", torch.zeros(4), persistent=False)
+
+    def forward(self, x):
+        mean = x.detach().mean(0)
+        self.tokens_seen += (x > 0).sum()
+        self.cos = mean.cos()
+        if self.reduces:
+            dist.all_reduce(mean)
+        self.codebook.lerp_(mean, 0.1)
+        return x - self.codebook
+
+
+def train(case, rank):
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/{case}", rank=rank, world_size=2)
+    torch.manual_seed(rank)
+    quantiser = Quantiser(reduces=case == "reduced")
+    inner = nn.Identity() if case == "outside" else quantiser
+    layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), inner)
+    model = nn.parallel.DistributedDataParallel(layers, broadcast_buffers=case in ("broadcast", "outside"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(4):
+        x = torch.randn(8, 4)
+        model(quantiser(x) if case == "outside" else x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if case == "after-the-step":
+            dist.broadcast(quantiser.codebook, 0)
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    importlib.import_module("torch._dynamo")
+    for number, case in enumerate(sys.argv[1].split(",")):
+        for rank in range(2):
+            if not os.fork():
+                os.environ |= {"RANK": str(2 * number + rank), "GLOO_SOCKET_IFNAME": "lo"}
+                train(case, rank)
+                atexit._run_exitfuncs()
+                os._exit(0)
+        assert os.wait()[1] == os.wait()[1] == 0, case
