@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from farm.remote.client import RemoteRun
 
 
+class NoSuchRun(InputError):
+    """No run folder has this name, though the history may know it."""
+
+
 def _id_in(folder: RunFolder) -> str | None:
     for file in (folder.remote, folder.result):
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -40,7 +44,7 @@ def _find_folder(run: str) -> RunFolder:
     matching = _listed("" if run == "last" else run)
     found = next(matching, None)
     if found is None:
-        raise InputError(f"there is no run {'yet' if run == 'last' else repr(run)} under {farm_home()}")
+        raise NoSuchRun(f"there is no run {'yet' if run == 'last' else repr(run)} under {farm_home()}")
     if run != "last" and next(matching, None):
         raise InputError(f"several runs begin with {run!r}")
     return found

@@ -12,10 +12,12 @@ from typer import Argument, Exit, Option
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.run import run_in_terminal
-from farm.cli.terminal import print_notes, stopping_on_signals
+from farm.cli.terminal import print_lines, print_notes, stopping_on_signals
 from farm.util.errors import InputError
 from farm.util.masking import KNOWN
 from farm.util.text import show_names
+
+_QUICK_STEPS = 8
 
 
 def compare(
@@ -27,6 +29,8 @@ def compare(
     runs: Annotated[
         int | None, Option(min=3, metavar="N", help="Of the base. Default: 3, or 8 if they differ.")
     ] = None,
+    quick: Annotated[bool, Option("--quick", help=f"Compare only the first {_QUICK_STEPS} steps of training.")] = False,
+    exit_after: Annotated[int | None, Option(min=1, metavar="N", help="As --quick, with N steps.")] = None,
     out: arguments.Out = None,
     select: arguments.Select = None,
     address: arguments.Address = None,
@@ -38,12 +42,17 @@ def compare(
 ) -> None:
     """Judge a change against its base, with no history."""
     from farm.driver.options import Options
+    from farm.model.context import MIN_RUNS
     from farm.revisions.compare import compare as compare_revisions
+    from farm.revisions.short_plan import first_steps
     from farm.suite.loader import load_plan
 
     options = Options(out=out, address=address, num_cpus=num_cpus, num_gpus=num_gpus, strict=strict)
+    plan = load_plan(suite, select=select or (), cpu=cpu)
+    if quick or exit_after:
+        plan, runs = first_steps(plan, exit_after or _QUICK_STEPS), runs or MIN_RUNS
     work = partial(compare_revisions, base=base, head=head, runs=runs)
-    raise Exit(run_in_terminal(load_plan(suite, select=select or (), cpu=cpu), options, work).exit_status)
+    raise Exit(run_in_terminal(plan, options, work).exit_status)
 
 
 def bisect(
@@ -66,6 +75,7 @@ def bisect(
     from farm.api.run_lookup import run_id
     from farm.driver.options import Options
     from farm.history import open_history
+    from farm.reports.causes import describe_cause, hunk_lines, hunks
     from farm.revisions.blame import bisect_job, bisect_past_run
     from farm.suite.loader import load_plan
 
@@ -88,7 +98,13 @@ def bisect(
             found = bisect_past_run(plan, jobs[0], options, store, run_id(run, [jobs[0].name]))
         else:
             found = bisect_job(plan, jobs[0], options, store, good or "", bad or "HEAD")
-    print_json(json.dumps(KNOWN.value(asdict(found)), indent=1)) if as_json else print(found.message)
+    if as_json:
+        print_json(json.dumps(KNOWN.value(asdict(found)), indent=1))
+    else:
+        causes = [(describe_cause(cause), "finding") for cause in found.causes]
+        print_lines(
+            [(found.message, ""), *causes, *(line for hunk in hunks(found.causes) for line in hunk_lines(hunk))]
+        )
     raise Exit(130 if options.interruption.reason else 0 if found.first_bad else 3)
 
 

@@ -1,6 +1,7 @@
 """Extends the comparison of two runs' first updates to their whole curves, and keeps both in the stage's folder."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from farm.driver import code_state
@@ -13,8 +14,9 @@ from farm.util.text import plural
 RECORD = "record"
 _KINDS = ("loss", "eval_loss", "reward")
 _PROBE_LOSS = "probe/loss"
-# Rounding alone may part two losses by the first share. Training magnifies it, but seldom beyond the second.
-_ROUNDING, _MAGNIFIED_ROUNDING = 1e-5, 1e-2
+_ROUNDING = 1e-5
+# Training magnifies rounding, but gradually. A gap of this size that opens at once has another cause.
+_WIDE_GAP, _JUMP = 1e-2, 100
 _KEPT_CAUSES = 3
 
 
@@ -24,6 +26,8 @@ class _Gap(NamedTuple):
     share: float
     varies: bool
     """True if the other runs differ among themselves at this step."""
+    is_last_digit: bool
+    """True if the values may differ only because they were rounded for the log."""
 
 
 def _compared_series(trace: Trace) -> list[str]:
@@ -40,7 +44,9 @@ def _gaps(trace: Trace, others: Sequence[Trace]) -> list[_Gap]:
             if (then := curves[-1].at(step)) is not None:
                 share = abs(value - then) / (abs(then) or abs(value) or 1)
                 varies = any(curve.at(step) not in (then, None) for curve in curves)
-                gaps.append(_Gap(step, "the loss" if name == _PROBE_LOSS else name, share, varies))
+                digit = 10.0 ** min(int(Decimal(repr(each)).as_tuple().exponent) for each in (value, then))
+                label = "the loss" if name == _PROBE_LOSS else name
+                gaps.append(_Gap(step, label, share, varies, abs(value - then) < 1.5 * digit))
     return sorted(gaps, key=lambda gap: gap.step)
 
 
@@ -54,20 +60,20 @@ def summarise(comparison: Comparison | None, trace: Trace, others: Sequence[Trac
         summary=first.summary.rstrip("."),
         against=first.against or [each.run for each in others],
         updates=first.updates,
-        causes=first.causes[:_KEPT_CAUSES],
+        causes=first.causes[:_KEPT_CAUSES] if first.outcome == "different" else [],
     )
     gaps = _gaps(trace, others)
     if first.outcome == "identical":
         _after_identical_updates(found, gaps)
     elif first.outcome == "noise":
         _after_noise(found, gaps)
-    elif first.outcome == "unknown":
+    elif not first.updates:
         _with_no_record(found, gaps)
     return found if found.summary else None
 
 
 def _percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}"
+    return f"{Decimal(f'{100 * share:.2g}'):f}%" if share < 100 else "over 10,000%"
 
 
 def _first_difference(gap: _Gap) -> str:
@@ -89,14 +95,15 @@ def _after_identical_updates(found: ComparisonSummary, gaps: list[_Gap]) -> None
 
 
 def _after_noise(found: ComparisonSummary, gaps: list[_Gap]) -> None:
-    if not gaps:
-        return
-    if far := [gap for gap in gaps if gap.share > _MAGNIFIED_ROUNDING and not gap.varies]:
-        found.outcome = "different"
-        later = f"{far[0].series} differs by {_percent(far[0].share)} at step {far[0].step}"
-        found.summary = f"{later}, although the first {plural(found.updates, 'update')} differ only by rounding"
-    else:
-        widest = max(gap.share for gap in gaps)
+    widest = 0.0
+    for gap in gaps:
+        if gap.share > max(_WIDE_GAP, _JUMP * widest) and not (gap.varies or gap.is_last_digit):
+            start = f"the first {plural(found.updates, 'update')} differ only by rounding"
+            found.outcome = "different"
+            found.summary = f"{gap.series} differs by {_percent(gap.share)} at step {gap.step}, although {start}"
+            return
+        widest = max(widest, gap.share)
+    if gaps:
         how = f"no loss differs by more than {_percent(widest)}" if widest else "every loss is equal"
         found.summary += f"; {how} up to step {gaps[-1].step}"
 

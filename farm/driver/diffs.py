@@ -167,6 +167,8 @@ def show_edits(edits: Sequence[Edit], near: int = 0) -> str:
 
 
 def _hunk(rows: Sequence[Row], near: int) -> list[str]:
+    while rows[-1].text == " ":
+        rows = rows[:-1]
     wanted = next((index for index, row in enumerate(rows) if row.new >= near and row.text[0] == "+"), 0)
     start = 0 if wanted < _HUNK_LINES - _CONTEXT else wanted - _CONTEXT
     shown = rows[start : start + _HUNK_LINES]

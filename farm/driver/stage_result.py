@@ -34,7 +34,7 @@ def add_source_changes(judged: JudgedAttempt, folder: Path) -> None:
     """Asks git for the change behind each cause. This blocks, so the driver calls it in a thread."""
     verdict, trusted = judged.verdict, judged.lookup.baseline.recent
     judged.code.add_to(verdict.trace)
-    compared = verdict.comparison.causes if verdict.comparison else []
+    compared = verdict.comparison.causes if verdict.comparison and verdict.comparison.outcome == "different" else []
     if trusted and (verdict.causes or compared):
         good = CodeState.of(trusted[-1], judged.lookup.last_good)
         # A warning may be the same every night, so an edit that nothing ties to it says nothing about it.

@@ -173,6 +173,18 @@ class History:
             good = ids_of(reader.connection, [*same, TRUSTED, stages.c.id < own], 1)
             return reader.provenance(own), reader.provenance(good[0]) if good else None
 
+    def with_trusted_runs(self, run: str, job: str, stage: str) -> tuple[Trace | None, list[Trace]]:
+        """A stage's trace, and those of the last trusted runs before it, back to an accepted one and oldest first."""
+        with self._reading() as reader:
+            ids = ids_of(reader.connection, [stages.c.run == run, stages.c.job == job, stages.c.stage == stage], 1)
+            if not ids or (own := reader.row(ids[0], "baseline")) is None:
+                return None, []
+            before = [stages.c.baseline == own.baseline, TRUSTED, stages.c.id < own.id]
+            start = max(ids_of(reader.connection, [*before, stages.c.accepted.is_not(None)], 1), default=0)
+            earlier = ids_of(reader.connection, [*before, stages.c.id >= start], RECENT_RUNS)
+            traces = [reader.contents(each).trace for each in reversed(earlier)]
+            return reader.contents(own.id).trace, list(filter(None, traces))
+
     def accept(self, run: str, jobs: Sequence[str] = ()) -> Acceptance:
         """Accepts these jobs of the run. With none named, it accepts those that regressed, or all if none did."""
         with self._reading(write=True) as reader:

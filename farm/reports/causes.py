@@ -23,7 +23,8 @@ def _with_source(text: str, cause: Cause) -> str:
 
 def describe_cause(cause: Cause, label: str = "cause") -> str:
     text = _with_source(cause.message, cause)
-    about = ", ".join(filter(None, (cause.part, cause.where * (cause.where not in cause.message))))
+    is_said = all(name in cause.message for name in cause.where.split(": "))
+    about = cause.part if is_said else f"{cause.part}, {cause.where}"
     return f"{label} ({about}): {text}" if label else f"{about}: {text}"
 
 
@@ -69,6 +70,11 @@ def other_causes(stage: StageResult) -> list[Cause]:
     others = [cause for cause in stage.causes if cause is not leading and cause.message not in said]
     # That nothing is known is worth a line for a regression, but a crash or a warning speaks for itself.
     return [cause for cause in others if cause.part != "unknown" or cause.change or stage.status == "regressed"]
+
+
+def without_cause(summary: str, causes: list[Cause]) -> str:
+    """A comparison's summary, for a place where its cause is on the next line anyway."""
+    return summary.removesuffix(f": {causes[0].message.rstrip('.')}") if causes else summary
 
 
 def hunks(causes: list[Cause]) -> list[str]:

@@ -47,6 +47,7 @@ def _template() -> Template:
         "remarks": remarks,
         "against_base": against_base,
         "with_cause": causes.with_cause,
+        "without_cause": causes.without_cause,
         "hunks": causes.hunks,
         "hunk_lines": lambda hunk: causes.hunk_lines(hunk, ""),
         "describe_cause": causes.describe_cause,
@@ -123,7 +124,7 @@ def write_report(folder: RunFolder, result: RunResult, status_history: StatusHis
     ]
     passed = [(job, stage) for job, stage in stages if stage.status == "passed" and stage.sketch][:_CHARTED_PASSES]
     # A nightly run lists only the passing stages that changed, and a comparison of revisions lists all.
-    outcomes = ("different", "noise", *(("identical", "unknown") if result.base else ()))
+    outcomes = ("different", "noise", "identical", "unknown") if result.base else ("different",)
     changed = [(j, s) for j, s in stages if s.status == "passed" and s.comparison and s.comparison.outcome in outcomes]
     now = result.ended or time.time()
     page = _template().render(

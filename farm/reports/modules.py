@@ -10,7 +10,7 @@ STATES = {
     "identical": "identical",
     "noise": "float noise",
     "parts": "the runs part here",
-    "follows": "downstream",
+    "follows": "affected",
     "varies": "varying anyway",
     "new": "new",
 }

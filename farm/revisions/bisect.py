@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from farm.checks.registry import builtin_checks
 from farm.driver.baselines import BaselineProvider
+from farm.model.causes import Cause
 from farm.model.context import MIN_RUNS
 from farm.model.plan import JobPlan, Plan
 from farm.model.result import StageResult
 from farm.model.verdict import Finding
 from farm.revisions.candidates import Answer, Candidates
+from farm.revisions.culprit import causes_in_commit
 from farm.revisions.trials import Trial, Trials, baselines_of, is_noisy, why_not_passed
 from farm.util.text import plural
 
@@ -28,6 +30,8 @@ class Bisection:
     """The reason why each skipped commit could not be judged."""
     failure: str = ""
     message: str = ""
+    causes: list[Cause] = field(default_factory=list)
+    """What the first bad commit broke, likeliest first, each with that commit's own hunk."""
     rounds: int = 0
     """The number of rounds after the good and bad commits were confirmed."""
     trials: int = 0
@@ -69,6 +73,10 @@ class Bisector:
         found.steps = sum(max((stage.last_step or 0) - origins[stage.name], 0) for stage in stages)
         if reason := self._trials.interruption.reason:
             found.first_bad, found.message = None, f"{reason}; {plural(len(candidates.remaining()), 'commit')} left"
+        for trial in done:
+            if trial.commit == found.first_bad and (same := _failures(trial).get(self._signature)):
+                found.causes = causes_in_commit(self._trials.repository, trial, same[0], done)
+                break
         return found
 
     async def _confirm_ends(self, found: Bisection) -> str:

@@ -15,6 +15,7 @@ from farm.driver.secrets import require_secrets
 from farm.model.paths import RunFolder, make_home, slug
 from farm.model.plan import JobPlan, Plan
 from farm.model.result import new_run_id
+from farm.reports.causes import describe_cause
 from farm.reports.status_history import read_status_history
 from farm.revisions.bisect import Bisection, Bisector
 from farm.revisions.repository import Repository
@@ -84,7 +85,7 @@ async def bisect_new_failures(cluster: Cluster, run: Run, history: "History") ->
         folder = run.folder.trials / slug(job.name)
         with Trials(cluster, options, Repository(run.plan.folder), run.plan, folder) as trials:
             found = await Bisector(trials, run.plan, job, BaselineProvider(history=history)).run(good, bad)
-        return found.first_bad, f"bisected: {found.message}"
+        return found.first_bad, "; ".join([f"bisected: {found.message}", *map(describe_cause, found.causes[:1])])
 
     with run.options.interruption.calling(stop.request):
         jobs = result.own_jobs()

@@ -24,6 +24,7 @@ def compare(plan: Plan, options: Options, base: str, head: str | None, runs: int
     # If the base gives no baseline, a pass would mean nothing.
     options = replace(options, commit=head, require_baseline=True)
     with open_run(replace(plan, webhook=None, concurrency=None), options, None) as run:
+        run.result.base = base
 
         async def work(cluster: Cluster) -> None:
             # Warnings at the base must not keep it from being a baseline, so it is never run strictly.

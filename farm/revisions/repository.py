@@ -44,6 +44,9 @@ class Repository:
     def describe(self, commit: str) -> str:
         return git(self.root, "show", "--no-patch", "--no-show-signature", "--format=%h %s", commit)
 
+    def first_parent(self, commit: str) -> str | None:
+        return next(iter(git(self.root, "rev-list", "-1", "--parents", commit).split()[1:]), None)
+
     def copy(self, commit: str, target: Path) -> None:
         _copy(self.root, commit, target)
 

@@ -50,6 +50,12 @@ def test_status_finds_the_last_run(runs):
     assert runs["crashed"].name in done.stdout and "crashed" in done.stdout
 
 
+def test_explain_gives_the_findings_of_a_run_that_has_no_record(runs):
+    done = farm("explain", runs["regressed"].name)
+    assert done.returncode == 0 and "has no record of its first updates" in done.stdout
+    assert all(finding["message"] in done.stdout for finding in findings_in(runs["regressed"]))
+
+
 def test_logs(runs):
     assert "the data set is missing" in farm("logs").stdout
     assert "checked 30 and scored 0.63" in farm("logs", runs["first"].name, "script[rate=0.1]", "train").stdout

@@ -38,6 +38,14 @@ def test_the_later_losses_have_a_say_in_the_outcome(first, own, others, outcome,
     assert (found.outcome, found.summary) == (outcome, summary)
 
 
+def test_rounding_that_grows_gradually_or_flips_a_printed_digit_is_still_noise():
+    grown, coarse, flipped = run(), run(), run()
+    grown.loss.values = [value * (1 + 1e-7 * 1.45**step) for step, value in enumerate(grown.loss.values)]
+    coarse.loss.values[-1], flipped.loss.values[-1] = 0.003, 0.004
+    for own, others in ((grown, STEADY), (flipped, [coarse] * 3)):
+        assert summarise(Comparison(outcome="noise", summary=NOISE, updates=3), own, others).outcome == "noise"
+
+
 def test_there_is_no_outcome_without_another_run_or_anything_to_compare():
     assert summarise(Comparison(), run(), []) is None and summarise(None, Trace(), [Trace()]) is None
 

@@ -64,7 +64,7 @@ def test_a_cause_gets_only_the_hunk_and_the_commit_that_touch_its_source(project
     cause = project.explain(**ATTENTION)
     assert (cause.commit, cause.change) == (culprit, f"Its source, model.py:2, changed in {culprit[:7]}.")
     assert changed_lines(cause) == ["- scores = scores / 8", "+ scores = scores / 1"]
-    assert cause.hunk.startswith("--- a/app/model.py\n+++ b/app/model.py\n@@ -2,5 +2,5 @@\n")
+    assert cause.hunk.startswith("--- a/app/model.py\n+++ b/app/model.py\n@@ -2,4 +2,4 @@\n")
     assert not project.explain(source="model.py:9", last_line=11).hunk
 
 

@@ -59,6 +59,9 @@ def test_compare_judges_the_working_tree_or_a_head_and_touches_nothing(cluster, 
     assert (
         worse.exit_status == 1 and "1.00% above its baseline of 3 runs" in worse.jobs[0].stages[0].findings[0].message
     )
+    stage = worse.jobs[0].stages[0]
+    assert stage.comparison.summary.startswith("loss first differs at step 10, by 1%")
+    assert stage.causes[0].commit == "uncommitted" and "+FACTOR = 1.01" in stage.causes[0].hunk
     assert 'polyline class="earlier"' in (tmp_path / "out/report.html").read_text()
     assert compare(plan, Options(), "HEAD", "HEAD", None).exit_status == 0
     assert repository.state() == before and not (tmp_path / "home/history.db").exists()
@@ -78,7 +81,9 @@ def test_a_nightly_run_names_the_commit_behind_a_new_failure(cluster, repository
     result = run_plan(plan, Options(out=tmp_path / "out", bisect_budget=300))
     assert result.jobs[0].stages[0].first_bad == commits[1] and commits[1] in (tmp_path / "out/report.html").read_text()
     assert len({stage.run for stage in History().recent(99)}) == 4
-    assert bisect(repository, "--run", result.run, exit_status=0)["first_bad"] == commits[1]
+    found = bisect(repository, "--run", result.run, exit_status=0)
+    assert found["first_bad"] == found["causes"][0]["commit"] == commits[1]
+    assert "+FACTOR = 1.01" in found["causes"][0]["hunk"]
 
 
 def test_several_candidates_and_a_fault_that_does_not_reproduce(cluster, repository):
