@@ -15,8 +15,8 @@ from farm.util.text import plural
 
 _FAST, _SLOW, _UNSTEPPED = "scheduler-too-fast", "scheduler-too-slow", "scheduler-not-stepped"
 _FIRST, _STRAY, _OVERWRITTEN = "scheduler-before-optimizer", "scheduler-wrong-optimizer", "scheduler-overwritten"
-_WARM_UP, _ZERO = "warm-up-too-long", "zero-lr"
-SCHEDULE_CODES = (_FAST, _SLOW, _UNSTEPPED, _FIRST, _STRAY, _OVERWRITTEN, _WARM_UP, _ZERO)
+_WARM_UP, _ZERO, _RECREATED, _METRIC = "warm-up-too-long", "zero-lr", "scheduler-recreated", "scheduler-given-metric"
+SCHEDULE_CODES = (_FAST, _SLOW, _UNSTEPPED, _FIRST, _STRAY, _OVERWRITTEN, _WARM_UP, _ZERO, _RECREATED, _METRIC)
 _ENDINGS = {
     "rises": "reaches its lowest value after {} and then rises again",
     "zero": "has run its course after {}",
@@ -127,7 +127,7 @@ class Schedules:
         for rules in (self._wiring, self._too_fast, self._too_slow, self._unstepped, self._warm_up, self._order):
             for code, message in rules(event):
                 self._explained |= {event.number} if code != _FIRST else set()
-                blames_call = event.stepped_at and code in (_FAST, _SLOW, _FIRST)
+                blames_call = event.stepped_at and code in (_FAST, _SLOW, _FIRST, _METRIC)
                 source = event.stepped_at[-1] if blames_call else event.made_at
                 name = f"the {event.kind} scheduler" + f" from {event.made_at}" * bool(event.made_at)
                 self._say(Fault(code, f"{name} {message}", max(event.update, self._now), event.kind, source))
@@ -156,6 +156,15 @@ class Schedules:
         if event.neglected:
             said = f"is attached to another optimizer than {event.neglected}, which steps with no schedule"
             yield _STRAY, f"{said}; make the scheduler from the optimizer that it is for, and again if that is replaced"
+        if event.given_metric:
+            said = f"is given a metric{_at(event)}, which it takes for the number of the epoch"
+            yield _METRIC, f"{said}; call its step() with no argument, as only ReduceLROnPlateau takes one"
+        earlier = [
+            each for each in self._latest.values() if each.made_at == event.made_at and each.update < event.update
+        ]
+        if len({each.update for each in earlier}) >= 2 and not any(each.position for each in (*earlier, event)):
+            said = "is made anew again and again, so it never gets past its start"
+            yield _RECREATED, f"{said}; make it once, before the loop"
         if event.overwritten:
             ours, used = event.overwritten
             said = f"sets the learning rate to {ours:.3g}, but it is overwritten with {used:.3g} before each update"

@@ -74,6 +74,8 @@ class Schedule(Event):
     moved: bool = False
     given_position: bool = False
     """True if the script tells it where it is, so that the number of its steps means nothing."""
+    given_metric: bool = False
+    """True if what it is given for a position looks like a loss."""
     for_each_process: bool = False
     """True if Accelerate steps it, which does so once for each process."""
     passes: int = 1

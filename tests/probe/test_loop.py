@@ -58,6 +58,8 @@ FAULTS = {
     "paces.optimizer_replaced": ("scheduler-wrong-optimizer", WARNS, 3, "the AdamW optimizer from"),
     "paces.both_on_the_critic": ("scheduler-wrong-optimizer", WARNS, 3, "steps with no schedule"),
     "paces.overwritten": ("scheduler-overwritten", WARNS, 6, "overwritten with 0.01"),
+    "paces.made_each_epoch": ("scheduler-recreated", WARNS, 13, "made anew"),
+    "paces.given_the_loss": ("scheduler-given-metric", WARNS, 16, "given a metric"),
     "forgotten.never_stepped": ("scheduler-not-stepped", WARNS, 9, "never been stepped"),
     "forgotten.rate_of_zero": ("zero-lr", WARNS, 10, "for all 10 updates"),
 }
@@ -82,7 +84,7 @@ SOUND = {
     "adversarial_examples unfrozen_teacher bad_batches_dropped warm_up_passes norm_logged_after_step rewards_that_tie "
     "skipped_steps fused_skipped_steps limit_times_scale scaler_disabled checkpointed",
     "by_hand": "cleared_by_hand sam pcgrad gradient_measured per_sample_clipping gradient_penalty gradients_assigned "
-    "master_weights optimizer_in_backward",
+    "head_held_back master_weights optimizer_in_backward",
     "paces": "cosine_per_epoch cosine_per_update warm_cosine_per_update linear_in_epochs start_of_a_long_schedule "
     "plateau_per_epoch restarts cycles cosine_each_epoch slow_decay_per_batch sized_and_stepped_in_micro_batches "
     "one_short one_for_each only_the_critic warm_up_by_hand two_phases full_batches fractional_epochs lr_finder "

@@ -205,10 +205,12 @@ class Ledger:
             return
         if latest.useful and not latest.applied_by:
             return
+        # One of several optimizers may be held back at first, by taking away its gradients.
+        certain = not latest.applied_by and not latest.holders
         if stepper.began_empty:
-            yield "step-before-backward", {"source": line, "certain": not latest.applied_by}
-        else:
-            yield "cleared-before-step", {"source": latest.cleared_at or line, "certain": not latest.applied_by}
+            yield "step-before-backward", {"source": line, "certain": certain}
+        elif certain or latest.cleared_at:
+            yield "cleared-before-step", {"source": latest.cleared_at or line, "certain": certain}
 
     def _reuse(self, stepper: Stepper, live: dict[int, _Gradient], line: str) -> Iterator[Found]:
         old = {key: each for key, each in live.items() if each.applied_by is not None}

@@ -25,7 +25,7 @@ _EARLY = 8
 _MAX_LIVE, _MAX_MADE = 8, 64
 _SENT = (
     "number", "kind", "made_at", "stepped_at", "position", "updates", "pace", "interval", "moved", "given_position",
-    "for_each_process", "rate_changed", "has_step_call", "stepped_first", "overwritten", "neglected",
+    "for_each_process", "rate_changed", "has_step_call", "stepped_first", "overwritten", "neglected", "given_metric",
 )  # fmt: skip
 
 
@@ -38,7 +38,8 @@ class _Followed:
         self.updates = self.calls = self.passes = self.others_updates = 0
         self.position = _position_of(scheduler)
         self.moved = self.given_position = self.for_each_process = self.rate_changed = self.stepped_first = False
-        self.has_step_call = True
+        self.has_step_call, self.given_metric = True, False
+        self._given: list[Any] = []
         self.pace: int | None = None
         self.interval: int | None = None
         self.overwritten: list[float] | None = None
@@ -61,6 +62,14 @@ class _Followed:
             self.for_each_process = _is_called_by("accelerate.scheduler")
         if not self._was_obeyed and (rates := _rates_of(scheduler.optimizer)) != self._used:
             self._set = rates
+
+    def note_position(self, position: Any) -> None:
+        """A loss that is taken for a position is a tensor, or a fraction that soon falls."""
+        self.given_position = True
+        if len(self._given) < 4:
+            self._given.append(position if isinstance(position, float) and position % 1 else None)
+            falls = len(self._given) > 1 and None not in self._given[-2:] and self._given[-1] < self._given[-2]
+            self.given_metric |= falls or (torch.is_tensor(position) and position.is_floating_point())
 
     def note_skip(self, scheduler: Any) -> None:
         """A script may or may not step its scheduler after a step that loss scaling skipped."""
@@ -118,7 +127,7 @@ class _ScheduleWatch:
 
     def _on_argument(self, scheduler: Any) -> None:
         if (followed := self._followed.get(id(scheduler))) and not _is_adaptive(scheduler):
-            followed.given_position = True
+            followed.note_position(vars(scheduler).get("last_epoch"))
 
     def _on_call(self, scheduler: Any) -> None:
         if followed := self._followed.get(id(scheduler)):

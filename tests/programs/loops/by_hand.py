@@ -91,6 +91,18 @@ def gradients_assigned():
         optimizer.step()
 
 
+def head_held_back():
+    model = network()
+    optimizers = [torch.optim.Adam(part.parameters()) for part in (model.head, model[:2])]
+    for step in steps():
+        model.zero_grad()
+        loss_of(model).backward()
+        for each in model.head.parameters() if step < 4 else ():
+            each.grad = None
+        for optimizer in optimizers:
+            optimizer.step()
+
+
 def master_weights():
     model = network().bfloat16()
     masters = [each.detach().float().requires_grad_() for each in model.parameters()]

@@ -87,6 +87,24 @@ def before_optimizer():
         update(model, optimizer)
 
 
+def made_each_epoch():
+    (model, optimizer), batches = setup(), loader()
+    for _ in range(4):
+        scheduler = schedulers.StepLR(optimizer, 2)
+        for x in batches:
+            update(model, optimizer, x)
+        scheduler.step()
+
+
+def given_the_loss():
+    (model, optimizer), batches = setup(), loader()
+    scheduler = schedulers.StepLR(optimizer, 2)
+    for epoch in range(4):
+        for x in batches:
+            update(model, optimizer, x)
+        scheduler.step(0.9 / (epoch + 1))
+
+
 def optimizer_replaced():
     model, optimizer = setup()
     scheduler = cosine(optimizer, 24)
