@@ -20,6 +20,7 @@ demo: setup
 	$(BIN)/farm demo
 
 test: setup
+	cp tests/fewer_collections.pth "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # The field tests' programs run in an environment of their own, which does not have the farm.

@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,13 +15,37 @@ from farm.util.environment import QUIET_RAY
 # Before anything imports Ray or W&B: both call out by default.
 os.environ.update(QUIET_RAY, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
 os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_MACHINE_INFO="true")
+# See fewer_collections.pth.
+os.environ.setdefault("TESTS_FEWER_COLLECTIONS", "1")
 for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "FARM_HISTORY", "RAY_ADDRESS", "WANDB_API_KEY"):
     os.environ.pop(name, None)
 PROGRAMS = Path(__file__).with_name("programs")
+SLOWEST = (
+    "backends/test_nodes.py",
+    "zoo/test_ranks_and_baselines.py",
+    "probe/test_frameworks.py",
+    "zoo/test_one_process.py",
+    "revisions/test_revisions.py",
+    "cli/test_running.py",
+    "jobs/test_shipped.py",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that skips for want of anything but a GPU")
+
+
+def pytest_configure(config):
+    # xdist would hand out the files with the most tests first, and those are the quick ones.
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(config, items):
+    """Slow files go first, so that no worker is left alone with one at the end. Files with few tests are often slow."""
+    if hasattr(config, "workerinput"):
+        counts = Counter(item.path for item in items)
+        places = {Path(__file__).parent / name: place for place, name in enumerate(SLOWEST)}
+        items.sort(key=lambda item: (places.get(item.path, len(places)), counts[item.path], item.path))
 
 
 @pytest.hookimpl(wrapper=True)
