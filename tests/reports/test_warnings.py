@@ -36,7 +36,7 @@ def test_a_warning_changes_no_status_and_every_report_shows_it_with_the_causes(r
     ran = run_suite(SUITE)
     assert ran.statuses == {"doubted": "passed", "crashes": "crashed"}
     stored, crashed = (job["stages"][0] for job in result_in(ran.folder)["jobs"])
-    assert (stored["findings"], stored["causes"]) == ([], [])
+    assert (stored["findings"], [cause["part"] for cause in stored["causes"]]) == ([], ["unknown"])
     assert [(each["check"], each["code"], each["step"]) for each in stored["warnings"]] == [("Doubt", "odd", 3)]
     assert (crashed["findings"][0]["code"], crashed["findings"][0]["observed"]) == ("exception", "ValueError")
 
