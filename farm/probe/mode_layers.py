@@ -40,7 +40,8 @@ def describe(layers: Iterable[Any]) -> str:
 
 def unwrapped(module: Any) -> Any:
     """A wrapper such as DDP keeps its own mode when the script sets that of the model inside it."""
-    while len(module._modules) == 1 and (name := next(iter(module._modules))) in _WRAPPED:
+    # TorchScript's table of modules cannot be iterated, only its keys.
+    while len(module._modules) == 1 and (name := next(iter(module._modules.keys()))) in _WRAPPED:
         module = module._modules[name]
     return module
 

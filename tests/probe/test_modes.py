@@ -49,7 +49,7 @@ HEALTHY = [
     *("healthy", "left_in_eval_with_no_effect", "frozen_batch_norm", "linear_probe", "adversarial_examples"),
     *("eval_mode_at_the_step", "preference_tuning", "agent", "teacher_and_self_conditioning", "recalibration"),
     *("reentrant_checkpointing", "infer_after_a_trial_pass", "infer_vae", "infer_layer_drop", "infer_monte_carlo"),
-    *("causal", "prefix_model", "masked_model", "translation"),
+    *("causal", "prefix_model", "masked_model", "translation", "unusual_modules"),
 ]
 
 

@@ -204,6 +204,13 @@ def reentrant_checkpointing():
     fit(model, loss_of=lambda x, y: F.mse_loss(checkpoint(model, x.requires_grad_(), use_reentrant=True), y))
 
 
+def unusual_modules():
+    model = net(torch.jit.trace(nn.Sequential(nn.Linear(8, 8)), torch.ones(1, 8)), nn.LazyLinear(8), nn.Dropout(0.1))
+    traced = torch.jit.trace(nn.Sequential(net()).eval(), batch()[0])
+    run(model.eval())
+    fit(model, lambda _: (run(traced), run(traced.train()), model.train()))
+
+
 def infer_in_train_mode():
     run(net(), 3)
 

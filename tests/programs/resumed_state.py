@@ -52,6 +52,7 @@ def train(forgets=None, kind="ema", half=False, steps=STEPS):
     optimizer, critic_optimizer = (torch.optim.Adam(each.parameters(), lr=0.05) for each in (model, critic))
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(critic_optimizer, patience=99)
+    unusual = [torch.jit.trace(nn.BatchNorm1d(4).eval(), torch.ones(2, 4)), nn.LazyLinear(2), torch.eye(4).to_sparse()]
     target, best_model = copy.deepcopy(critic), copy.deepcopy(critic)
     # The original never changes this, so that its other values in a resumed run show nothing.
     ema_of_nothing = nn.Linear(2, 2).apply(lambda x: x.bias.data.fill_(forgets is None))
@@ -88,7 +89,7 @@ def train(forgets=None, kind="ema", half=False, steps=STEPS):
         farm.report(step=step, loss=loss.item())
         if step == SAVED_AT:
             save(f"{kind}.pt", **parts)
-    return best_model, ema_of_nothing
+    return best_model, ema_of_nothing, unusual
 
 
 ORIGINALS = {

@@ -17,10 +17,10 @@ HOOK = Hook("randomness in eval mode", "modules")
 _MAX_MODELS, _SINGLE_DRAWS = 32, 4
 # A module samples on purpose if its class, or a name in its code, has one of these.
 _SAMPLING = re.compile(
-    r"vae|variational|reparam|posterior|log_?(var|std|sigma)|^(z_)?(mu|mean_head)$|_mu$|sampl|multinomial|gumbel"
+    r"vae|variational|reparam|posterior|log_?(var|std|sigma|scale)|^(z_)?(mu|mean_head)$|_mu$|sampl|multinomial|gumbel"
     r"|categorical|^normal$|distribution|diffus|denois|ddpm|ddim|timestep|alpha_?bar|alphas|betas|sigmas|flow|generator"
     r"|latent|policy|actor|bayes|^mc|monte|negative|mask_(ratio|token|prob|id)|masking|channel$|noiseinjection"
-    r"|randperm|kmeans|manual_seed|^vits|tacotron|prenet",
+    r"|randperm|kmeans|manual_seed|^vits|tacotron|prenet|^(z|loc|kld?|prior|temperature)$|^kl_",
     re.I,
 )
 

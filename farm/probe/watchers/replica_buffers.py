@@ -40,7 +40,7 @@ def _find() -> dict[str, _Buffer]:
         for _, wrapper in modules.values()
         if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel) and wrapper.broadcast_buffers
         for module in wrapper.modules()
-        for key in module._buffers
+        for key, _ in module._buffers.items()
     }
     return {
         f"{name}.{key}": _Buffer(weakref.ref(module), key, buffer.shape)
@@ -76,7 +76,7 @@ class _Watcher:
         loop_calls.BACKWARD.unsubscribe(self._send)
         if self._buffers is None:
             self._buffers = _find()
-        now = {name: getattr(each.module(), "_buffers", {}).get(each.key) for name, each in self._buffers.items()}
+        now = {name: getattr(each.module(), each.key, None) for name, each in self._buffers.items()}
         # A buffer that grows with the input is a cache.
         kept = {
             name: each for name, each in now.items() if each is not None and each.shape == self._buffers[name].shape
