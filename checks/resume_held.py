@@ -56,6 +56,8 @@ def lost_pieces(then: Fingerprint, now: Fingerprint, others: list[Fingerprint], 
         # What was loaded may be overwritten before training. Only state that another batch moves is judged as loaded.
         if same_batch or kind not in ("buffer", "statistic"):
             digests.pop("load", None)
+        if kind in ("buffer", "statistic") and not same_batch and {"step"} in (set(digests), set(was["digests"])):
+            continue  # It was seen only after another batch had moved it.
         if kind in ("statistic", "attribute") and "call" not in digests:
             continue  # The first pass made it.
         if _differ(before, list(digests.values())):

@@ -25,6 +25,8 @@ _HELD = Hook("held state", "held_state")
 
 # After its first saves, a script that saves very often is summarised only within this share of its time.
 _FIRST_SAVES, _TIME_SHARE, _MAX_SAVES = 32, 0.005, 200
+# Past these limits, the held state is summarised once for each save and not three times.
+_FIRST_HELD_SAVES, _HELD_TIME_SHARE = 8, 0.05
 _MAX_LABELS, _MAX_LOADS = 64, 16
 
 
@@ -68,6 +70,9 @@ class Fingerprints:
 
     def _digest_held(self, moment: str) -> None:
         began = time.monotonic()
+        is_costly = self._saves > _FIRST_HELD_SAVES and self._seconds > _HELD_TIME_SHARE * (began - self._began)
+        if is_costly and moment != "step":
+            return
         for name, piece in held_state.find(self._trained).items():
             entry = self._held.setdefault(name, {"digests": {}})
             entry["kind"], entry["digests"][moment] = piece.kind, piece.digest()

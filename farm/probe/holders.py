@@ -69,6 +69,8 @@ def find() -> list[tuple[str, Any, Any]]:
             continue
         if is_scratch(name.rpartition(".")[2]) and not (is_a(value, torch.nn.Module) and "loss" in words_of(name)):
             continue
+        if is_a(value, torch.nn.Module) and "_reductions" in fields_of(value):
+            continue  # It is one of torchmetrics' meters.
         seen.add(id(value))
         found.append((name, value, owner))
         if depth < _MAX_DEPTH and not is_a(value, (torch.Tensor, array, int)):

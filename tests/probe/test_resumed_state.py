@@ -76,6 +76,14 @@ def test_an_average_is_compared_where_training_ended_at_the_checkpoint(runs):
     assert "ema (a moving average of the weights)" in reported(verdict_of(runs, "ema", "ended"))[0].message
 
 
+def test_a_buffer_that_was_seen_only_after_another_batch_is_no_evidence(runs):
+    trace = judge(runs[0]["ema"]).trace
+    for piece in (piece for each in trace.facts["fingerprints"] for piece in each["held"].values()):
+        piece["digests"] = {moment: digest for moment, digest in piece["digests"].items() if moment == "step"}
+    verdict = judge(runs[1]["other-batches"], original=trace, kind="resume", from_step=6)
+    assert [each.code for each in reported(verdict)] == ["not-exact"]
+
+
 def test_state_can_be_ignored_by_name(runs):
     assert not reported(verdict_of(runs, "ema", ignore="ema*"))
 
