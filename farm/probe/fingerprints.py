@@ -108,7 +108,7 @@ class Fingerprints:
 
     def _on_forward(self, inputs: tuple[Any, ...]) -> None:
         first = next((each for each in inputs if isinstance(each, torch.Tensor)), None)
-        if first is not None and torch.is_grad_enabled() and self._forward_hook is not None:
+        if first is not None and torch.is_grad_enabled() and self._forward_hook and module_calls.is_plain_call():
             self._unhook()
             self._inputs = tensors.checksum(first)
 

@@ -25,7 +25,8 @@ _WRAPPERS = {
 
 
 def wrapped_by(module: Any) -> Any:
-    return module._modules.get(_WRAPPERS.get(type(module).__name__))
+    name = _WRAPPERS.get(type(module).__name__)
+    return module._modules.get(name) if name else None
 
 
 def unwrap(module: Any) -> Any:
