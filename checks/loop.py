@@ -87,7 +87,7 @@ class Loop(RuleCheck[LoopSettings]):
         examined = [what for what, seen in self._seen.items() if seen]
         if self._examined:
             examined.insert(0, f"the gradients of {plural(self._examined, 'optimizer step')}")
-        examined.append(self._schedules.examined)
+        examined += self._schedules.examined
         said = "examined " + " and ".join(filter(None, [", ".join(examined[:-1]), examined[-1]]))
         if self._examined and not self._unseen:
             return said

@@ -44,6 +44,12 @@ MISSTEPS = {
         "call zero_grad() before backward() or after the step",
         fails=True,
     ),
+    "epoch-tail": Rule(
+        "epoch-tail-discarded", "backward", "zero_grad",
+        "the gradients of the {passes} left over at an epoch's end are cleared by the time that the next one "
+        "begins{at}, so those batches are thrown away; step on them too, or call zero_grad() only after a step",
+        times=1,
+    ),
     "step-before-backward": Rule(
         "step-before-backward", "optimizer", "step",
         "{optimizer} steps{at} before backward(), and the gradients are cleared before its next step, so it never "

@@ -6,7 +6,7 @@ by itself. It must match another count, such as that of the epochs, or have show
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from farm.events.loop import Schedule
 from farm.model.context import StageInfo
@@ -56,8 +56,8 @@ class Schedules:
         self._was_positive = False
 
     @property
-    def examined(self) -> str:
-        return " and ".join(dict.fromkeys(each.kind for each in self._latest.values())) or "the learning rate"
+    def examined(self) -> list[str]:
+        return list(dict.fromkeys(each.kind for each in self._latest.values())) or ["the learning rate"]
 
     def note_schedule(self, event: Schedule) -> None:
         if event.rank or (event.number not in self._latest and len(self._latest) >= _MAX_SCHEDULES):
@@ -123,6 +123,10 @@ class Schedules:
     def _judge(self, event: Schedule) -> None:
         if event.number in self._explained:
             return
+        if _near(event.named_length, self._total(event), 0.02) or (
+            event.names_epochs and event.named_length == event.epochs
+        ):
+            event = replace(event, length=event.named_length, ending="flat")
         # A schedule that runs at the wrong pace also ends or warms up at the wrong time, so one fault is enough.
         for rules in (self._wiring, self._too_fast, self._too_slow, self._unstepped, self._warm_up, self._order):
             for code, message in rules(event):

@@ -31,6 +31,10 @@ STOPS = {
         "not-in-optimizer", "optimizer", "{have} been replaced in the model by step {since}, but not in the optimizer",
         "copy new values in place, or make the optimizer again",
     ),
+    "added": Stop(
+        "not-in-optimizer", "optimizer", "{have} been added to the model by step {since}, but no optimizer holds them",
+        "add them with add_param_group(), or make the optimizer again",
+    ),
     "unheld": Stop(
         "not-in-optimizer", "optimizer", "{have} been unfrozen by step {since}, but no optimizer holds them",
         "add them with add_param_group(), or make the optimizer again",
@@ -48,6 +52,11 @@ def describe_stop(stop: Stop, names: list[str], since: int) -> str:
 
 
 def describe_rounding(event: RoundedAway, names: list[str]) -> str:
+    if event.is_average:
+        return (
+            f"{event.dtype} rounds away the updates of the moving average in {names[0]}: {event.share:.0%} of its "
+            f"values that lag behind the model stayed the same through {event.updates} updates; keep it in float32"
+        )
     return (
         f"{event.dtype} rounds away the updates of {show_names(names)} at a learning rate of {event.lr:.3g}: nine in "
         f"ten of their values or more stayed the same through {event.updates} updates, as did {event.share:.0%} of all "

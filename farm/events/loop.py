@@ -64,6 +64,10 @@ class Schedule(Event):
     """True for a kind that is made to be stepped after every update."""
     patience: int | None = None
     """For ReduceLROnPlateau."""
+    named_length: int | None = None
+    """For a function of the user's, the one number in it that could be its length."""
+    names_epochs: bool = False
+    """True if the name of that number says that it counts epochs."""
     position: float = 0
     updates: int = 0
     """The steps of its optimizer since it was made, other than those that loss scaling skipped."""
@@ -109,7 +113,7 @@ class StoppedTraining(Event):
     """A key of `STOPS` in checks/weights_midway.py."""
     names: list[str] = field(default_factory=list)
     source: str = ""
-    """The line that made their optimizer."""
+    """The line that made their optimizer, or that put them into the model."""
     planned: bool = False
     """True if the script has a setting for freezing, or other parameters began to train as these stopped."""
 
@@ -128,5 +132,7 @@ class RoundedAway(Event):
     """The share of all the followed values that stayed the same."""
     hopeless: list[str] = field(default_factory=list)
     """Those of `names` that no update could change, even at the schedule's highest rate."""
+    is_average: bool = False
+    """True if `names` gives the variable that holds a moving average of the weights."""
     source: str = ""
     """The line that made their optimizer."""

@@ -22,6 +22,7 @@ FAULTS = {
     "missteps.generator_loss_trains_critic": ("gradients-leak", WARNS, 3, "for another optimizer"),
     "missteps.critic_loss_trains_generator": ("gradients-leak", WARNS, 2, "for another optimizer"),
     "missteps.micro_batches_wiped": ("gradients-discarded", FAILS, 3, "2 backward passes in each update"),
+    "missteps.epoch_tail_wiped": ("epoch-tail-discarded", WARNS, 3, "3 backward passes left over"),
     "missteps.first_loss_wiped": ("gradients-discarded", WARNS, 3, "1 backward pass in each update"),
     "missteps.cleared_before_step": ("gradients-discarded", FAILS, 2, "between backward() and the step"),
     "missteps.cleared_before_second_optimizer": ("gradients-discarded", WARNS, 2, "between backward() and the step"),
@@ -60,6 +61,9 @@ FAULTS = {
     "paces.overwritten": ("scheduler-overwritten", WARNS, 6, "overwritten with 0.01"),
     "paces.made_each_epoch": ("scheduler-recreated", WARNS, 13, "made anew"),
     "paces.given_the_loss": ("scheduler-given-metric", WARNS, 16, "given a metric"),
+    "paces.own_per_micro_batch": ("scheduler-too-fast", WARNS, 5, "run its course after 8 updates"),
+    "paces.own_per_epoch": ("scheduler-too-slow", WARNS, 4, "sized for 24 steps"),
+    "paces.own_per_batch": ("scheduler-too-fast", WARNS, 3, "sized in epochs"),
     "forgotten.never_stepped": ("scheduler-not-stepped", WARNS, 9, "never been stepped"),
     "forgotten.rate_of_zero": ("zero-lr", WARNS, 10, "for all 10 updates"),
 }
@@ -68,7 +72,10 @@ WEIGHTS = {
     "midway.frozen_late": ("stopped-training", WARNS, 89, "been frozen since"),
     "midway.detached": ("stopped-training", WARNS, 23, "had no gradient since"),
     "midway.detached_early": ("stopped-training", WARNS, 8, "had no gradient since step 5"),
-    "midway.replaced": ("not-in-optimizer", FAILS, 23, "replaced in the model"),
+    "midway.replaced": ("not-in-optimizer", FAILS, 16, "replaced in the model"),
+    "midway.recalibrated": ("not-in-optimizer", FAILS, 16, "by step 14, but not in the optimizer: norm.weight"),
+    "midway.grown": ("not-in-optimizer", WARNS, 16, "added to the model"),
+    "midway.bf16_average": ("updates-rounded-away", WARNS, 7, "the moving average in average"),
     "midway.left_out": ("stopped-training", WARNS, 23, "left out of the optimizer"),
     "midway.group_dropped": ("stopped-training", WARNS, 23, "left out of the optimizer"),
     "midway.group_set_to_zero": ("zero-lr", WARNS, 23, "body.weight, body.bias"),
@@ -88,9 +95,11 @@ SOUND = {
     "paces": "cosine_per_epoch cosine_per_update warm_cosine_per_update linear_in_epochs start_of_a_long_schedule "
     "plateau_per_epoch restarts cycles cosine_each_epoch slow_decay_per_batch sized_and_stepped_in_micro_batches "
     "one_short one_for_each only_the_critic warm_up_by_hand two_phases full_batches fractional_epochs lr_finder "
-    "fast_forwarded",
+    "fast_forwarded own_per_update own_converting own_warm_up",
+    "missteps": "epoch_tail_carried_over",
     "midway": "frozen_and_rebuilt rebuilt gradual_freezing unfrozen_and_added tasks_in_turn layer_drop "
-    "bf16_large_steps bf16_warm_up bf16_other_optimizer autocast",
+    "bf16_large_steps bf16_warm_up bf16_other_optimizer autocast annealed_and_frozen grown_and_added "
+    "fp32_average bf16_reference bf16_copy",
 }
 LOOK_ALIKES = [f"{module}.{name}" for module, names in SOUND.items() for name in names.split()]
 CASES = [*FAULTS, *WEIGHTS, *LOOK_ALIKES]
@@ -144,6 +153,7 @@ def test_a_look_alike_passes_in_silence(verdict_of, case):
         ("missteps.generator_loss_trains_critic", "backward", "gan.g_loss().backward()"),
         ("paces.cosine_per_batch", "schedule", "scheduler.step("),
         ("paces.optimizer_replaced", "schedule", "scheduler = cosine("),
+        ("midway.recalibrated", "optimizer", "model.norm.weight ="),
         ("midway.left_out", "optimizer", "torch.optim.Adam(model[1:]"),
     ],
 )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ class Epochs:
         self.count: int | None = None
         self.updates: float | None = None
         self.are_long = False
+        self.passes = 1
         self._batches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._first_epoch: list[int] = []
 
@@ -40,9 +43,10 @@ class Epochs:
             return
         if tracker.updates == 1:
             self._first_epoch = _whole_numbers(_CURRENT)
-            counts = set(_whole_numbers(_COUNT))
+            counts = set(_whole_numbers(_COUNT)) or _lightning_epochs()
             self.count = counts.pop() if len(counts) == 1 and min(counts) > 0 else None
             return
+        self.passes = tracker.backwards
         if len(self._batches) == 1:
             ((loader, batches),) = self._batches.items()
             self.updates = (length := _length_of(loader)) and length / batches
@@ -50,6 +54,18 @@ class Epochs:
         self.are_long = self.updates >= 2 if self.updates else stays
         loader_calls.BATCH.unsubscribe(self._on_batch)
         loop_calls.STEP_DONE.unsubscribe(self._after_step)
+
+
+epochs = Epochs()
+
+
+def _lightning_epochs() -> set[int]:
+    """Lightning is given the number as an argument, and keeps it in its loop."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not frame.f_globals.get("__name__", "").endswith(".loops.fit_loop"):
+        frame = frame.f_back
+    count = frame and getattr(frame.f_locals.get("self"), "__dict__", {}).get("max_epochs")
+    return {count} if type(count) is int else set()
 
 
 def _whole_numbers(name: str) -> list[int]:

@@ -7,7 +7,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from .. import loop_calls, sources
+from .. import loop_calls, sources, tensors
 from ..hooks import Hook
 from ..training import tracker
 
@@ -52,6 +52,13 @@ def spread(items: list[Any], count: int) -> list[Any]:
     if len(items) <= count:
         return items
     return [items[index * (len(items) - 1) // (count - 1)] for index in range(count)]
+
+
+def some_values(tensor: Any) -> Any:
+    """A few hundred of this rank's values, and the same ones each time."""
+    flat = tensors.local(tensor).reshape(-1)
+    # An odd stride does not keep to one column of a matrix.
+    return flat[:: flat.numel() // 256 | 1]
 
 
 def is_flat(parameter: Any) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,8 @@ class Shape:
     warm_up: int | None = None
     per_update: bool = False
     patience: int | None = None
+    named_length: int | None = None
+    names_epochs: bool = False
 
 
 def parts_of(scheduler: Any) -> list[Any]:
@@ -59,6 +63,8 @@ def shape_of(scheduler: Any) -> Shape:
     if kind is lr_scheduler.LambdaLR:
         given = _arguments_of(own["lr_lambdas"][0])
         length, warm_up = _whole(given.get("num_training_steps")), _whole(given.get("num_warmup_steps"))
+        if not (length or warm_up):
+            return _guess_from(own["lr_lambdas"][0])
         return Shape(length, "zero" if length else "", warm_up, per_update=bool(length or warm_up))
     return Shape(per_update=kind is lr_scheduler.CyclicLR)
 
@@ -69,8 +75,34 @@ def _arguments_of(function: Any) -> dict[str, Any]:
         return function.keywords
     if type(function) is not type(_whole):
         return {}
-    names, cells = function.__code__.co_freevars, function.__closure__ or ()
-    return {name: cell.cell_contents for name, cell in zip(names, cells) if name.startswith("num_")}
+    return _closure_of(function)
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        # A variable that has yet to be assigned has an empty cell.
+        with suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found
+
+
+def _guess_from(function: Any) -> Shape:
+    """A function that uses one whole number beside its warm-up, and converts no units, may be that long."""
+    if type(function) is not type(_whole):
+        return Shape()
+    code = function.__code__
+    used = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
+    used.update(_closure_of(function))
+    used.update(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ())))
+    if any(type(value) not in (int, float, type(math)) for value in used.values()):
+        return Shape()
+    named = {name: value for name, value in used.items() if type(value) is int and value > 1}
+    numbers = {value for name, value in named.items() if "warm" not in name.lower()}
+    numbers |= {each for each in code.co_consts if type(each) is int and each > 2}
+    if len(numbers) != 1:
+        return Shape()
+    return Shape(named_length=numbers.pop(), names_epochs=any(re.search("(?i)^(?!.*warm).*epoch", x) for x in named))
 
 
 def _whole(value: Any) -> int | None:

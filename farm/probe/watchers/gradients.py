@@ -24,8 +24,10 @@ _HOOK = Hook("gradient ledger", "loop")
 _SAMPLE, _WEIGHTS, _MAX_OPTIMIZERS = 48, 8, 8
 # A spell of watching covers this many steps of each optimizer, unless one of the two limits ends it.
 _STEPS, _MAX_STEPS, _MAX_PASSES = 6, 64, 2048
-# There is another spell for each of a few late optimizers, and each time that the run has grown fourfold.
+# There is another spell for each of a few late optimizers, and each time that the run has grown eightfold.
+# Those that only look again are shorter, and read fewer gradients.
 _LATE_OPTIMIZERS, _SECOND_SPELL = 4, 32
+_LATER_STEPS, _LATER_SAMPLE = 4, 8
 _ENGINE = "an engine or a framework's own optimizer handles the gradients"
 
 
@@ -43,6 +45,7 @@ class _GradientWatch:
         self._optimizers: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
         self._ledger: Ledger | None = None
         self._steps = self._passes = self._late_optimizers = 0
+        self._steps_wanted, self._sample_size = _STEPS, _SAMPLE
         self._next_spell = _SECOND_SPELL
         self._in_step = self._scale_was_read = False
         self._scaler: Any = None
@@ -65,7 +68,8 @@ class _GradientWatch:
             (loop_calls.STEP, self._before_step),
         ]
 
-    def begin_spell(self) -> None:
+    def begin_spell(self, steps: int = _STEPS, sample: int = _SAMPLE) -> None:
+        self._steps_wanted, self._sample_size = steps, sample
         self._ledger, self._steps, self._passes = Ledger(), 0, 0
         self._in_step, self._has_just_scaled, self._scaled_losses = False, False, 0
         for each in self._optimizers.values():
@@ -96,11 +100,11 @@ class _GradientWatch:
         parameters: dict[int, Any] = {}
         for optimizer in list(origins)[-_MAX_OPTIMIZERS:]:
             record = self._record_of(optimizer)
-            if len(record.sample) < _SAMPLE:
+            if len(record.sample) < self._sample_size:
                 # A GAN may freeze one model while it trains the other, so a sample never shrinks.
                 known = set(map(id, record.sample))
                 wanted = [each for each in parameters_of(optimizer) if each.requires_grad or id(each) in known]
-                record.sample = spread(wanted, _SAMPLE)
+                record.sample = spread(wanted, self._sample_size)
                 record.stepper.keys = list(map(id, record.sample))
             parameters.update(zip(record.stepper.keys, record.sample))
         return list(parameters.values())
@@ -246,8 +250,8 @@ class _GradientWatch:
         if self._ledger is not None:
             self._finish_step(optimizer, record)
         elif tracker.updates >= self._next_spell:
-            self._next_spell = 4 * tracker.updates
-            self.begin_spell()
+            self._next_spell = 8 * tracker.updates
+            self.begin_spell(_LATER_STEPS, _LATER_SAMPLE)
         elif record.steps == 1 and self._late_optimizers < _LATE_OPTIMIZERS:
             self._late_optimizers += 1
             self.begin_spell()
@@ -260,7 +264,7 @@ class _GradientWatch:
         has_moments = any("exp_avg" in each or each.get("momentum_buffer") is not None for each in _state_of(optimizer))
         is_single = record.steps == 1 and has_moments and record.sample
         self._single_step = (record.sample[0], origin_of(optimizer).line) if is_single else None
-        waiting = any(each.steps and each.examined < _STEPS for each in self._optimizers.values())
+        waiting = any(each.steps and each.examined < self._steps_wanted for each in self._optimizers.values())
         if self._steps >= (_MAX_STEPS if tracker.updates < _SECOND_SPELL else 2 * _STEPS) or not waiting:
             self._end_spell()
 

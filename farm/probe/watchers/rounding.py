@@ -11,10 +11,10 @@ from .. import loop_calls, tensors
 from ..hooks import Hook, send
 from ..training import Update, tracker
 from . import _script
-from ._optimizers import names_by_id, origin_of, spread
+from ._optimizers import names_by_id, origin_of, some_values, spread
 
 _HOOK = Hook("rounded updates", "midway")
-_UPDATES, _PARAMETERS, _VALUES = 5, 64, 256
+_UPDATES, _PARAMETERS = 5, 64
 # Below this, a gradient is rounding noise around a true zero.
 _NOISE = 1e-7
 _STUCK_SHARE, _FEWEST_VALUES = 0.9, 4
@@ -25,26 +25,20 @@ _PLAIN_OPTIMIZERS = ("torch.optim.", "transformers.")
 _LAST_NEW_OPTIMIZER = 64
 
 
-def _some_values(tensor: Any) -> Any:
-    flat = tensors.local(tensor).reshape(-1)
-    # An odd stride does not keep to one column of a matrix.
-    return flat[:: flat.numel() // _VALUES | 1]
-
-
 class _Followed:
     def __init__(self, parameter: Any, group: dict[str, Any]) -> None:
         self.parameter, self.group = parameter, group
-        self._first = _some_values(parameter).clone()
+        self._first = some_values(parameter).clone()
         self._pushed = torch.ones_like(self._first, dtype=torch.bool)
         self._moved = torch.zeros_like(self._pushed)
 
     def see_step(self) -> None:
         gradient = self.parameter.grad
         has_gradient = gradient is not None and gradient.layout is torch.strided and _rate_of(self.group) > 0
-        self._pushed &= _some_values(gradient).abs() > _NOISE if has_gradient else False
+        self._pushed &= some_values(gradient).abs() > _NOISE if has_gradient else False
 
     def see_values(self) -> None:
-        self._moved |= _some_values(self.parameter) != self._first
+        self._moved |= some_values(self.parameter) != self._first
 
     def results(self) -> list[Any]:
         """How many values had a gradient each time, how many of them stayed, and the least that could move any."""

@@ -16,7 +16,7 @@ from .. import loop_calls, sources
 from ..hooks import Hook, send
 from ..training import Update, tracker
 from . import _script
-from ._epochs import Epochs
+from ._epochs import epochs
 from ._optimizers import origin_of, parameters_of
 from ._schedule_shapes import parts_of, shape_of
 
@@ -44,12 +44,16 @@ class _Followed:
         self.interval: int | None = None
         self.overwritten: list[float] | None = None
         self.neglected = ""
-        self.calls_at_update = 0
         self._advance: float | None = None
-        self._moved_at = self._calls_before_updates = self._ignored_changes = 0
+        self._moved_at = self._calls_before_updates = self._ignored_changes = self._changes = 0
         self._used: list[float] | None = None
         self._set: list[float] | None = None
         self._was_obeyed = self._has_skipped = False
+
+    @property
+    def is_settled(self) -> bool:
+        """True once its calls and its rates have nothing more to tell, so that only its position is followed."""
+        return self._was_obeyed and self.calls > _EARLY
 
     def note_call(self, scheduler: Any) -> None:
         self.calls += 1
@@ -75,7 +79,7 @@ class _Followed:
         """A script may or may not step its scheduler after a step that loss scaling skipped."""
         self._has_skipped, self._advance, self.position = True, None, _position_of(scheduler)
 
-    def note_update(self, scheduler: Any, rates: list[float]) -> bool:
+    def note_update(self, scheduler: Any, optimizer: Any) -> bool:
         """Returns True if something has changed that the check should hear of at once."""
         position = _position_of(scheduler)
         advance, self.position = position - self.position, position
@@ -85,6 +89,17 @@ class _Followed:
             self._advance = advance
             if advance:
                 self.moved, self.interval, self._moved_at = True, self.updates - self._moved_at, self.updates
+        if not self._was_obeyed:
+            self._note_rates(_rates_of(optimizer))
+        self.updates += 1
+        self.passes = tracker.backwards
+        length = self.shape.get("length")
+        has_just_ended = length is not None and position - advance <= length + 1 < position
+        has_changed = before != (self.pace, self.overwritten, self.interval)
+        self._changes += has_changed
+        return has_just_ended or (has_changed and self._changes <= 4 * _EARLY)
+
+    def _note_rates(self, rates: list[float]) -> None:
         if self._used is not None and self._set is not None:
             # A script that clamps or scales the rates still follows the schedule.
             self._was_obeyed = rates != self._used
@@ -93,18 +108,12 @@ class _Followed:
                 self.overwritten = next(([ours, used] for ours, used in zip(self._set, rates) if ours != used), None)
         self.rate_changed |= self._used is not None and rates != self._used
         self._used, self._set = rates, None
-        self.updates += 1
-        self.passes, self.calls_at_update = tracker.backwards, self.calls
-        length = self.shape.get("length")
-        has_just_ended = length is not None and position - advance <= length + 1 < position
-        return has_just_ended or (self.calls <= 4 * _EARLY and before != (self.pace, self.overwritten, self.interval))
 
 
 class _ScheduleWatch:
     def __init__(self) -> None:
         self._followed: dict[int, _Followed] = {}
         self._made = 0
-        self._epochs = Epochs()
         self._unscheduled: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note_scheduler(self, scheduler: Any) -> None:
@@ -115,14 +124,14 @@ class _ScheduleWatch:
         if len(self._followed) < _MAX_LIVE and self._made <= _MAX_MADE:
             self._followed[id(scheduler)] = _Followed(scheduler, self._made)
             self._unscheduled.clear()
+        loop_calls.SCHEDULER.subscribe(_HOOK, self._on_call)
         if self._made == 1:
             loop_calls.STEP.subscribe(_HOOK, self._before_step)
-            loop_calls.SCHEDULER.subscribe(_HOOK, self._on_call)
             loop_calls.SCHEDULER_ARGUMENT.subscribe(_HOOK, self._on_argument)
             atexit.register(_HOOK.run, self._at_exit)
 
     def attach(self) -> None:
-        self._epochs.attach()
+        epochs.attach()
         loop_calls.NEW_SCHEDULER.subscribe(_HOOK, self.note_scheduler)
 
     def _on_argument(self, scheduler: Any) -> None:
@@ -132,6 +141,8 @@ class _ScheduleWatch:
     def _on_call(self, scheduler: Any) -> None:
         if followed := self._followed.get(id(scheduler)):
             followed.note_call(scheduler)
+            if all(each.is_settled for each in self._followed.values()):
+                loop_calls.SCHEDULER.unsubscribe(self._on_call)
 
     def _before_step(self, update: Update) -> None:
         if update.optimizer is None:
@@ -147,18 +158,18 @@ class _ScheduleWatch:
                 if update.skipped is True:
                     followed.note_skip(scheduler)
                 else:
-                    self._note_update(followed, scheduler, _rates_of(update.optimizer))
+                    self._note_update(followed, scheduler, update.optimizer)
         if not is_scheduled and update.optimizer not in self._unscheduled:
             self._look_for_stray_scheduler(update.optimizer)
 
-    def _note_update(self, followed: _Followed, scheduler: Any, rates: list[float]) -> None:
+    def _note_update(self, followed: _Followed, scheduler: Any, optimizer: Any) -> None:
         if not followed.updates:
             # By now a checkpoint has been loaded, which may have changed the shape.
             followed.shape = asdict(shape_of(scheduler))
             names = [re.escape(name) for name, value in sources.user_variables().items() if value is scheduler]
             followed.has_step_call = not names or _script.mentions(rf"(?i)({'|'.join(names)}|sched\w*)\]?\.step\b")
         followed.others_updates = 0
-        is_news, count, epoch = followed.note_update(scheduler, rates), followed.updates, self._epochs.updates
+        is_news, count, epoch = followed.note_update(scheduler, optimizer), followed.updates, epochs.updates
         if is_news or count <= _EARLY or not count & (count - 1) or (epoch and count == int(epoch) + 3):
             self._send(followed, tracker.updates + 1)
 
@@ -178,7 +189,7 @@ class _ScheduleWatch:
                 followed.others_updates += 1
                 is_idle = followed.others_updates >= (8 if followed.updates else 2)
                 differs = _rates_of(optimizer)[0] != _rates_of(scheduler.optimizer)[0]
-                is_still_stepped = followed.calls > followed.calls_at_update + bool(followed.updates)
+                is_still_stepped = _position_of(scheduler) > followed.position + bool(followed.updates)
                 if all(each.calls for each in twins) if is_twin else is_idle and differs and is_still_stepped:
                     origin = origin_of(optimizer)
                     followed.neglected = f"the {origin.kind} optimizer" + f" from {origin.line}" * bool(origin.line)
@@ -191,9 +202,9 @@ class _ScheduleWatch:
             "Schedule",
             update=update,
             passes=max(followed.passes, 1),
-            epochs=self._epochs.count,
-            epoch_updates=self._epochs.updates,
-            long_epochs=self._epochs.are_long,
+            epochs=epochs.count,
+            epoch_updates=epochs.updates,
+            long_epochs=epochs.are_long,
             **followed.shape,
             **{name: getattr(followed, name) for name in _SENT},
         )

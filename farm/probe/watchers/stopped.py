@@ -191,23 +191,23 @@ def _without_schedule(update: Update) -> set[int]:
     return {id(each) for group in groups for each in group["params"]}
 
 
-def _replaced_among(names: list[str]) -> list[str]:
-    """Those whose place in the model is now taken by a parameter that no optimizer holds."""
+def _still_in_model(names: list[str]) -> list[str]:
+    """Leaves out those that others have replaced, which have their own watcher."""
     assert tracker.model is not None
-    roots = [root for each in tracker.model.roots if (root := each()) is not None]
-    now, held = models.named_parameters(roots), {id(each) for x in origins for each in parameters_of(x)}
-    return [name for name in names if name in now and now[name].requires_grad and id(now[name]) not in held]
+    now = models.named_parameters([root for each in tracker.model.roots if (root := each()) is not None])
+    return [name for name in names if name not in now or now[name] is tracker.model.named[name]]
 
 
 def _send(update: Update, reason: str, stops: dict[int, _Stop], trained: _Trained) -> None:
     known, first = names_by_id(), next(iter(stops.values()))
     names = [known[key] for key in stops if key in known][:_MAX_NAMES]
-    if not names:
+    if not names or not (names := _still_in_model(names)):
         return
-    if reason == "no-gradient" and (replaced := _replaced_among(names)):
-        reason, names = "replaced", replaced
     plans = [each for each in _script.settings(r".*fr(eez|ozen).*") if type(each) in (int, float, list, tuple, dict)]
-    planned = reason not in ("replaced", "unheld") and (any(plans) or trained.has_handed_over(first))
+    # FreezeOut brings a layer's rate down to 0, and then freezes it.
+    rates = {id(each): group.lr for group in update.groups for each in group.parameters}
+    is_annealed = reason == "frozen" and all(rates.get(key, 0) <= update.lr / 1000 for key in stops)
+    planned = reason != "unheld" and (any(plans) or is_annealed or trained.has_handed_over(first))
     fields = {"update": tracker.updates + update.leads, "since": first.since, "planned": planned}
     send("StoppedTraining", reason=reason, names=names, source=origin_of(update.optimizer).line, **fields)
 

@@ -52,6 +52,41 @@ frozen_and_rebuilt = partial(train, _rebuild_frozen)
 rebuilt = partial(train, lambda model, _: torch.optim.SGD(model.parameters(), lr=0.01))
 
 
+def _anneal_and_freeze(model, optimizer):
+    optimizer.param_groups[1]["lr"] = 0
+    _freeze(model, optimizer)
+
+
+def _recalibrate(model, _):
+    model.norm.weight = nn.Parameter(torch.ones(8))
+
+
+def _grow(model, _):
+    model.extra = nn.Linear(4, 4)
+
+
+def _grow_and_add(model, optimizer):
+    _grow(model, optimizer)
+    optimizer.add_param_group({"params": model.extra.parameters()})
+
+
+annealed_and_frozen = partial(in_groups, _anneal_and_freeze)
+recalibrated, grown, grown_and_added = (partial(train, each) for each in (_recalibrate, _grow, _grow_and_add))
+
+
+def with_copy(dtype, share):
+    model, optimizer = setup()
+    average = network().to(dtype).requires_grad_(False)
+    for _ in steps():
+        update(model, optimizer)
+        for kept, trained in zip(average.parameters(), model.parameters(), strict=True) if share else ():
+            kept.lerp_(trained.detach().to(dtype), share)
+
+
+bf16_average, fp32_average = partial(with_copy, torch.bfloat16, 1e-4), partial(with_copy, torch.float32, 1e-4)
+bf16_reference, bf16_copy = partial(with_copy, torch.bfloat16, 0), partial(with_copy, torch.bfloat16, 1)
+
+
 def gradual_freezing(freeze_after=13):
     train(_freeze, at=freeze_after + 1)
 

@@ -3,7 +3,7 @@
 import contextlib
 
 import torch
-from parts import Gan, clip, loss_of, network, scaler, setup, steps, update
+from parts import Gan, clip, loader, loss_of, network, scaler, setup, steps, update
 
 
 def never_cleared():
@@ -103,6 +103,22 @@ def micro_batches_wiped():
             model.zero_grad(set_to_none=False)
             loss_of(model).backward()
         optimizer.step()
+
+
+def epoch_tail_wiped(keeps_tail=False):
+    (model, optimizer), batches = setup(), loader(11)
+    for _ in range(3):
+        if not keeps_tail:
+            optimizer.zero_grad()
+        for count, x in enumerate(batches, 1):
+            loss_of(model, x).backward()
+            if count % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def epoch_tail_carried_over():
+    epoch_tail_wiped(keeps_tail=True)
 
 
 def first_loss_wiped():
