@@ -71,7 +71,7 @@ class Data(RuleCheck[DataSettings]):
             case seen.EpochBegan():
                 key = event.rank, event.loader
                 self._epochs[key] = self._epochs.get(key, 0) + 1
-                return self._workers.on_epoch(event)
+                return [*self._workers.on_epoch(event), self._overlap.on_epoch(event)]
             case seen.WorkerBatches():
                 return self._workers.on_worker(event)
             case seen.Repeat():
@@ -119,7 +119,7 @@ class Data(RuleCheck[DataSettings]):
             "the model's inputs": not self._saw_batches,
             "a second epoch": max(self._epochs.values(), default=0) == 1,
             "which ranks are data-parallel": self._has_ranks and not self._ranks.compared,
-            "targets under torch.compile": self._is_compiled,
+            "targets under torch.compile": self._is_compiled and not losses,
             "an evaluation": not self._overlap.compared and not self.stream.family.rl,
         }
         parts = (("examined", examined), ("did not see", missed))

@@ -1,7 +1,7 @@
 """The rule of the `data` check for evaluation samples that are also trained on."""
 
 from farm.checks.data_problems import Problem
-from farm.events.data import Evaluated, EvaluatedSet
+from farm.events.data import EpochBegan, Evaluated, EvaluatedSet
 
 _MIN_SHARED, _MIN_SHARE, _ABOVE_CHANCE = 4, 0.02, 4
 _MIN_HELD_OUT, _NEARLY_ALL = 8, 0.9
@@ -11,6 +11,24 @@ class OverlapRule:
     def __init__(self) -> None:
         self.compared = False
         self._has_held_out_set = False
+        self._first_subset: dict[tuple[str, int], EpochBegan] = {}
+
+    def on_epoch(self, epoch: EpochBegan) -> Problem | None:
+        if epoch.subset is None:
+            return None
+        first = self._first_subset.setdefault((epoch.source, epoch.update), epoch)
+        if first.rank == epoch.rank or first.subset == epoch.subset:
+            return None
+        low, high = sorted((first.rank or 0, epoch.rank or 0))
+        return Problem(
+            code="evaluation-leak",
+            update=epoch.update,
+            fault=f"ranks {low} and {high} have different splits of the dataset, so samples that one holds out leak "
+            "into the other's training",
+            fix="give `random_split` a generator with the same seed on every rank",
+            source=epoch.source,
+            observed=[low, high],
+        )
 
     def on_evaluated(self, event: Evaluated, logs_evaluation: bool) -> Problem | None:
         """`logs_evaluation` is true if the stage gives a metric with a name such as `val_loss`."""
@@ -45,7 +63,9 @@ def _is_evaluation(each: EvaluatedSet, event: Evaluated) -> bool:
     is_training_batch = each["just_trained"] > each["samples"] / 2
     if each["purpose"] == "held-out":
         # Meta-learning trains on what it calls validation samples, but with new ones at each update.
-        return event.complete or not is_training_batch
+        # A graph's nodes are all given to the model each time, and only their labels are split.
+        is_all = each["shared"] == event.trained and each["just_trained"] == each["shared"]
+        return not is_all and (event.complete or not is_training_batch)
     return each["own_model"] and each["eval_mode"] and not is_training_batch
 
 

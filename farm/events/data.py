@@ -35,6 +35,8 @@ class EpochBegan(Event):
     seed: int
     """What its workers' seeds are made from."""
     workers: int = 0
+    subset: int | None = None
+    """In its first epoch, a checksum of the indices of a `Subset` that the sampler deals out to several ranks."""
     source: str = ""
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from common import Learner, case, dataset, points
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, random_split
 
 
 def fit(learner, data, epochs=2):
@@ -89,6 +89,15 @@ def few_possible_inputs(bits):
     learner.score(val_x, val_x.sum(1).long() % 2)
 
 
+@case("evaluation-leak")
+def text_in_small_batches():
+    learner, tokens = Learner(nn.EmbeddingBag(20, 3)), torch.randint(20, (48, 10))
+    for batch in tokens.split(4):
+        learner.step(batch, batch[:, 0] % 3)
+    val_tokens = tokens[:16]
+    learner.score(val_tokens, val_tokens[:, 0] % 3)
+
+
 @case()
 def cross_validation():
     data = dataset()
@@ -131,3 +140,49 @@ def gan():
             generator.descend(F.binary_cross_entropy_with_logits(critic.model(fake), ones))
         with torch.no_grad():
             generator.model(fixed_noise)
+
+
+class Augmented(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.randn(6), y
+
+
+@case("evaluation-leak", "twice")
+@case(None, "once")
+def augmented_and_split(how):
+    learner, data = Learner(), Augmented(*points(64))
+    first, held_out = random_split(data, [48, 16])
+    fit(learner, random_split(data, [48, 16])[0] if how == "twice" else first, epochs=1)
+    for x, y in DataLoader(held_out, 8):
+        learner.score(x, y)
+
+
+@case("evaluation-leak", "own_seed", ranks=2)
+@case(None, "one_seed", ranks=2)
+def split_on_two_ranks(how):
+    data, seed = dataset(64), torch.distributed.get_rank() * (how == "own_seed")
+    learner, (part, _) = Learner(), random_split(data, [48, 16], torch.Generator().manual_seed(seed))
+    for x, y in DataLoader(part, 8, sampler=torch.utils.data.DistributedSampler(part)):
+        learner.step(x, y)
+
+
+@case()
+def node_classification():
+    learner, (nodes, labels), val_mask = Learner(), points(), torch.arange(48) >= 32
+    for _ in range(10):
+        learner.descend(F.cross_entropy(learner.model(nodes)[~val_mask], labels[~val_mask]))
+        with torch.no_grad():
+            print(F.cross_entropy(learner.model(nodes)[val_mask], labels[val_mask]))
+
+
+@case()
+def known_users_with_new_items():
+    learner, users = Learner(nn.Bilinear(6, 6, 3)), torch.randn(16, 6)
+    for _ in range(6):
+        items, labels = points(16)
+        learner.descend(F.cross_entropy(learner.model(users[torch.randperm(16)], items), labels))
+    learner.descend(F.cross_entropy(learner.model(torch.randn(16, 6), items), labels))
+    with torch.no_grad():
+        val_items = torch.randn(16, 6)
+        print(learner.model(users, val_items).sum())

@@ -279,3 +279,29 @@ def on_two_ranks(how):
         if how == "one_batch":
             x, y = data[:4]
         learner.step(x + torch.randn_like(x) * (how == "own_noise"), y)
+
+
+@case(None, ranks=2)
+def ranks_take_turns():
+    learner, batches = Learner(DistributedDataParallel(nn.Linear(6, 3))), iter(DataLoader(dataset(64), 8))
+    for pair in zip(batches, batches, strict=True):
+        learner.step(*pair[dist.get_rank()])
+
+
+@case("seed-reset", "every_step", "evaluation")
+@case(None, "forked")
+def diffusion_noise(how):
+    learner, (x, _) = Learner(nn.Linear(6, 6)), points(80)
+    every_step, forked = how == "every_step", how == "forked"
+    for step, clean in enumerate(x.split(8)):
+        if every_step:
+            torch.manual_seed(5)
+        if forked:
+            with torch.random.fork_rng():
+                torch.manual_seed(step)
+                noise = torch.randn_like(clean)
+        else:
+            noise = torch.randn_like(clean)
+        learner.descend(F.mse_loss(learner.model(clean + noise), noise))
+        if how == "evaluation" and step % 3 == 2:
+            torch.manual_seed(5)

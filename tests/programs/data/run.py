@@ -1,6 +1,7 @@
 """Runs the cases, each in its own child of one process. Rank R of case N reports as rank 10 N + R."""
 
 import atexit
+import gc
 import importlib
 import os
 import sys
@@ -31,6 +32,8 @@ def child(number, name, rank):
 if __name__ == "__main__":
     # Optimizers import this on first use, which takes longer than all the training.
     importlib.import_module("torch._dynamo")
+    # A child's collector would otherwise copy every page of the parent's.
+    gc.freeze()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     for number, name in enumerate(sys.argv[1:] or CASES):
         print(name, CASES[name][2], flush=True)

@@ -25,33 +25,36 @@ class _UpdateDigests:
         self._inputs: int | None = None
         self._loaded: int | None = None
         self._loaded_shapes: set[Any] = set()
+        self._unused_batches = 0
         self._fed_whole, self._source = False, ""
 
     def on_batch(self, _: Any, batch: Any) -> None:
         if world_size() > 1 and torch.is_grad_enabled() and (checksum := hashes.digest(batch)) is not None:
             self._loaded = zlib.crc32(b"%d" % checksum, self._loaded or 0)
+            self._unused_batches += 1
             self._loaded_shapes |= {each.shape for _, each in hashes.tensors_in(batch) if each.ndim > 1}
 
     def on_training(self, each: passes.Pass) -> None:
         self._source = self._source or sources.user_line()
         self._fed_whole |= each.inputs[0].shape in self._loaded_shapes
-        for data, _ in each.excerpts:
+        self._unused_batches -= 1
+        for data, _ in each.excerpts.values():
             self._inputs = zlib.crc32(data, self._inputs or 0)
 
     def on_evaluation(self, _: passes.Pass) -> None:
         if self._inputs is None:
-            self._loaded = None
+            self._loaded, self._unused_batches = None, 0
 
     def on_step(self, update: Update) -> None:
         if not update.leads:
             return
-        # Ranks may each take their own part of a batch that they all load.
+        # Ranks may each take their own part of a batch that they all load, or their own batch of several.
         unseen = self._inputs is None and module_calls.state.compiled
-        loaded = self._loaded if self._fed_whole or unseen else None
+        loaded = self._loaded if (self._fed_whole and self._unused_batches <= 0) or unseen else None
         if self._inputs is not None or loaded is not None:
             fields = {"inputs": self._inputs, "loaded": loaded, "group": _data_parallel_group(tracker.model)}
             send("BatchDigest", update=tracker.updates, world=world_size(), source=self._source, **fields)
-        self._inputs, self._loaded, self._fed_whole = None, None, False
+        self._inputs, self._loaded, self._fed_whole, self._unused_batches = None, None, False, 0
         if tracker.updates >= passes.EARLY_UPDATES:
             self.stop()
 
@@ -109,7 +112,7 @@ class _Repeats:
         site = self._sites.get(key)
         if site is None or site.settled or site.update == update:
             return
-        checksum = hash(each.excerpts[0])
+        checksum = each.checksum
         period = update - site.first_update.get(checksum, update)
         site.first_update[checksum] = update
         # One repeat may be chance. Two in a row, at the same distance, are not.
@@ -133,11 +136,15 @@ class _RandomStates:
 
     def __init__(self) -> None:
         self._drawn_from: dict[int, int] = {}
-        self._update = self._state = 0
+        """The states from which a forward or a backward pass drew, each with its update."""
+        self._seen: dict[int, tuple[int, int]] = {}
+        """For each state before a pass, the latest update that had it and a hash of that update's input."""
+        self._update = self._state = self._returns = self._stays = 0
         self._on_gpu = False
 
     def forget(self) -> None:
         self._drawn_from.clear()
+        self._seen.clear()
         self._update = 0
 
     def _read(self) -> int:
@@ -148,11 +155,23 @@ class _RandomStates:
             return
         self._update, self._on_gpu = tracker.updates + 1, each.inputs[0].is_cuda
         self._state = self._read()
-        if earlier := self._drawn_from.get(self._state):
-            source = seeding.find_seeding() or sources.user_line()
+        earlier, checksum = self._seen.get(self._state, (0, each.checksum))
+        self._seen[self._state] = self._update, each.checksum
+        is_back = checksum != each.checksum
+        self._stays += is_back and earlier == self._update - 1
+        self._returns = self._returns + 1 if is_back and earlier < self._update - 1 else 0
+        source = ""
+        if self._state in self._drawn_from:
+            earlier, source = self._drawn_from[self._state], seeding.find_seeding() or sources.user_line()
+        # Noise that is drawn before the pass leaves the same state as drawing nothing does, so the source must tell.
+        elif self._returns == 2:
+            source = seeding.find_seeding()
+        elif self._stays == 1 and is_back:
+            source = seeding.find_reseeded_noise()
+        if source or self._state in self._drawn_from:
             send("Repeat", update=self._update, earlier=earlier, reason="random state", source=source)
             self.stop()
-        elif self._update > passes.EARLY_UPDATES and not self._drawn_from:
+        elif self._update > passes.EARLY_UPDATES and not self._drawn_from and len(self._seen) < self._update // 2:
             self.stop()
 
     def on_step(self, update: Update) -> None:

@@ -13,7 +13,7 @@ import torch
 from ... import loader_calls, sources
 from ...hooks import Hook, send
 from ...training import tracker
-from . import hashes, passes, seeding
+from . import hashes, passes, seeding, splits
 
 HOOK = Hook("epochs", "batches")
 # Fewer different indices than this could come in the same order by chance.
@@ -60,9 +60,11 @@ class _Epochs:
         self._open: dict[int, _Epoch] = {}
         self._indices: weakref.WeakKeyDictionary[Any, tuple[Any, list[Any]]] = weakref.WeakKeyDictionary()
         self._run = 0
+        self.trained_splits: dict[int, splits.Split | None] = {}
 
     def forget(self) -> None:
         self.latest.clear()
+        self.trained_splits.clear()
         self._run += 1
 
     def _indices_of(self, iterator: Any) -> list[Any]:
@@ -141,6 +143,9 @@ class _Epochs:
 
     def _announce(self, iterator: Any, epoch: _Epoch) -> None:
         fields = {"loader": f"{self._run}:{epoch.key[1]}", "workers": iterator._num_workers, "seed": epoch.seed}
+        if epoch.key[1] not in self.trained_splits:
+            split = self.trained_splits[epoch.key[1]] = splits.split_of(iterator)
+            fields["subset"] = split.checksum() if split and splits.is_sharded_by_rank(iterator) else None
         send("EpochBegan", update=epoch.update, dataset=type(iterator._dataset).__name__, source=epoch.key[0], **fields)
 
     def _note_restart(self, iterator: Any, epoch: _Epoch) -> None:
@@ -188,19 +193,17 @@ def _is_scripts_own_pass() -> bool:
 
 
 def _shuffler(iterator: Any) -> type | None:
-    candidates: list[Any]
-    if isinstance(iterator._dataset, torch.utils.data.IterableDataset):
-        candidates = [iterator._dataset]
-    else:
-        candidates = [iterator._index_sampler]
-        for _ in range(3):
-            inner = getattr(candidates[-1], "__dict__", {})
-            candidates.append(inner.get("sampler", inner.get("batch_sampler")))
+    is_stream = isinstance(iterator._dataset, torch.utils.data.IterableDataset)
+    candidates = [iterator._dataset] if is_stream else splits.samplers_of(iterator)
     for each in reversed(candidates):
         flag = getattr(each, "__dict__", {}).get("shuffle")
         if flag is True or (flag is not False and "RandomSampler" in type(each).__name__) or seeding.shuffles(each):
             return type(each)
     return None
+
+
+def trained_splits() -> list[splits.Split]:
+    return [each for each in _epochs.trained_splits.values() if each is not None]
 
 
 def cached_by_cycle() -> str:

@@ -18,7 +18,7 @@ from . import hashes
 
 _MAX_OBJECTS, _MAX_ITEMS, _MAX_DEPTH = 2000, 64, 6
 # A Mersenne Twister replaces its words after this many draws, and is followed through this many replacements.
-_WORDS, _MAX_TWISTS = 624, 2000
+_WORDS, _MAX_TWISTS = 624, 500
 _PLAIN = (str, bytes, int, float, type, ModuleType, torch.Tensor)
 
 

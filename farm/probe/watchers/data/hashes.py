@@ -64,10 +64,17 @@ def bytes_of(rows: Any) -> bytes:
     return ctypes.string_at(rows.data_ptr(), rows.numel() * rows.element_size())
 
 
-def row_hashes(data: bytes, count: int) -> list[int]:
-    """These differ from one process to the next."""
-    size = len(data) // count
-    return [hash(data[start : start + size]) for start in range(0, len(data), size)]
+def sample_hashes(excerpts: list[tuple[bytes, int]]) -> list[int]:
+    """Hashes the rows of several excerpts together, given each one's bytes and rows. They differ between processes."""
+    columns = []
+    for data, count in excerpts:
+        size = len(data) // count
+        columns.append([data[start : start + size] for start in range(0, len(data), size)])
+    return list(map(hash, zip(*columns)))
+
+
+def hash_rows(excerpts: list[Any]) -> list[int]:
+    return sample_hashes([(bytes_of(each), len(each)) for each in excerpts])
 
 
 def variety(tensor: Any) -> tuple[bool, float]:

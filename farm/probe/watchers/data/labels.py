@@ -42,16 +42,15 @@ class _Labels:
         self._is_varied: bool | None = None
 
     def on_training(self, each: passes.Pass) -> None:
-        if self._is_varied is None and each.inputs[0].ndim > 1:
-            continuous, bits = hashes.variety(each.inputs[0])
+        if self._is_varied is None and each.features:
+            continuous, bits = hashes.variety(each.features[0])
             self._is_varied = continuous or bits >= _MIN_BITS
         # Samples from a small space repeat by chance, and may then have other labels.
         self._batches.append(each.samples if self._is_varied else [])
 
     def on_evaluation(self, each: passes.Pass) -> None:
-        if each.inputs and each.inputs[0].ndim > 1 and (each.inputs[0].is_cpu or tracker.sampled):
-            rows = hashes.excerpt(each.inputs[0][:_ENOUGH])
-            self._evaluated.update(hashes.row_hashes(hashes.bytes_of(rows), len(rows)))
+        if tracker.sampled or all(tensor.is_cpu for tensor in each.features):
+            self._evaluated.update(hashes.hash_rows([hashes.excerpt(tensor[:_ENOUGH]) for tensor in each.features]))
         if len(self._evaluated) > _MAX_SAMPLES:
             self.stop()
 
@@ -64,8 +63,7 @@ class _Labels:
             if self._unpaired >= 3:
                 self.stop()
             return
-        rows = hashes.excerpt(targets)
-        labels = hashes.row_hashes(hashes.bytes_of(rows), len(rows))
+        labels = hashes.hash_rows([hashes.excerpt(targets)])
         # A model that ran on samples before they were trained on may be what labels them.
         is_model_labelled = any(each in self._evaluated and each not in self._labels for each in samples)
         if is_model_labelled or len(set(samples)) < 0.75 * len(samples):

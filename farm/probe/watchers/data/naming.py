@@ -15,6 +15,8 @@ _MAX_FRAMES = 4
 
 
 def _meaning(text: str) -> str:
+    # On their own, these are a device and a mask.
+    text = re.sub(r"\b(dev|valid)\b(?![('\"])", "", text)
     words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()))
     # These are often written as one word with what follows them.
     words |= {match[1] for each in words if (match := re.fullmatch(r"(val|test|train)(set|loader|data|x|y)", each))}
@@ -23,7 +25,7 @@ def _meaning(text: str) -> str:
 
 
 def purpose(data: list[Any]) -> str:
-    """`held-out`, `training` or empty. `data` is the evaluation's tensor and its loader, which may be None."""
+    """`held-out`, `training` or empty. `data` is the evaluation's tensor, and its loader and dataset."""
     variables = sources.user_variables()
     names = " ".join(name for name, value in variables.items() if value is not None and id(value) in map(id, data))
     # A loop may evaluate several splits with the same lines.

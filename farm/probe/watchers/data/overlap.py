@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import atexit
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ... import loader_calls, loop_calls, module_calls, sources, tensors
 from ...hooks import Hook, send
 from ...training import tracker
-from . import hashes, naming, passes
+from . import epochs, hashes, naming, passes, splits
 
 HOOK = Hook("evaluation samples", "batches")
 _MAX_SAMPLES, _MAX_SETS, _MAX_SHAPES = 1 << 15, 16, 256
 _MAX_LOOKS, _MAX_READS, _MAX_BYTES, _MAX_SET_BYTES = 4096, 512, 16 << 20, 2 << 20
-# Samples that hold fewer bits than this may well be drawn twice.
-_MIN_BITS = 32
 
 
 @dataclass
@@ -30,13 +29,25 @@ class _Evaluation:
     shape: Any
     batches: list[list[int]] = field(default_factory=list)
     bytes: int = 0
+    by_index: tuple[int, int] | None = None
+    """How many samples its loader has and how many of them a training loader has too, if their indices overlap."""
+
+
+def _count_by_index(iterator: Any) -> tuple[int, int] | None:
+    trained = [each for each in epochs.trained_splits() if each.indices]
+    split = splits.split_of(iterator) if trained else None
+    if split is None or not split.indices:
+        return None
+    shared = split.indices & set().union(*(each.indices or () for each in trained if each.dataset() is split.dataset()))
+    return (len(split.indices), len(shared)) if shared else None
 
 
 class _Overlap:
     def __init__(self) -> None:
         self._trained: dict[int, int] = {}
         """For each sample, the latest update that trained on it."""
-        self._variety: dict[Any, tuple[bool, float]] = {}
+        self._is_continuous: dict[Any, bool] = {}
+        """For each shape of sample, whether its values are continuous, so that none is drawn twice by chance."""
         self._entering: list[int] | None = None
         self._used: list[list[int]] = []
         self._pairs = self._twins = self._old_batches = 0
@@ -45,8 +56,9 @@ class _Overlap:
         self._due: dict[Any, float] = {}
         """For each place that evaluates, the update from which it is read again."""
         self._reading = True
-        self._loader: tuple[weakref.ref[Any], int, int] | None = None
-        """The loader that was begun last, with the counts of updates and backward passes at that time."""
+        self._loader: Callable[[], Any] = lambda: None
+        self._iterator: Callable[[], Any] = lambda: None
+        self._begun, self._passes = (0, 0), 0
         self._looks, self._reads, self._bytes = _MAX_LOOKS, _MAX_READS, _MAX_BYTES
 
     def forget(self) -> None:
@@ -56,10 +68,11 @@ class _Overlap:
         self._old_batches = 0
 
     def on_training(self, each: passes.Pass) -> None:
-        first = each.inputs[0]
-        if first.ndim > 1:
-            if first.shape[1:] not in self._variety and len(self._variety) < _MAX_SHAPES:
-                self._variety[first.shape[1:]] = hashes.variety(first)
+        # A pass that asks for the gradient of its input is an attack or an explanation.
+        if each.features and not each.features[0].requires_grad:
+            shape = each.features[0].shape[1:]
+            if shape not in self._is_continuous and len(self._is_continuous) < _MAX_SHAPES:
+                self._is_continuous[shape] = hashes.variety(each.features[0])[0]
             self._entering = each.samples
 
     def on_return(self, call: module_calls.Call) -> None:
@@ -78,8 +91,10 @@ class _Overlap:
             distinct = set(samples)
             new = len(distinct.difference(self._trained))
             self._old_batches = 0 if new else self._old_batches + 1
-            self._pairs += len(samples) * (len(samples) - 1) // 2 if new else 0
-            self._twins += len(samples) - len(distinct) if new else 0
+            # A batch that is mostly new is of the first epoch, so any sample in it that is not new is a twin.
+            if 2 * new > len(samples) or not self._trained:
+                self._pairs += len(samples) * (len(samples) - 1) // 2 + len(samples) * len(self._trained)
+                self._twins += len(samples) - new
             self._trained.update(dict.fromkeys(distinct, tracker.updates))
         self.report()
         has_seen_all = self._old_batches >= 3 and tracker.updates >= passes.EARLY_UPDATES
@@ -95,12 +110,15 @@ class _Overlap:
             passes.EVALUATION.unsubscribe(self.on_evaluation)
 
     def on_epoch(self, loader: Any) -> None:
-        self._loader = weakref.ref(loader), tracker.updates, tracker.backwards
+        self._loader = weakref.ref(loader)
 
-    def _feeding_loader(self) -> Any:
-        """None if training has gone on since the loader was begun, as it is then the training loader."""
-        is_fresh = self._loader is not None and self._loader[1:] == (tracker.updates, tracker.backwards)
-        return self._loader[0]() if self._loader and is_fresh else None
+    def on_begin(self, iterator: Any) -> None:
+        self._iterator, self._begun = weakref.ref(iterator), (tracker.updates, tracker.backwards)
+        self._passes += 1
+
+    def _feeding(self) -> Any:
+        """The latest loader's iterator. None if training has gone on since it was begun, as it then feeds that."""
+        return self._iterator() if self._begun == (tracker.updates, tracker.backwards) else None
 
     def on_evaluation(self, each: passes.Pass) -> None:
         if not self._trained:
@@ -111,34 +129,35 @@ class _Overlap:
             return
         place = tuple((id(frame.f_code), frame.f_lasti) for frame in sources.user_frames())
         is_due = tracker.updates >= self._due.get(place, 0)
-        if is_due and each.inputs and each.inputs[0].shape[1:] in self._variety:
+        if is_due and each.features and each.features[0].shape[1:] in self._is_continuous:
             evaluation = self._evaluation_for(each, place)
             if evaluation and evaluation.bytes < _MAX_SET_BYTES:
-                self._read(each.inputs[0], evaluation)
+                self._read(each.features, evaluation)
 
     def _evaluation_for(self, each: passes.Pass, place: Any) -> _Evaluation | None:
-        first, loader, module = each.inputs[0], self._feeding_loader(), each.module
+        first, iterator, module = each.features[0], self._feeding(), each.module
         self._reads -= 1
-        purpose = naming.purpose([first if first._base is None else first._base, loader])
-        key = place, id(loader), purpose, first.shape[1:]
+        loaded = [] if iterator is None else [self._loader(), iterator._dataset]
+        purpose = naming.purpose([first if first._base is None else first._base, *loaded])
+        key = place, self._passes, purpose, first.shape[1:]
         if key not in self._evaluations and len(self._evaluations) < _MAX_SETS:
             fields = passes.is_trained(module), not module.training, first.shape[1:]
             self._evaluations[key] = _Evaluation(sources.user_line(), purpose, *fields)
+            self._evaluations[key].by_index = None if iterator is None else _count_by_index(iterator)
             self._evaluated_at = tracker.updates
             loop_calls.STEP_DONE.subscribe(HOOK, self.report_after_step)
         return self._evaluations.get(key)
 
-    def _read(self, tensor: Any, evaluation: _Evaluation) -> None:
-        rows = hashes.excerpt(tensor)
-        size = rows.numel() * rows.element_size()
+    def _read(self, features: list[Any], evaluation: _Evaluation) -> None:
+        copies = [hashes.excerpt(each).to("cpu", non_blocking=True) for each in features]
+        size = sum(each.numel() * each.element_size() for each in copies)
         evaluation.bytes, self._bytes = evaluation.bytes + size, self._bytes - size
-        copy = rows.to("cpu", non_blocking=True)
 
         def note(_: Any = None) -> None:
-            evaluation.batches.append(hashes.row_hashes(hashes.bytes_of(copy), len(copy)))
+            evaluation.batches.append(hashes.hash_rows(copies))
 
-        if rows.is_cuda:
-            tensors.read_later(HOOK, [rows.new_zeros(())], note)
+        if on_gpu := [each.new_zeros(()) for each in features if each.is_cuda]:
+            tensors.read_later(HOOK, on_gpu, note)
         else:
             note()
 
@@ -159,10 +178,9 @@ class _Overlap:
         samples, rows = set().union(*evaluation.batches), sum(map(len, evaluation.batches))
         updates = [self._trained[each] for each in samples if each in self._trained]
         shares = [sum(each in self._trained for each in batch) / len(batch) for batch in evaluation.batches]
-        continuous, bits = self._variety[evaluation.shape]
-        twin_rate = (self._twins + rows - len(samples)) / max(self._pairs + rows * (rows - 1) // 2, 1)
-        chance = 0.0 if continuous else 1.0 if bits < _MIN_BITS else min(len(self._trained) * twin_rate, 1.0)
-        return {
+        twin_rate = (1 + self._twins + rows - len(samples)) / max(self._pairs + rows * (rows - 1) // 2, 1)
+        chance = 0.0 if self._is_continuous[evaluation.shape] else min(len(self._trained) * twin_rate, 1.0)
+        described = {
             "source": evaluation.source,
             "purpose": evaluation.purpose,
             "own_model": evaluation.own_model,
@@ -173,6 +191,10 @@ class _Overlap:
             "mixed": any(0 < share < 0.75 for share in shares),
             "chance": chance,
         }
+        if evaluation.by_index:
+            count, shared = evaluation.by_index
+            described |= {"samples": count, "shared": shared, "mixed": shared < 0.75 * count, "chance": 0.0}
+        return described
 
     def at_exit(self) -> None:
         tensors.flush(wait=True)
@@ -187,5 +209,6 @@ def attach() -> None:
     module_calls.LEFT.subscribe(HOOK, overlap.on_return)
     loop_calls.STEP_DONE.subscribe(HOOK, overlap.on_step)
     loader_calls.EPOCH.subscribe(HOOK, overlap.on_epoch)
+    loader_calls.BEGUN.subscribe(HOOK, overlap.on_begin)
     passes.on_close(HOOK, overlap.stop_reading)
     atexit.register(HOOK.run, overlap.at_exit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,7 @@ EVALUATION = Topic()
 EARLY_UPDATES = 12
 # After the early updates, inputs on the CPU are read for as long as these last. That takes about 10 ms in all.
 _MAX_UPDATES, _MAX_PASSES, _MAX_BYTES = 128, 1024, 4 << 20
+_NOT_FEATURES = re.compile("label|target|mask|position")
 
 
 class Pass:
@@ -30,22 +32,45 @@ class Pass:
         self.module, self.call = call.module, call
 
     @functools.cached_property
-    def inputs(self) -> list[Any]:
-        """The tensors that it is given, other than the outputs of earlier modules."""
-        return [each for _, each in hashes.tensors_in((self.call.args, self.call.kwargs)) if each.grad_fn is None]
+    def _named(self) -> list[tuple[str, Any]]:
+        return [each for each in hashes.tensors_in((self.call.args, self.call.kwargs)) if each[1].grad_fn is None]
 
     @functools.cached_property
-    def excerpts(self) -> list[tuple[bytes, int]]:
-        """For each input, the bytes of its excerpt and the number of samples in them."""
-        found = [(hashes.bytes_of(rows), len(rows)) for rows in map(hashes.excerpt, self.inputs)]
+    def inputs(self) -> list[Any]:
+        """The tensors that it is given, other than the outputs of earlier modules."""
+        return [tensor for _, tensor in self._named]
+
+    @functools.cached_property
+    def features(self) -> list[Any]:
+        """The inputs that make up its samples. Empty if they are single numbers or the nodes of a graph."""
+        found = [tensor for name, tensor in self._named if tensor.ndim and not _NOT_FEATURES.search(name)]
+        if not found or found[0].ndim < 2 or any(_is_graph(each, len(found[0])) for each in found[1:]):
+            return []
+        return [each for each in found if len(each) == len(found[0])]
+
+    @functools.cached_property
+    def excerpts(self) -> dict[int, tuple[bytes, int]]:
+        """For the id of each input, the bytes of its excerpt and the number of samples in them."""
+        rows = {id(each): hashes.excerpt(each) for each in self.inputs}
+        found = {key: (hashes.bytes_of(each), len(each)) for key, each in rows.items()}
         if tracker.updates >= EARLY_UPDATES:
-            _allowance.bytes -= sum(len(data) for data, _ in found)
+            _allowance.bytes -= sum(len(data) for data, _ in found.values())
         return found
+
+    @property
+    def checksum(self) -> int:
+        """A hash of the first input."""
+        return hash(self.excerpts[id(self.inputs[0])])
 
     @functools.cached_property
     def samples(self) -> list[int]:
-        """A hash of each sample of the first input."""
-        return hashes.row_hashes(*self.excerpts[0])
+        """A hash of each sample."""
+        return hashes.sample_hashes([self.excerpts[id(each)] for each in self.features])
+
+
+def _is_graph(tensor: Any, nodes: int) -> bool:
+    is_edge_list = tensor.ndim == 2 and len(tensor) == 2 != nodes and not tensor.is_floating_point()
+    return is_edge_list or bool(tensor.shape == (nodes, nodes))
 
 
 class _Allowance:

@@ -21,6 +21,7 @@ _SEEDS = _GLOBAL_SEEDS | {"seed", "default_rng", "RandomState", "Random", "Gener
 _SHUFFLES = {"randperm", "permutation", "shuffle"}
 _PICKS = {"randint", "integers", "choice", "choices", "sample", "multinomial", "randrange"}
 _DRAWS = _SHUFFLES | _PICKS | {"rand", "randn", "random", "normal", "uniform", "standard_normal"}
+_NOISE = {"rand", "randn", "rand_like", "randn_like", "bernoulli"}
 _LOOPS = (ast.For, ast.While)
 _MAX_DEPTH = 3
 
@@ -33,6 +34,8 @@ class _Call:
     """The innermost loop or function around it."""
     guarded: bool
     """True if it is under a condition whose value is not known."""
+    is_global: bool
+    """True if it is one of torch's own functions, and is given no generator."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -108,9 +111,10 @@ class _Code:
                 if type(function) is FunctionType and sources.is_users(inspect.unwrap(function).__code__.co_filename):
                     yield from self._inside(inspect.unwrap(function), node, is_guarded)
                 elif node.args or node.keywords or _called(node) not in _SEEDS:
-                    yield _Call(
-                        _called(node), f"{sources.short_path(self.file)}:{node.lineno}", inner_scope, is_guarded
-                    )
+                    is_torchs = getattr(getattr(node.func, "value", None), "id", "") == "torch"
+                    is_global = is_torchs and not any(each.arg == "generator" for each in node.keywords)
+                    source = f"{sources.short_path(self.file)}:{node.lineno}"
+                    yield _Call(_called(node), source, inner_scope, is_guarded, is_global)
 
     def _inside(self, function: Any, call: ast.Call, guarded: bool) -> Iterator[_Call]:
         definition = _definition(function.__code__)
@@ -210,9 +214,23 @@ def find_reseeding(every_step: bool) -> str:
     return ""
 
 
+def find_reseeded_noise() -> str:
+    """The line that seeds torch at every step of a loop that draws a part of the model's input from it, if any does."""
+    everything, feeding = _calls_in_loops(1)
+    draws = any(each.name in _NOISE and each.is_global and not each.guarded for each in feeding)
+    if not draws or any(each.name in ("fork_rng", "set_rng_state") for each in everything):
+        return ""
+    return next((each.source for each in everything if _seeds_torch(each) and not each.guarded), "")
+
+
+def _seeds_torch(call: _Call) -> bool:
+    return call.name in _GLOBAL_SEEDS and (call.is_global or not call.name.startswith("manual_seed"))
+
+
 def find_seeding() -> str:
-    """The first line in the loops around the current one that sets a seed of torch's. Empty if there is none."""
-    return next((each.source for each in _calls_in_loops(2)[0] if each.name in _GLOBAL_SEEDS), "")
+    """The first line in the loops around the current one that seeds torch, or else one of its generators."""
+    seeds = [each for each in _calls_in_loops(2)[0] if each.name in _GLOBAL_SEEDS]
+    return next((each.source for each in [*filter(_seeds_torch, seeds), *seeds]), "")
 
 
 def shuffles(iterable: Any) -> bool:

@@ -104,7 +104,7 @@ class _Targets:
     def on_return(self, call: module_calls.Call) -> None:
         module, forward = call.module, self._forward
         if isinstance(module, torch.nn.RNNBase) and not module.bidirectional and call.args and call.output:
-            if hashes.is_readable(call.args[0]) and call.output[0].grad_fn is not None:
+            if hashes.is_readable(call.args[0]) and call.output[0].grad_fn and len(forward.recurrent) < _MAX_TEXTS:
                 forward.recurrent[call.output[0].grad_fn] = call.args[0].grad_fn
                 forward.causal = True
         elif not forward.causal and module._buffers:
