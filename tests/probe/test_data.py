@@ -64,6 +64,7 @@ def test_only_what_is_certainly_wrong_fails_the_stage(cases):
     [
         ("loader_epochs-no_set_epoch", 7, "data", "for x, y in loader", "set_epoch(epoch)"),
         ("loader_epochs-global_seed", 7, "data", "torch.manual_seed(", "seed once"),
+        ("permutation_from_a_new_generator", 21, "data", "manual_seed(3)", "20 steps before"),
         ("own_batching-True", 7, "data", "random.Random(seed)", "seed once"),
         ("iterator_at_every_step-unshuffled", 2, "data", "next(iter(loader))", "outside the loop"),
         ("dropout_masks-evaluation", 6, "data", "torch.manual_seed(5)", "fork_rng"),

@@ -98,6 +98,15 @@ def text_in_small_batches():
     learner.score(val_tokens, val_tokens[:, 0] % 3)
 
 
+@case("evaluation-leak")
+def leak_of_late_samples():
+    learner, (x, y) = Learner(), points(160)
+    for inputs, labels in zip(x.split(8), y.split(8), strict=True):
+        learner.step(inputs, labels)
+    x_test, y_test = x[128:], y[128:]
+    learner.score(x_test, y_test)
+
+
 @case()
 def cross_validation():
     data = dataset()

@@ -81,10 +81,11 @@ def monitors_one_held_out_batch():
 
 @case("epochs-repeat")
 def permutation_from_a_new_generator():
-    learner, (x, y) = Learner(), points()
+    """Its epoch is longer than the early updates."""
+    learner, (x, y) = Learner(), points(160)
     for _ in range(2):
-        order = torch.randperm(48, generator=torch.Generator().manual_seed(3))
-        for start in range(0, 48, 8):
+        order = torch.randperm(160, generator=torch.Generator().manual_seed(3))
+        for start in range(0, 160, 8):
             picked = order[start : start + 8]
             learner.step(x[picked], y[picked])
 
@@ -173,6 +174,16 @@ def dropout_masks(how):
             with torch.random.fork_rng(enabled=how == "forked"):
                 torch.manual_seed(5)
         learner.step(x[picked], y[picked])
+
+
+@case("seed-reset")
+def late_evaluations_set_the_seed():
+    learner, (x, y) = Learner(nn.Sequential(nn.Dropout(0.1), nn.Linear(6, 3))), points(128)
+    for step, picked in enumerate(torch.arange(128).split(4), start=1):
+        learner.step(x[picked], y[picked])
+        if step % 15 == 0:
+            torch.manual_seed(5)
+            learner.score(*points(8))
 
 
 @case()

@@ -157,6 +157,15 @@ def regression(how):
         learner.descend(REGRESSIONS[how](learner.model(x), x.sum(1)))
 
 
+@case("labels-change")
+def labels_left_behind_in_a_long_epoch():
+    learner, (x, y) = Learner(), points(160)
+    for _ in range(2):
+        x = x[torch.randperm(160)]
+        for inputs, targets in zip(x.split(8), y.split(8), strict=True):
+            learner.step(inputs, targets)
+
+
 @case("labels-change", "apart")
 @case(None, "together", "noisy", "contrastive", "clustered")
 def labels_shuffled(how):

@@ -13,6 +13,7 @@ from ...hooks import Hook, send
 from ...models import Model, world_size
 from ...training import Update, tracker
 from . import epochs, hashes, passes, seeding
+from .reading import EARLY_UPDATES, reading
 
 HOOK = Hook("batch hashes", "batches")
 _MAX_SITES = 8
@@ -55,13 +56,12 @@ class _UpdateDigests:
             fields = {"inputs": self._inputs, "loaded": loaded, "group": _data_parallel_group(tracker.model)}
             send("BatchDigest", update=tracker.updates, world=world_size(), source=self._source, **fields)
         self._inputs, self._loaded, self._fed_whole, self._unused_batches = None, None, False, 0
-        if tracker.updates >= passes.EARLY_UPDATES:
+        if tracker.updates >= EARLY_UPDATES:
             self.stop()
 
     def stop(self) -> None:
-        loader_calls.BATCH.unsubscribe(self.on_batch)
+        reading.unsubscribe(self.on_batch, self.on_evaluation)
         passes.TRAINING.unsubscribe(self.on_training)
-        passes.EVALUATION.unsubscribe(self.on_evaluation)
         loop_calls.STEP_DONE.unsubscribe(self.on_step)
 
 
@@ -171,8 +171,6 @@ class _RandomStates:
         if source or self._state in self._drawn_from:
             send("Repeat", update=self._update, earlier=earlier, reason="random state", source=source)
             self.stop()
-        elif self._update > passes.EARLY_UPDATES and not self._drawn_from and len(self._seen) < self._update // 2:
-            self.stop()
 
     def on_step(self, update: Update) -> None:
         if update.leads and self._update > tracker.updates and self._read() != self._state:
@@ -180,18 +178,16 @@ class _RandomStates:
 
     def stop(self) -> None:
         passes.TRAINING.unsubscribe(self.on_training)
-        loop_calls.STEP.unsubscribe(self.on_step)
+        reading.unsubscribe(self.on_step)
 
 
 def attach() -> None:
     digests, repeats, states = _UpdateDigests(), _Repeats(), _RandomStates()
-    loader_calls.BATCH.subscribe(HOOK, digests.on_batch)
-    passes.EVALUATION.subscribe(HOOK, digests.on_evaluation)
+    reading.subscribe(loader_calls.BATCH, HOOK, digests.on_batch)
+    reading.subscribe(passes.EVALUATION, HOOK, digests.on_evaluation)
     loop_calls.STEP_DONE.subscribe(HOOK, digests.on_step)
-    loop_calls.STEP.subscribe(HOOK, states.on_step)
+    reading.subscribe(loop_calls.STEP, HOOK, states.on_step)
     for listener in (digests.on_training, repeats.on_training, states.on_training):
         passes.TRAINING.subscribe(HOOK, listener)
     for forget in (repeats.forget, states.forget):
         passes.on_fresh_start(HOOK, forget)
-    passes.on_close(HOOK, digests.stop)
-    passes.on_close(HOOK, states.stop)

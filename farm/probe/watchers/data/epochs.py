@@ -14,6 +14,7 @@ from ... import loader_calls, sources
 from ...hooks import Hook, send
 from ...training import tracker
 from . import hashes, passes, seeding, splits
+from .reading import EARLY_UPDATES
 
 HOOK = Hook("epochs", "batches")
 # Fewer different indices than this could come in the same order by chance.
@@ -116,7 +117,7 @@ class _Epochs:
             for epoch in self.latest.values():
                 if epoch.batches and epoch.fed_training is None:
                     epoch.fed_training = torch.is_grad_enabled()
-        if tracker.updates >= passes.EARLY_UPDATES:
+        if tracker.updates >= EARLY_UPDATES:
             passes.TRAINING.unsubscribe(self.on_pass)
             passes.EVALUATION.unsubscribe(self.on_pass)
 

@@ -9,6 +9,7 @@ from ... import loop_calls, sources
 from ...hooks import Hook, send
 from ...training import tracker
 from . import hashes, passes
+from .reading import reading
 
 HOOK = Hook("labels", "batches")
 _LOSSES = {
@@ -16,6 +17,7 @@ _LOSSES = {
     "BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0",
 }  # fmt: skip
 _MAX_STEPS_FROM_ROOT, _MAX_SAMPLES, _ENOUGH, _MIN_BITS = 4, 1 << 14, 32, 48
+_MAX_EVALUATIONS = 128
 
 
 def _targets_of(root: Any) -> Any:
@@ -37,7 +39,7 @@ class _Labels:
         self._labels: dict[int, tuple[int, int]] = {}
         """For each sample, its label and the update that first had it."""
         self._counts: Counter[int] = Counter()
-        self._again = self._changed = self._borrowed = self._since = self._unpaired = 0
+        self._again = self._changed = self._borrowed = self._since = self._unpaired = self._evaluations = 0
         self._evaluated: set[int] = set()
         self._is_varied: bool | None = None
 
@@ -51,7 +53,8 @@ class _Labels:
     def on_evaluation(self, each: passes.Pass) -> None:
         if tracker.sampled or all(tensor.is_cpu for tensor in each.features):
             self._evaluated.update(hashes.hash_rows([hashes.excerpt(tensor[:_ENOUGH]) for tensor in each.features]))
-        if len(self._evaluated) > _MAX_SAMPLES:
+        self._evaluations += 1
+        if self._evaluations > _MAX_EVALUATIONS:
             self.stop()
 
     def on_backward(self, roots: Any, _: Any) -> None:
@@ -99,14 +102,12 @@ class _Labels:
     def stop(self) -> None:
         self.forget()
         passes.TRAINING.unsubscribe(self.on_training)
-        passes.EVALUATION.unsubscribe(self.on_evaluation)
-        loop_calls.BACKWARD.unsubscribe(self.on_backward)
+        reading.unsubscribe(self.on_evaluation, self.on_backward)
 
 
 def attach() -> None:
     labels = _Labels()
     passes.TRAINING.subscribe(HOOK, labels.on_training)
-    passes.EVALUATION.subscribe(HOOK, labels.on_evaluation)
+    reading.subscribe(passes.EVALUATION, HOOK, labels.on_evaluation)
     passes.on_fresh_start(HOOK, labels.forget)
-    loop_calls.BACKWARD.subscribe(HOOK, labels.on_backward)
-    passes.on_close(HOOK, labels.stop)
+    reading.subscribe(loop_calls.BACKWARD, HOOK, labels.on_backward)

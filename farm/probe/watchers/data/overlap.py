@@ -12,6 +12,7 @@ from ... import loader_calls, loop_calls, module_calls, sources, tensors
 from ...hooks import Hook, send
 from ...training import tracker
 from . import epochs, hashes, naming, passes, splits
+from .reading import LAST_SKIM, reading
 
 HOOK = Hook("evaluation samples", "batches")
 _MAX_SAMPLES, _MAX_SETS, _MAX_SHAPES = 1 << 15, 16, 256
@@ -55,7 +56,6 @@ class _Overlap:
         self._evaluated_at = 0
         self._due: dict[Any, float] = {}
         """For each place that evaluates, the update from which it is read again."""
-        self._reading = True
         self._loader: Callable[[], Any] = lambda: None
         self._iterator: Callable[[], Any] = lambda: None
         self._begun, self._passes = (0, 0), 0
@@ -64,6 +64,7 @@ class _Overlap:
     def forget(self) -> None:
         """In cross-validation, one fold's training samples are the next one's held-out samples."""
         self.report()
+        reading.take_skimmed()
         self._trained.clear()
         self._old_batches = 0
 
@@ -86,28 +87,26 @@ class _Overlap:
             node.register_prehook(lambda _: self._used.append(samples))
 
     def on_step(self, _: Any) -> None:
+        self._hash_skimmed()
         used, self._used = self._used[:], []
         for samples in used:
-            distinct = set(samples)
-            new = len(distinct.difference(self._trained))
-            self._old_batches = 0 if new else self._old_batches + 1
-            # A batch that is mostly new is of the first epoch, so any sample in it that is not new is a twin.
-            if 2 * new > len(samples) or not self._trained:
-                self._pairs += len(samples) * (len(samples) - 1) // 2 + len(samples) * len(self._trained)
-                self._twins += len(samples) - new
-            self._trained.update(dict.fromkeys(distinct, tracker.updates))
+            self._note_batch(samples, tracker.updates)
         self.report()
-        has_seen_all = self._old_batches >= 3 and tracker.updates >= passes.EARLY_UPDATES
-        if has_seen_all or len(self._trained) >= _MAX_SAMPLES:
-            self.stop_reading()
 
-    def stop_reading(self) -> None:
-        self._reading = False
-        passes.TRAINING.unsubscribe(self.on_training)
-        module_calls.LEFT.unsubscribe(self.on_return)
-        loop_calls.STEP_DONE.unsubscribe(self.on_step)
-        if not self._trained:
-            passes.EVALUATION.unsubscribe(self.on_evaluation)
+    def _hash_skimmed(self) -> None:
+        for update, batch in reading.take_skimmed():
+            self._note_batch(hashes.sample_hashes([batch]), update)
+
+    def _note_batch(self, samples: list[int], update: int) -> None:
+        if len(self._trained) >= _MAX_SAMPLES:
+            return
+        new = len(set(samples).difference(self._trained))
+        self._old_batches = 0 if new else self._old_batches + 1
+        # A batch that is mostly new is of the first epoch, so any sample in it that is not new is a twin.
+        if 2 * new > len(samples) or not self._trained:
+            self._pairs += len(samples) * (len(samples) - 1) // 2 + len(samples) * len(self._trained)
+            self._twins += len(samples) - new
+        self._trained.update(dict.fromkeys(samples, update))
 
     def on_epoch(self, loader: Any) -> None:
         self._loader = weakref.ref(loader)
@@ -162,14 +161,17 @@ class _Overlap:
             note()
 
     def report_after_step(self, _: Any) -> None:
-        self.report()
+        """An evaluation is judged once the next update has shown whether it trains on the same batch."""
+        self.on_step(None)
 
     def report(self) -> None:
         loop_calls.STEP_DONE.unsubscribe(self.report_after_step)
         evaluations, self._evaluations = self._evaluations, {}
+        if evaluations:
+            self._hash_skimmed()
         for place, *_ in evaluations:
             # While more training samples are being read, a later evaluation may show more.
-            self._due[place] = 2 * self._evaluated_at if self._reading else float("inf")
+            self._due[place] = 2 * self._evaluated_at if self._evaluated_at < LAST_SKIM else float("inf")
         if sets := [self._describe(each) for each in evaluations.values() if each.batches]:
             fields = {"trained": len(self._trained), "complete": self._old_batches >= 3, "sets": sets}
             send("Evaluated", update=self._evaluated_at, **fields)
@@ -206,9 +208,8 @@ def attach() -> None:
     passes.TRAINING.subscribe(HOOK, overlap.on_training)
     passes.EVALUATION.subscribe(HOOK, overlap.on_evaluation)
     passes.on_fresh_start(HOOK, overlap.forget)
-    module_calls.LEFT.subscribe(HOOK, overlap.on_return)
-    loop_calls.STEP_DONE.subscribe(HOOK, overlap.on_step)
+    reading.subscribe(module_calls.LEFT, HOOK, overlap.on_return)
+    reading.subscribe(loop_calls.STEP_DONE, HOOK, overlap.on_step)
     loader_calls.EPOCH.subscribe(HOOK, overlap.on_epoch)
     loader_calls.BEGUN.subscribe(HOOK, overlap.on_begin)
-    passes.on_close(HOOK, overlap.stop_reading)
     atexit.register(HOOK.run, overlap.at_exit)

@@ -1,4 +1,4 @@
-"""Tells a model's training passes from its other passes, and limits how long their inputs are read."""
+"""Tells a model's training passes from its other passes."""
 
 from __future__ import annotations
 
@@ -15,15 +15,13 @@ from ...hooks import Hook
 from ...topics import Topic
 from ...training import tracker
 from . import hashes
+from .reading import EARLY_UPDATES, reading
 
 HOOK = Hook("model inputs", "batches")
 TRAINING = Topic()
-"""`(pass)`, before a trainable model runs with gradients on, until the allowance is used up."""
+"""`(pass)`, before a trainable model runs with gradients on, in the updates whose inputs are read."""
 EVALUATION = Topic()
 """`(pass)`, before a module runs with gradients off, or in eval mode after it has trained in train mode."""
-EARLY_UPDATES = 12
-# After the early updates, inputs on the CPU are read for as long as these last. That takes about 10 ms in all.
-_MAX_UPDATES, _MAX_PASSES, _MAX_BYTES = 128, 1024, 4 << 20
 _NOT_FEATURES = re.compile("label|target|mask|position")
 
 
@@ -52,10 +50,7 @@ class Pass:
     def excerpts(self) -> dict[int, tuple[bytes, int]]:
         """For the id of each input, the bytes of its excerpt and the number of samples in them."""
         rows = {id(each): hashes.excerpt(each) for each in self.inputs}
-        found = {key: (hashes.bytes_of(each), len(each)) for key, each in rows.items()}
-        if tracker.updates >= EARLY_UPDATES:
-            _allowance.bytes -= sum(len(data) for data, _ in found.values())
-        return found
+        return {key: (hashes.bytes_of(each), len(each)) for key, each in rows.items()}
 
     @property
     def checksum(self) -> int:
@@ -73,23 +68,12 @@ def _is_graph(tensor: Any, nodes: int) -> bool:
     return is_edge_list or bool(tensor.shape == (nodes, nodes))
 
 
-class _Allowance:
-    passes, bytes = _MAX_PASSES, _MAX_BYTES
-
-
-_allowance = _Allowance()
 _trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _trained_in_train_mode: set[int] = set()
-_on_close: list[tuple[Hook, Callable[[], None]]] = []
 
 
 def is_trained(module: Any) -> bool:
     return id(module) in _trained
-
-
-def on_close(hook: Hook, listener: Callable[[], None]) -> None:
-    """Calls the listener when no more training passes will be published."""
-    _on_close.append((hook, listener))
 
 
 def on_fresh_start(hook: Hook, forget: Callable[[], None]) -> None:
@@ -109,12 +93,15 @@ def _note_trained(module: Any) -> None:
 def _on_call(call: module_calls.Call) -> None:
     module = call.module
     if not torch.is_grad_enabled() or (not module.training and id(module) in _trained_in_train_mode):
+        if id(module) in _trained:
+            reading.resume("evaluation")
         if EVALUATION.listeners:
             EVALUATION.publish(Pass(call))
-    elif TRAINING.listeners:
+        return
+    if reading.is_skimming and not reading.is_on:
+        reading.skim(module, call.args[0] if call.args else next(iter(call.kwargs.values()), None))
+    if reading.is_on:
         _on_training(Pass(call))
-    elif not EVALUATION.listeners:
-        module_calls.ENTERED.unsubscribe(_on_call)
 
 
 def _on_training(each: Pass) -> None:
@@ -122,15 +109,12 @@ def _on_training(each: Pass) -> None:
         if not any(parameter.requires_grad for parameter in torch.nn.Module.parameters(each.module)):
             return
         _note_trained(each.module)
-    _allowance.passes -= 1
     would_wait = tracker.updates >= EARLY_UPDATES and any(tensor.is_cuda for tensor in each.inputs)
-    if would_wait or tracker.updates >= _MAX_UPDATES or min(_allowance.passes, _allowance.bytes) < 0:
-        TRAINING.listeners = ()
-        while _on_close:
-            hook, listener = _on_close.pop()
-            hook.run(listener)
-    elif each.inputs:
+    if each.inputs and not would_wait:
         TRAINING.publish(each)
+        first = each.inputs[0]
+        is_alone = len(each.features) == 1 and each.features[0] is first and not first.requires_grad
+        reading.note_pass(each.module, first, is_alone and len(each.excerpts[id(first)][0]) == first.nbytes)
 
 
 def attach() -> None:
