@@ -12,7 +12,7 @@ import torch
 from . import hashes
 
 _MAX_INDICES = 1 << 20
-_data = torch.utils.data
+_data: Any = torch.utils.data
 _WHOLE = (_data.SequentialSampler, _data.RandomSampler, _data.DistributedSampler)
 
 
