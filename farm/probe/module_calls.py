@@ -6,6 +6,7 @@ torch's own hooks would be pickled and copied with a model, and would make compi
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,16 +62,20 @@ def _watched_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     # In compiled code, calling any function of ours would have it compiled.
     if _is_compiling() or _compiler_callback():
         return _original(module, *args, **kwargs)
+    return _watch(_original, module, args, kwargs)
+
+
+def _watch(run: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_outermost = state.thread is None
     if not (is_outermost or (state.inside and state.thread == threading.get_ident())) or not is_plain_call():
-        return _original(module, *args, **kwargs)
+        return run(module, *args, **kwargs)
     call = Call(module, args, kwargs)
     try:
         if is_outermost:
             state.thread = threading.get_ident()
             state.outermost_classes.add(type(module))
         (ENTERED if is_outermost else ENTERED_INNER).publish(call)
-        call.output = _original(module, *args, **kwargs)
+        call.output = run(module, *args, **kwargs)
         return call.output
     finally:
         (LEFT if is_outermost else LEFT_INNER).publish(call)
@@ -131,12 +136,21 @@ def _note_compiling(*_: Any) -> None:
         COMPILING.publish()
 
 
-def _compile_in_place(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`Module.compile` keeps the `_call_impl` that it finds."""
-    import torch._dynamo  # noqa: F401
+def _compile_in_place(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+    """`Module.compile` compiles the `_call_impl` that it finds, and calls the result in its place from then on."""
+    import torch._dynamo
 
     _note_compiling()
-    return original(*args, **kwargs)
+    original(module, *args, **kwargs)
+    compiled = module._compiled_call_impl
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or _compiler_callback():
+            return compiled(*args, **kwargs)
+        return _watch(lambda _, /, *args, **kwargs: compiled(*args, **kwargs), module, args, kwargs)
+
+    HOOK.run(torch._dynamo.eval_frame.skip_code, watched.__code__)
+    module._compiled_call_impl = functools.wraps(compiled)(watched)
 
 
 def _attach_to_dynamo(dynamo: Any) -> None:

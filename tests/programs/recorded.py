@@ -47,7 +47,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         x = x + getattr(self, pick("attention", renamed="mixer"))(self.norm(x))
-        return x + self.mlp(x)
+        return (x * 3 + self.mlp(x) * 3) / 3 if "reordered" in CHANGES else x + self.mlp(x)
 
 
 def forward_without_residual(self, x):
@@ -64,7 +64,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed = nn.Embedding(WORDS, WIDTH)
-        self.blocks = nn.ModuleList([Block(), Block()])
+        self.blocks = nn.ModuleList(Block() for _ in range(pick(2, large=112)))
         self.head = nn.Linear(WIDTH, WORDS)
         nn.init.normal_(self.head.weight, std=pick(0.1, wide_init=1))
 
@@ -99,6 +99,8 @@ def train():
     torch.manual_seed(time.time_ns() if "unseeded" in CHANGES else pick(0, seed=1))
     model, optimizer, scheduler = build()
     run, kept = torch.compile(model, backend="eager", fullgraph=True) if "compiled" in CHANGES else model, []
+    if "compiled_in_place" in CHANGES:
+        model.compile(backend="eager", fullgraph=True)
     for number, (tokens, targets) in enumerate(batches(), 2):
         update, late = number // 2, number // 2 >= LATE
         tokens = tokens.flip(0) if late and "late_data" in CHANGES else tokens
@@ -120,6 +122,8 @@ def train():
                 with torch.no_grad():
                     model.eval()(tokens).softmax(-1).max()
                 model.train()
+            if update == 4 and "large" in CHANGES:
+                break
             if update == LATE:
                 model.train(pick(True, late_eval=False))
                 model.head.requires_grad_(pick(True, late_frozen=False))

@@ -4,24 +4,45 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from farm.judging.causes.changes import LAST_GOOD, find_changes, show
-from farm.judging.causes.code_changes import operator_change
-from farm.judging.causes.parting import find_input_shift
+from farm.judging.causes.change_words import LAST_GOOD, show
+from farm.judging.causes.drift import own_drift
 from farm.judging.causes.run import Run
-from farm.judging.causes.values import Values, noise_of
+from farm.judging.causes.values import noise_of
 from farm.model.causes import Cause
 from farm.util.text import plural, show_names
 
 # Noise grows little by little, so a step counts as the parting only if the gap jumps there by this factor.
 _JUMP = 30
-_WITHIN_A_PASS = ("autocast", "mode", "argument", "function", "losses", "loss", "wrapper", "clip", "loader")
+
+
+def later_causes(run: Run, trusted: Sequence[Run], early: list[Cause], is_exact: bool) -> list[Cause]:
+    """`early` are the causes that show in the recorded updates."""
+    found = list(_state_causes(run, trusted))
+    if not any(each.part in ("optimizer", "schedule") for each in early):
+        found += filter(None, [_schedule_cause(run, trusted)])
+    found.sort(key=lambda each: each.step or 0)
+    if early:
+        return found
+    unexplained = _unexplained_parting(run, trusted) if is_exact else None
+    parts_at = unexplained.step if unexplained else None
+    before = [each for each in found if (each.step or 0) <= (parts_at or math.inf)]
+    data = _data_cause(run, trusted)
+    # Another batch may follow from any earlier change, through the random generator.
+    if data and (data.step or 0) > min([parts_at or math.inf, *((each.step or 0) - 1 for each in before)]):
+        data = None
+    drift = own_drift(run, trusted, parts_at) if (unexplained or not is_exact) and not before else []
+    if data and (shift := next((each for each in drift if each.part == "data"), None)):
+        data.message += f"; {shift.message}"
+        drift.remove(shift)
+    explaining = [*filter(None, [data]), *before, *drift]
+    return [*(explaining or filter(None, [unexplained])), *found[len(before) :]]
 
 
 def _gap(one: float, other: float) -> float:
     return abs(one - other) / (max(abs(one), abs(other)) or 1)
 
 
-def parting_update(run: Run, trusted: Sequence[Run], name: str) -> int | None:
+def _parting_update(run: Run, trusted: Sequence[Run], name: str) -> int | None:
     """The first update at which a series leaves the trusted runs', for as long as those repeat each other."""
     first, second = trusted[0].curve(name), trusted[:2][-1].curve(name)
     widest = 1e-9 if name == "lr" else noise_of(trusted[0]) / _JUMP
@@ -39,8 +60,8 @@ def curves_are_identical(run: Run, then: Run) -> bool:
     return all(earlier.get(update, value) == value for update, value in run.curve("loss").items())
 
 
-def schedule_cause(run: Run, trusted: Sequence[Run]) -> Cause | None:
-    if (update := parting_update(run, trusted, "lr")) is None:
+def _schedule_cause(run: Run, trusted: Sequence[Run]) -> Cause | None:
+    if (update := _parting_update(run, trusted, "lr")) is None:
         return None
     now, then = run.curve("lr")[update], trusted[0].curve("lr")[update]
     said = f"the learning rate leaves its schedule at update {update}: it is {now:.6g}, and was {then:.6g} {LAST_GOOD}"
@@ -48,7 +69,7 @@ def schedule_cause(run: Run, trusted: Sequence[Run]) -> Cause | None:
     return Cause(part="schedule", where="lr", step=update, message=said, source=next(filter(None, built), ""))
 
 
-def data_cause(run: Run, trusted: Sequence[Run]) -> Cause | None:
+def _data_cause(run: Run, trusted: Sequence[Run]) -> Cause | None:
     hashes = [each.record["hashes"] for each in (run, trusted[0], trusted[:2][-1])]
     for update, (now, first, second) in enumerate(zip(*hashes, strict=False), 1):
         if first != second:
@@ -61,7 +82,7 @@ def data_cause(run: Run, trusted: Sequence[Run]) -> Cause | None:
     return None
 
 
-def state_causes(run: Run, trusted: Sequence[Run]) -> Iterator[Cause]:
+def _state_causes(run: Run, trusted: Sequence[Run]) -> Iterator[Cause]:
     """Changes of mode, trainability or hyperparameters that the trusted runs did not make, or that only they made."""
 
     def changes(of: Run) -> dict[tuple[Any, ...], dict[str, Any]]:
@@ -93,53 +114,14 @@ def _state_cause(run: Run, change: dict[str, Any], when: str) -> Cause:
     names = [run.modules[name].label if name in run.modules else name for name in change["names"]]
     if what in ("eval", "train"):
         more = f" and {plural(change['count'] - 1, 'more module')}" if names[1:] else ""
-        return Cause(
-            part="forward", where=names[0], step=step, message=f"`{names[0]}`{more} goes into {what} mode {when}"
-        )
+        said = f"`{names[0]}`{more} {'go' if more else 'goes'} into {what} mode {when}"
+        return Cause(part="forward", where=names[0], step=step, message=said)
     said = f"{plural(change['count'], 'parameter')} ({show_names(names, 4)}) become {what} {when}"
     return Cause(part="model", where=names[0], step=step, message=said)
 
 
-def own_drift(run: Run, trusted: Sequence[Run], update: int | None) -> Iterator[Cause]:
-    """What the run did differently, when it was stopped, than at its own start."""
-    usual = [each.record.get("closing", {}).get("settings") for each in trusted]
-    for number, settings in (
-        run.record.get("closing", {}).get("settings", {}).items() if any(each is not None for each in usual) else ()
-    ):
-        module = run.modules[run.name_of(number)]
-        for name, value in settings.items():
-            if not any(name in each.get(number, ()) for each in usual if each):
-                said = f"{name} of `{module.label}` has changed from {show(module.settings.get(name))} to {show(value)}"
-                where = f"{module.label}: {name}"
-                yield Cause(
-                    part="model", where=where, step=update, message=f"{said} during the run, unlike {LAST_GOOD}"
-                )
-    if run.again is None:
-        return
-    late, early = run.with_only(run.again), [run.with_only(each) for each in reversed(run.updates)]
-    detailed = [each for each in early if each.updates[0].has_detail] or early
-    causes = [
-        each.cause(late, "when the run began") for each in find_changes(late, detailed) if each.kind in _WITHIN_A_PASS
-    ]
-    causes += filter(None, [find_input_shift(Values(late, early, exact=False))])
-    for item in run.again.of_kind("call", "backward"):
-        earlier = [each.items[item.key] for each in run.updates[:2] if item.key in each.items]
-        if earlier and "operators" in item.fields and all(operator_change(item, each) for each in earlier):
-            where = run.modules[item.name].label if item.kind == "call" else "the loss"
-            said = (
-                f"the code of `{where}` takes another path than when the run began: {operator_change(item, earlier[0])}"
-            )
-            causes.append(
-                Cause(part="forward" if item.kind == "call" else "loss", where=where, message=said, source=item.line)
-            )
-            break
-    for cause in causes:
-        cause.step = update or run.again.number
-        yield cause
-
-
-def unexplained_parting(run: Run, trusted: Sequence[Run]) -> Cause | None:
-    loss, norm = (parting_update(run, trusted, name) or math.inf for name in ("loss", "grad_norm"))
+def _unexplained_parting(run: Run, trusted: Sequence[Run]) -> Cause | None:
+    loss, norm = (_parting_update(run, trusted, name) or math.inf for name in ("loss", "grad_norm"))
     if norm < loss:
         said = f"the gradients differ from update {norm} on, although that update's loss is the same"
         return Cause(part="backward", where="gradients", step=int(norm), message=said)

@@ -30,6 +30,10 @@ class Module:
         """The main model has no name of its own, so its type stands in."""
         return self.name or self.type
 
+    @property
+    def is_loss(self) -> bool:
+        return self.type.endswith(("Loss", "Criterion"))
+
     def full_name(self, own: str) -> str:
         return f"{self.name}.{own}" if self.name else own
 
@@ -59,6 +63,10 @@ class Item:
     @property
     def key(self) -> Key:
         return self.kind, self.name, self.occurrence
+
+    @property
+    def outermost(self) -> "Item":
+        return self.parent.outermost if self.parent else self
 
     @property
     def line(self) -> str:
@@ -100,6 +108,11 @@ class Run:
         self.updates = [self._read_update(each) for each in record["updates"]]
         self.again = self._read_update(record["again"]) if "again" in record else None
         """The pass that was recorded after a finding."""
+
+    @property
+    def changed_settings(self) -> dict[str, dict[str, Any]]:
+        """By module, the settings that were no longer what they had been when the run ended."""
+        return {self.name_of(key): each for key, each in self.record.get("closing", {}).get("settings", {}).items()}
 
     def name_of(self, key: str) -> str:
         """The name of a module or a parameter, from the key that the recorder gave it."""

@@ -1,9 +1,8 @@
 """Lists all that a run's record holds besides tensors' values. Most of it is the same however a script is seeded."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -27,6 +26,8 @@ class Setting(NamedTuple):
     update: int = 1
     where: str = ""
     """Where the user would look for it, if its key does not say."""
+    lines: Mapping[str, str] = {}
+    """For the calls of a loop, the line of each."""
 
 
 Settings = Iterator[tuple[Key, Setting]]
@@ -121,7 +122,7 @@ def _of_loop(update: Update) -> Settings:
         # Gradients are clear at the start, so it is all one whether the first update begins with `zero_grad`.
         order = order[order[:1] == ["zero_grad"] :]
     lines = {each.name or each.kind: each.line for each in items}
-    yield Key("loop", "", str(min(update.number, 2))), Setting(order, "", update.number, where=json.dumps(lines))
+    yield Key("loop", "", str(min(update.number, 2))), Setting(order, "", update.number, lines=lines)
 
 
 def _of_optimizers(run: Run, update: Update) -> Settings:

@@ -10,7 +10,7 @@ from farm.judging.causes.summary import Likeness, Summary, furthest, liken
 
 # How far apart two implementations of the same forward pass may come, by the narrowest dtype in use.
 _NOISE = {"bfloat16": 3e-2, "float16": 4e-3, "tf32": 4e-3}
-_FLOAT32_NOISE, _ROUNDING = 2e-5, {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1.2e-7}
+FLOAT32_NOISE, _ROUNDING = 2e-5, {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1.2e-7}
 # Backward passes add to the noise, and so does each update that was not bit-identical.
 _GRADIENT_FACTOR, _LATER_FACTOR, _MOST_NOISE = 10, 30, 0.2
 # The least factor by which random values must grow or shrink to count as changed.
@@ -25,7 +25,7 @@ def noise_of(run: Run) -> float:
     on_gpu = "the GPU" in run.record.get("environment", {})
     if on_gpu and any(each in ("tf32", "high", "medium", True) for each in run.record.get("precision", {}).values()):
         dtypes.add("tf32")
-    return max(_NOISE.get(each, _FLOAT32_NOISE) for each in [*dtypes, ""])
+    return max(_NOISE.get(each, FLOAT32_NOISE) for each in [*dtypes, ""])
 
 
 class Values:
@@ -152,5 +152,8 @@ class Values:
                 value, [each[name] for each in earlier if name in each], noise(name), _SHIFTS[kind], self._exact
             )
             for name, value in now.items()
-            if earlier and name in earlier[0]
+            if earlier
+            and name in earlier[0]
+            # Gradients that overflow in both runs, as under loss scaling, have nothing to compare.
+            and (kind != "gradients" or value.is_finite or earlier[0][name].is_finite)
         }

@@ -117,7 +117,9 @@ def precision() -> dict[str, Any]:
 
 
 def environment() -> dict[str, Any]:
-    found: dict[str, Any] = {"Python": platform.python_version(), "the command": " ".join(sys.argv)}
+    # The job's folder is another in each run.
+    command = " ".join(re.sub(r"(^|=)/\S*/", r"\1.../", word) for word in sys.argv)
+    found: dict[str, Any] = {"Python": platform.python_version(), "the command": command}
     found["the number of ranks"], found["the number of threads"] = world_size(), torch.get_num_threads()
     found["deterministic algorithms"] = torch.are_deterministic_algorithms_enabled()
     found["cudnn.benchmark"] = torch.backends.cudnn.benchmark

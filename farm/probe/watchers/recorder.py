@@ -157,7 +157,7 @@ class Recorder:
 
     def _before_clip(self, function: str, parameters: list[Any], limit: Any) -> None:
         given = settings.plain_settings({"limit": limit, "parameters": len(parameters)})
-        self._before_changing_gradients(function, **given)
+        self._before_changing_gradients(function.lstrip("_"), **given)
 
     def _after_scheduler(self, scheduler: Any) -> None:
         if self._timeline:
