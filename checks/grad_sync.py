@@ -7,6 +7,7 @@ from pydantic import Field
 from farm.checks.base import Check, Settings
 from farm.events import Sync
 from farm.events.probe import Unstepped
+from farm.model.causes import Cause
 from farm.model.context import Ending
 from farm.series.accumulation import OneRank, SharedPipe
 from farm.series.names import Kind
@@ -98,4 +99,5 @@ class _WindowSizes:
     def _fail(self, size: int, step: int, why: str) -> None:
         batches = plural(size, "micro-batch").replace("batchs", "batches")
         message = f"{self._what} after {batches} at step {step}{why}; expected every {self._check.settings.every}"
-        self._check.fail(message, code="wrong-window", step=step, observed=size, expected=self._check.settings.every)
+        every, cause = self._check.settings.every, Cause(part="backward", where="gradient accumulation")
+        self._check.fail(message, code="wrong-window", step=step, observed=size, expected=every, cause=cause)

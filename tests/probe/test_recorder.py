@@ -44,7 +44,7 @@ FAULTS = {
     "late_smoothing": ("loss", "label_smoothing of cross_entropy is 0.5; it was 0 when the run began"),
     "late_lr": ("schedule", "leaves its schedule at update 13"),
     "fused+renamed+lr": ("optimizer", r"\(lr\) is 0.03"),
-    "compiled+smoothing": ("loss", "label_smoothing"),
+    "compiled+smoothing": ("loss", "the loss is .* although the model's outputs are the same"),
     "unseeded+relu": ("model", "is a ReLU; it was a GELU"),
     "unseeded+wide_init": ("model", "initial values of `head.weight`"),
     "unseeded+no_residual": ("forward", r"in `blocks.0`, the code of Block.forward has changed"),
@@ -59,16 +59,20 @@ class Runs:
     def __init__(self, folder, names):
         probed(folder, PROGRAM, ",".join(names))
         self.folders = {name: folder / str(place) for place, name in enumerate(names)}
-        self.events = {name: list(read_events(each / "events")) for name, each in self.folders.items()}
-        self.traces = [judge(self.events[name]).trace for name in TRUSTED]
+        self.traces = [judge(self.events(name)).trace for name in TRUSTED]
+
+    def events(self, name):
+        return list(read_events(self.folders[name] / "events"))
 
     def verdict(self, name, checks=None):
-        assert not failures(self.events[name])
+        assert not failures(self.events(name))
         trusted = self.traces[3:] if name.startswith("unseeded") else self.traces[:3]
-        return judge(self.events[name], checks, baseline=Baseline.of(trusted))
+        return judge(
+            self.events(name), {"speed": False, "memory": False} | (checks or {}), baseline=Baseline.of(trusted)
+        )
 
     def record(self, name):
-        return judge(self.events[name]).trace.facts["record"]
+        return judge(self.events(name)).trace.facts["record"]
 
 
 @pytest.fixture(scope="module")
@@ -125,24 +129,24 @@ def test_random_runs_with_no_telling_difference_get_no_guess(runs):
 
 
 def test_a_history_without_records_still_guards_and_lacks_only_the_cause(runs):
-    old = [judge(runs.events[name]).trace for name in TRUSTED[:3]]
+    old = [judge(runs.events(name)).trace for name in TRUSTED[:3]]
     for trace in old:
         del trace.facts["record"]
-    verdict = judge(runs.events["lr"], baseline=Baseline.of(old))
+    verdict = judge(runs.events("lr"), baseline=Baseline.of(old))
     assert verdict.status == "regressed" and verdict.causes[0].part == "unknown"
     assert "no trusted run has a record" in verdict.causes[0].message
 
 
 def test_a_record_that_cannot_be_read_costs_only_the_cause(runs):
-    old = [judge(runs.events[name]).trace for name in TRUSTED[:3]]
+    old = [judge(runs.events(name)).trace for name in TRUSTED[:3]]
     old[-1].facts["record"]["modules"] = []
-    verdict = judge(runs.events["lr"], baseline=Baseline.of(old))
+    verdict = judge(runs.events("lr"), baseline=Baseline.of(old))
     assert (verdict.status, verdict.causes[0].part) == ("regressed", "unknown")
     assert "could not be compared" in verdict.notices[-1]
 
 
 def test_a_nan_is_traced_to_its_place_with_no_history(runs):
-    forward, backward = (judge(runs.events[name]).causes[0] for name in ("nan_forward", "nan_gradient"))
+    forward, backward = (judge(runs.events(name)).causes[0] for name in ("nan_forward", "nan_gradient"))
     assert (forward.part, forward.where, forward.step) == ("forward", "Model", 1)
     assert (backward.part, backward.where, backward.step) == ("backward", "blocks.0.norm.bias", 12)
 

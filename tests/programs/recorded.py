@@ -141,6 +141,7 @@ def outcome(model):
 if __name__ == "__main__":
     # Optimizers import this on first use, which takes longer than all the training.
     importlib.import_module("torch._dynamo")
+    torch.set_num_threads(1)
     for place, name in enumerate(sys.argv[1].split(",")):
         if not os.fork():
             CHANGES.update(name.split("+"))

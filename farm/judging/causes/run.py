@@ -78,6 +78,8 @@ class Update:
     number: int
     is_whole: bool
     has_detail: bool
+    is_compiled: bool
+    """True if torch.compile hid the calls of functions."""
     items: dict[Key, Item]
 
     def of_kind(self, *kinds: str) -> list[Item]:
@@ -135,7 +137,7 @@ class Run:
 
     def _read_update(self, written: dict[str, Any]) -> Update:
         table = [Summary.read(each) for each in written["tensors"]]
-        update = Update(written["number"], written["whole"], written["detail"], {})
+        update = Update(written["number"], written["whole"], written["detail"], written["compiled"], {})
         counts: Counter[tuple[str, str]] = Counter()
         orphans: list[Item] = []
         for fields in written["timeline"]:

@@ -94,7 +94,7 @@ def _of_passes(run: Run, update: Update) -> Settings:
                 if not _IMPLEMENTATION.fullmatch(option):
                     yield Key("function", owner, f"{place}:{option}"), setting(item, value, line)
     losses = update.of_kind("loss")
-    if update.of_kind("backward") and update.of_kind("call"):
+    if update.of_kind("backward") and update.of_kind("call") and not update.is_compiled:
         line = losses[0].line if losses else ""
         yield Key("losses", ""), Setting(sorted({each.name for each in losses}), line, update.number)
     for item in losses:

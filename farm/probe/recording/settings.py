@@ -81,15 +81,18 @@ def settings_of_scheduler(scheduler: Any) -> dict[str, Any]:
     return {name: each for name, each in found.items() if not name.endswith(("last_epoch", "base_lrs", "best"))}
 
 
-def settings_of_loader(loader: Any) -> dict[str, Any]:
-    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
-    sampler = getattr(batches, "sampler", loader.sampler)
-    found = {"dataset": type(loader.dataset).__name__, "sampler": type(sampler).__name__}
+def settings_of_loader(iterator: Any) -> dict[str, Any]:
+    """They are read from the iterator, which outlives a loader that the script keeps no name for."""
+    dataset = iterator._dataset
+    # Accelerate wraps the batch sampler in one of its own.
+    batches = getattr(iterator._index_sampler, "batch_sampler", iterator._index_sampler)
+    sampler = getattr(batches, "sampler", batches)
+    found = {"dataset": type(dataset).__name__, "sampler": type(sampler).__name__}
     found.update(plain_settings({name: getattr(batches, name, None) for name in ("batch_size", "drop_last")}))
     found.update(plain_settings({name: getattr(sampler, name, None) for name in ("shuffle", "replacement")}))
     # A stream may have to be read to be counted.
-    if not isinstance(loader.dataset, torch.utils.data.IterableDataset) and hasattr(type(loader.dataset), "__len__"):
-        return found | {"samples": len(loader.dataset)}
+    if not isinstance(dataset, torch.utils.data.IterableDataset) and hasattr(type(dataset), "__len__"):
+        return found | {"samples": len(dataset)}
     return found
 
 

@@ -60,23 +60,23 @@ class Timeline:
         self._counts[what] = self._counts.get(what, 0) + 1
         return self._counts[what] <= limit
 
-    def see_batch(self, loader: Any, batch: Any) -> None:
-        if self._unused and self._unused[-1]["loader"] is not loader and self._counts.get("untrained"):
+    def see_batch(self, iterator: Any, batch: Any) -> None:
+        if self._unused and self._unused[-1]["loader"] is not iterator and self._counts.get("untrained"):
             # Only passes without gradients followed the other loader's batches, so those were an evaluation.
-            evaluation = self.items.index(self._unused[0])
+            evaluation = next(place for place, each in enumerate(self.items) if each is self._unused[0])
             self.items[evaluation:] = [each for each in self.items[evaluation:] if each["is"] not in ("batch", "call")]
             self._unused, self._counts["untrained"] = [], 0
         if len(self._unused) < _MAX_BATCHES and self._counts.get("batches", 0) < _MAX_BATCHES:
             fields = self.summaries.add_all(batch, private=True)
             samples = {name: describe_samples(each) for name, each in tensors_in(batch) if name in fields}
-            self._unused.append({"is": "batch", "loader": loader, "tensors": fields, "samples": samples})
+            self._unused.append({"is": "batch", "loader": iterator, "tensors": fields, "samples": samples})
             self.items.append(self._unused[-1])
 
     def _note_training(self) -> None:
         self.trains = True
         self._counts["batches"] = self._counts.get("batches", 0) + len(self._unused)
         for item in self._unused:
-            item["loader"] = (item["loader"] is not None and settings.settings_of_loader(item["loader"])) or {}
+            item["loader"] = settings.settings_of_loader(item["loader"])
         self._unused, self._counts["untrained"] = [], 0
 
     def enter(self, call: Call) -> None:

@@ -37,9 +37,9 @@ class Trail:
         self._groups: dict[tuple[int, int], dict[str, Any]] = {}
         self._changes: dict[str, int] = {}
 
-    def see_batch(self, loader: Any, batch: Any) -> None:
-        self._latest_loader = id(loader)
-        self._loaded[id(loader)] = _hash(batch, self._loaded.get(id(loader), 0))
+    def see_batch(self, iterator: Any, batch: Any) -> None:
+        loader = self._latest_loader = id(iterator._index_sampler)
+        self._loaded[loader] = _hash(batch, self._loaded.get(loader, 0))
 
     def see_pass(self, call: Any) -> None:
         """Only the batches that a pass with gradients follows are the update's."""

@@ -58,7 +58,7 @@ class Recorder:
         atexit.register(HOOK.run, self._close)
 
     def _lasting(self) -> list[tuple[Topic, Any]]:
-        trail = [(loader_calls.BATCH, self._trail.see_batch), (module_calls.ENTERED, self._trail.see_pass)]
+        trail = [(loader_calls.FETCHED, self._trail.see_batch), (module_calls.ENTERED, self._trail.see_pass)]
         return [*trail, (loop_calls.STEP, self._before_step)]
 
     def _note_module(self, *built: Any) -> None:
@@ -76,7 +76,7 @@ class Recorder:
     def _open(self, detail: bool) -> None:
         timeline = self._timeline = Timeline(self._tree, detail, with_operators=self._again or tracker.updates < 2)
         self._subscriptions = [
-            (loader_calls.BATCH, timeline.see_batch),
+            (loader_calls.FETCHED, timeline.see_batch),
             (module_calls.ENTERED, self._enter),
             (module_calls.LEFT, timeline.leave),
             (module_calls.ENTERED_INNER, timeline.enter_inner),
@@ -173,7 +173,7 @@ class Recorder:
             for norm in (update.norms or ())[:1]:
                 self._trail.see_norm(tracker.updates + 1, norm)
             if tracker.updates + 1 == MAX_HASHES:
-                loader_calls.BATCH.unsubscribe(self._trail.see_batch)
+                loader_calls.FETCHED.unsubscribe(self._trail.see_batch)
                 module_calls.ENTERED.unsubscribe(self._trail.see_pass)
         if not (self._wanted and update.leads):
             return
