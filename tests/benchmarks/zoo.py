@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from tests.helpers.commands import farm, result_in
-from tests.zoo.cases import FAULTS, HEALTHY, first_finding, is_caught, suite
+from tests.zoo.cases import CAUSES, FAULTS, HEALTHY, first_finding, is_caught, is_explained, suite
 
 
 def run(folder, name, text, *flags):
@@ -54,10 +54,16 @@ def main(cases, folder):
         print(f"{row}{case.onset or '':>6}{stop or '':>6}  {'fails' if plain[case.name] else 'passes'}")
         if finding and not is_caught(case, jobs[case.name]):
             print(f"    unexpected: {finding['message']}")
+        if stage and case.name in CAUSES and not is_explained(case, jobs[case.name]):
+            print(f"    cause: {[(each['part'], each['message']) for each in stage['causes'][:1]]}")
+        for warning in [] if case.checks else [each for one in jobs[case.name]["stages"] for each in one["warnings"]]:
+            print(f"    warning: {warning['message']}")
     faults, healthy = ([case for case in cases if case in group] for group in (FAULTS, HEALTHY))
     caught = sum(is_caught(case, jobs[case.name]) for case in faults)
     alarms = sum(jobs[case.name]["status"] != "passed" for case in healthy)
     print(f"\nfaults caught: {caught} of {len(faults)} (plain rule: {sum(plain[case.name] for case in faults)})")
+    explained = [is_explained(case, jobs[case.name]) for case in faults if case.name in CAUSES]
+    print(f"first cause right: {sum(explained)} of the {len(explained)} faults in train and resume stages")
     print(f"healthy cases failed: {alarms} of {len(healthy)} (plain rule: {sum(plain[case.name] for case in healthy)})")
     print(f"median steps from onset to stop: {median(delays or [0])}, over {len(delays)} faults that show in training")
     ours, theirs = (gpu_seconds(each[case.name] for case in faults) for each in (jobs, whole))

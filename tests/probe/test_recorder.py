@@ -18,8 +18,9 @@ PROGRAM = Path(__file__).parents[1] / "programs" / "recorded.py"
 # The part of the first cause, and what it must say.
 FAULTS = {
     "unshuffled": ("data", "no longer shuffles"),
-    "no_bias": ("model", r"bias of `blocks.0.attention.out` and 1 more is absent"),
-    "eps": ("model", r"eps of `blocks.0.norm` .* is 0.1; it was 1e-05"),
+    "mixed_up": ("data", r"field 1 .*the same samples in another order.* code has changed in collate_fn"),
+    "no_bias": ("model", r"bias of `blocks.0.attention.out` \(and 1 more\) is absent"),
+    "eps": ("model", r"eps of the LayerNorm `blocks.0.norm` .* is 0.1; it was 1e-05"),
     "relu": ("model", r"`blocks.0.mlp.1` .* is a ReLU; it was a GELU"),
     "wide_init": ("model", r"initial values of `head.weight` differ \(10 times"),
     "seed": ("model", "the seed"),

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 CHANGES, WIDTH, WORDS, UPDATES, LATE = set(), 16, 20, 20, 12
 
@@ -76,10 +76,20 @@ class Model(nn.Module):
         return self.head(x)
 
 
+def collate(samples):
+    return default_collate(samples)
+
+
+def collate_reversed(samples):
+    tokens, targets = default_collate(samples)
+    return tokens, targets.flip(0)
+
+
 def batches():
     starts = torch.randint(WORDS, (UPDATES * 16, 1), generator=torch.Generator().manual_seed(0))
     text = (starts + torch.arange(9)) % WORDS
-    return DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=8, shuffle=pick(True, unshuffled=False))
+    options = {"shuffle": pick(True, unshuffled=False), "collate_fn": pick(collate, mixed_up=collate_reversed)}
+    return DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=8, **options)
 
 
 def build():

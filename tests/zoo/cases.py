@@ -1,6 +1,7 @@
 """The fault zoo: faults from public bug reports, and healthy runs that look broken."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -64,6 +65,34 @@ FAULTS = [
     Case("slower", ("speed",), "times the usual", 1, baseline=True),
     Case("lone-collective", ("progress",), "rank 1 is at", 25, train=TWO_RANKS | {"stall": "5s"}),
 ]
+# For the faults in train and resume stages, the parts that the first cause may have, and what it must name.
+CAUSES = {
+    "loss-not-divided": ("loss backward", "2 times|divided"),
+    "one-micro-batch-kept": ("backward", "zero_grad"),
+    "steps-every-micro-batch": ("backward optimizer", "micro-batch"),
+    "all-frozen": ("model backward", "frozen"),
+    "detached-layers": ("backward forward", r"mlp\b"),
+    "layer-left-out": ("optimizer", "qkv.weight"),
+    "nan-gradients": ("backward", "position"),
+    "bf16-optimizer-state": ("precision", "bfloat16"),
+    "bypasses-ddp": ("ranks", "DDP"),
+    "scheduler-twice": ("schedule", "schedul"),
+    "resume-loses-scheduler": ("state schedule", "scheduler"),
+    "resume-loses-moments": ("state", "optimizer"),
+    "resume-corrupts-optimizer": ("state", "optimizer"),
+    "resume-loses-rng": ("state", "RNG"),
+    "resume-reshuffles": ("state data", "data order"),
+    "resume-makes-no-step": ("state data", "step"),
+    "checkpoint-not-found": ("state", "checkpoint|starts"),
+    "saved-ungathered": ("state", "empty"),
+    "shard-elsewhere": ("state", "rank 1"),
+    "no-final-checkpoint": ("state", "step 45"),
+    "stale-rollout-weights": ("state", "rollout"),
+    "mask-lost": ("forward", "is_causal"),
+    "graph-kept": ("backward", "`kept`"),
+    "slower": ("environment", "sleep"),
+    "lone-collective": ("ranks", "collective"),
+}
 HEALTHY = [
     Case("loss-scaling"),
     Case("reinforcement", stages="reinforce"),
@@ -123,3 +152,12 @@ def is_caught(case, job):
     stage, _ = first_finding(job)
     findings = stage["findings"] if job["status"] == "regressed" else []
     return any(each["check"] in case.checks and case.says in each["message"] for each in findings)
+
+
+def is_explained(case, job):
+    stage, _ = first_finding(job)
+    parts, words = CAUSES[case.name]
+    first = (stage["causes"] if stage else [])[:1]
+    return any(
+        each["part"] in parts.split() and re.search(words, f"{each['where']} {each['message']}") for each in first
+    )

@@ -5,12 +5,14 @@ import json
 import pytest
 
 from tests.helpers.commands import result_in
-from tests.zoo.cases import DIR, FAULTS, HEALTHY, is_caught, job_for
+from tests.zoo.cases import CAUSES, DIR, FAULTS, HEALTHY, first_finding, is_caught, is_explained, job_for
 
 CASES = FAULTS + HEALTHY
 WITH_BASELINE = [case for case in CASES if case.baseline]
 WITH_RANKS = [case for case in CASES if any("processes" in stage for stage in job_for(case)["stages"])]
 ONE_PROCESS = [case for case in CASES if case not in WITH_BASELINE + WITH_RANKS]
+# Nothing that the probe records shows these, so their cause must be `unknown`.
+UNEXPLAINED = ("stale-rollout-weights", "slower")
 
 
 def for_each(cases):
@@ -45,3 +47,6 @@ def assert_verdict(case, job):
     """A fault must be caught by its own check with its own words, and a look-alike must pass."""
     outcome = [(stage["name"], stage["status"], stage["reason"], stage["findings"]) for stage in job["stages"]]
     assert is_caught(case, job) if case.checks else job["status"] == "passed", outcome
+    if case.name in CAUSES:
+        causes = first_finding(job)[0]["causes"]
+        assert causes[0]["part"] == "unknown" if case.name in UNEXPLAINED else is_explained(case, job), causes

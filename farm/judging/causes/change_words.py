@@ -35,7 +35,7 @@ def _labels(change: Change, run: Run) -> list[str]:
 def _named(change: Change, run: Run) -> str:
     first, *others = _labels(change, run)
     quoted = first if first == "the script" else f"`{first}`"
-    return quoted + (f" and {len(others)} more" if others else "")
+    return quoted + (f" (and {len(others)} more)" if others else "")
 
 
 def _is_now(change: Change, since: str) -> str:
@@ -67,8 +67,8 @@ def _type(change: Change, run: Run, since: str) -> tuple[str, str]:
 
 def _module(change: Change, run: Run, since: str) -> tuple[str, str]:
     module = run.modules[change.owners[0]]
-    kind = f" ({module.type})" if module.name else ""
-    return f"{module.label}: {change.name}", f"{change.name} of {_named(change, run)}{kind} {_is_now(change, since)}"
+    kind = f"the {module.type} " if module.name else ""
+    return f"{module.label}: {change.name}", f"{change.name} of {kind}{_named(change, run)} {_is_now(change, since)}"
 
 
 def _shape(change: Change, run: Run, since: str) -> tuple[str, str]:
@@ -101,10 +101,9 @@ def _mode(change: Change, run: Run, since: str) -> tuple[str, str]:
     # Calls are listed as they end, but the outermost module is the one whose mode was set.
     change = replace(change, owners=sorted(change.owners, key=lambda name: name.count(".") + bool(name)))
     kinds = Counter(run.modules[name].type for name in change.owners)
-    kind = f" ({next(iter(kinds))})" if len(kinds) == 1 else ""
-    verb = "run" if change.owners[1:] else "runs"
-    said = f"{verb} in {change.now.value} mode, and ran in {change.then.value} mode {since}"
-    return _labels(change, run)[0], f"{_named(change, run)}{kind} {said}"
+    kind = f"the {next(iter(kinds))} " if len(kinds) == 1 and change.owners[0] else ""
+    said = f"runs in {change.now.value} mode, and ran in {change.then.value} mode {since}"
+    return _labels(change, run)[0], f"{kind}{_named(change, run)} {said}"
 
 
 def _argument(change: Change, run: Run, since: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from farm.judging.causes.run import Item, Module, Run
 from farm.util.text import show_names
@@ -20,15 +21,26 @@ def code_change(module: Module, run: Run, then: Run, function: str = "forward") 
     """The source is that of the function that changed, or else of `function`."""
     now = run.code_of(module)
     before = then.code_of(then.modules[module.name]) if module.name in then.modules else {}
-    # Another Python compiles the same source to other bytecode.
-    versions = {str(each.record.get("environment", {}).get("Python")).rpartition(".")[0] for each in (run, then)}
-    names = [name for name in now if (name == "__init__") == (function == "__init__")]
-    edited = [name for name in names if name in before and now[name][2] != before[name][2] and len(versions) == 1]
+    edited = [name for name in _edited(now, before, run, then) if (name == "__init__") == (function == "__init__")]
     if not now.get(chosen := edited[0] if edited else function):
         return CodeChange(source=module.built)
     functions = [f"{module.type}.{name}" if name in ("forward", "__init__") else name for name in edited]
     words = f"the code of {show_names(functions)} has changed" if edited else ""
     return CodeChange(words, now[chosen][0], now[chosen][1], bool(edited))
+
+
+def loader_change(run: Run, then: Run) -> CodeChange:
+    now, before = run.code_of_loader(), then.code_of_loader()
+    if not (edited := _edited(now, before, run, then)):
+        return CodeChange()
+    source, last_line, _ = now[edited[0]]
+    return CodeChange(f"the loader's code has changed in {show_names(edited)}", source, last_line, is_edited=True)
+
+
+def _edited(now: dict[str, list[Any]], before: dict[str, list[Any]], run: Run, then: Run) -> list[str]:
+    # Another Python compiles the same source to other bytecode.
+    versions = {str(each.record.get("environment", {}).get("Python")).rpartition(".")[0] for each in (run, then)}
+    return [name for name in now if name in before and now[name][2] != before[name][2] and len(versions) == 1]
 
 
 def operator_change(item: Item, earlier: Item) -> str:

@@ -68,6 +68,8 @@ def _outcome(first: FirstUpdates, causes: list[Cause]) -> tuple[Any, str]:
     if first.states != {"identical"}:
         items = (item for update in first.updates for item in update.items.values())
         item = next(each for each in items if first.values.overall(each).state != "identical")
+        while item.parent and any(each.state != "identical" for each in first.values.inputs(item).values()):
+            item = item.parent
         place = f"`{run.modules[item.name].label}`" if item.kind == "call" else _PLACES.get(item.kind, "the loss")
         return "noise", f"within float noise in {span}, from {place} on"
     if not curves_are_identical(run, then):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from farm.judging.causes.change_words import describe
 from farm.judging.causes.changes import OF_MODULES, Change, find_changes
-from farm.judging.causes.code_changes import code_change, operator_change
+from farm.judging.causes.code_changes import code_change, loader_change, operator_change
 from farm.judging.causes.partings.parting import Parting
 from farm.judging.causes.partings.search import find_parting
 from farm.judging.causes.run import Run
@@ -117,6 +117,9 @@ class FirstUpdates:
                 said = f"in `{module.label}`, {edit.words}" + (f": {ran}" if ran else "")
                 cause = Cause(part="forward", where=module.label, step=1, message=said, source=edit.source)
                 found.setdefault(module.type, replace(cause, last_line=edit.last_line))
+        if (edit := loader_change(run, then)).is_edited:
+            cause = Cause(part="data", where="loader", step=1, message=edit.words, source=edit.source)
+            return [replace(cause, last_line=edit.last_line), *found.values()]
         return list(found.values())
 
 
@@ -125,6 +128,6 @@ def _placed(cause: Cause, parting: Parting) -> Cause:
     place = parting.cause.where
     if parting.item and parting.item.kind == "call" and place not in cause.message:
         cause.message += f"; the runs part at `{place}`"
-    if not cause.source or (parting.is_edited and cause.part == "forward"):
+    if not cause.source:
         cause.source, cause.last_line = parting.cause.source, parting.cause.last_line
     return cause

@@ -135,6 +135,9 @@ class Run:
         """By function, where it begins, its last line and its digest. torch's own modules have none."""
         return dict(self.record["code"].get(module.type, {}))
 
+    def code_of_loader(self) -> dict[str, list[Any]]:
+        return next((each.fields["code"] for each in self.updates[0].of_kind("batch") if "code" in each.fields), {})
+
     def _read_update(self, written: dict[str, Any]) -> Update:
         table = [Summary.read(each) for each in written["tensors"]]
         update = Update(written["number"], written["whole"], written["detail"], written["compiled"], {})

@@ -1,7 +1,8 @@
-"""Fingerprints the code behind a module, so that a change to it shows even without git or a seed."""
+"""Fingerprints the code behind a module or a loader, so that a change to it shows even without git or a seed."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 import zlib
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ _MAX_FUNCTIONS = 16
 
 
 def is_torchs(kind: type) -> bool:
-    return kind.__module__.startswith("torch.nn.")
+    return kind.__module__.startswith(("torch.nn.", "torch.utils.data."))
 
 
 def span_of(code: CodeType) -> list[Any]:
@@ -25,10 +26,24 @@ def span_of(code: CodeType) -> list[Any]:
     return [f"{short_path(code.co_filename)}:{code.co_firstlineno}", last]
 
 
-def functions_of(kind: type) -> dict[str, list[Any]]:
-    """The span and digest of `forward`, of the helpers that it calls by name, and of `__init__`."""
+def functions_of_loader(dataset: Any, collate: Any) -> dict[str, list[Any]]:
+    """The code that makes a batch. A dataset may wrap another, as a Subset does."""
+    while is_torchs(type(dataset)) and "dataset" in vars(dataset):
+        dataset = dataset.dataset
+    found = {}
+    for name in ("__getitem__", "__iter__"):
+        found.update(functions_of(type(dataset), name, getattr(type(dataset), name, None)))
+    collate = collate.func if isinstance(collate, functools.partial) else collate
+    # What is called may be a function, a method or an object.
+    method = collate if inspect.isroutine(collate) else collate.__call__
+    owner = getattr(method, "__self__", None)
+    return functions_of(type(owner), "collate_fn", getattr(method, "__func__", method)) | found
+
+
+def functions_of(kind: type, entry: str, first: Any) -> dict[str, list[Any]]:
+    """The span and digest of a function, of the helpers that it calls by name, and of its class's `__init__`."""
     found: dict[str, list[Any]] = {}
-    waiting = [("forward", getattr(kind, "forward", None))]
+    waiting = [(entry, first)]
     while waiting and len(found) < _MAX_FUNCTIONS:
         called, value = waiting.pop(0)
         if called in found or (function := _unwrapped(value)) is None:

@@ -11,6 +11,7 @@ import sys
 import types
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -78,7 +79,11 @@ def settings_of_scheduler(scheduler: Any) -> dict[str, Any]:
             found["milestones"] = sorted(vars(scheduler)[name])[:_MAX_ITEMS]
     for number, inner in enumerate(vars(scheduler).get("_schedulers", ())):
         found.update({f"{number}.{name}": value for name, value in settings_of_scheduler(inner).items()})
-    return {name: each for name, each in found.items() if not name.endswith(("last_epoch", "base_lrs", "best"))}
+    return {
+        name: each
+        for name, each in found.items()
+        if not name.endswith(("last_epoch", "base_lrs", "best", "lr_lambdas"))
+    }
 
 
 def settings_of_loader(iterator: Any) -> dict[str, Any]:
@@ -88,11 +93,12 @@ def settings_of_loader(iterator: Any) -> dict[str, Any]:
     batches = getattr(iterator._index_sampler, "batch_sampler", iterator._index_sampler)
     sampler = getattr(batches, "sampler", batches)
     found = {"dataset": type(dataset).__name__, "sampler": type(sampler).__name__}
-    found.update(plain_settings({name: getattr(batches, name, None) for name in ("batch_size", "drop_last")}))
-    found.update(plain_settings({name: getattr(sampler, name, None) for name in ("shuffle", "replacement")}))
+    for owner, names in ((batches, ("batch_size", "drop_last")), (sampler, ("shuffle", "replacement"))):
+        found.update(plain_settings({name: getattr(owner, name) for name in names if hasattr(owner, name)}))
     # A stream may have to be read to be counted.
-    if not isinstance(dataset, torch.utils.data.IterableDataset) and hasattr(type(dataset), "__len__"):
-        return found | {"samples": len(dataset)}
+    if not isinstance(dataset, torch.utils.data.IterableDataset):
+        with suppress(TypeError, NotImplementedError):
+            return found | {"samples": len(dataset)}
     return found
 
 

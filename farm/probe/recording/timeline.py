@@ -44,6 +44,8 @@ class Timeline:
         self.items: list[Item] = []
         self.trains = False
         """True once a module has run with gradients, or a backward pass has."""
+        self._looks_inside = False
+        """Another part of the probe may look inside a call that is not to be recorded in detail."""
         self._open: list[Item | None] = []
         self._called: dict[int, Any] = {}
         self._counts: dict[str, int] = {}
@@ -76,10 +78,13 @@ class Timeline:
         self.trains = True
         self._counts["batches"] = self._counts.get("batches", 0) + len(self._unused)
         for item in self._unused:
+            if self._has_room("loaders", 1):
+                item["code"] = code.functions_of_loader(item["loader"]._dataset, item["loader"]._collate_fn)
             item["loader"] = settings.settings_of_loader(item["loader"])
         self._unused, self._counts["untrained"] = [], 0
 
     def enter(self, call: Call) -> None:
+        self._looks_inside = False
         trains, key = torch.is_grad_enabled(), id(unwrap(call.module))
         if not self._has_room(*(("passes", _MAX_PASSES) if trains else ("untrained", _MAX_UNTRAINED_PASSES))):
             self._open.append(None)
@@ -96,11 +101,13 @@ class Timeline:
             return
         self._note_training()
         self._detailed[key] = self._detailed.get(key, 0) + 1
-        if self._detail and self._detailed[key] <= _MAX_DETAILED_PASSES:
+        is_small = self._counts.get("calls", 0) < _MAX_CALLS // 8
+        self._looks_inside = self._detail and self._detailed[key] <= (_MAX_DETAILED_PASSES if is_small else 1)
+        if self._looks_inside:
             module_calls.look_inside()
 
     def enter_inner(self, call: Call) -> None:
-        if self._open and self._open[-1] is not None and self._has_room("calls", _MAX_CALLS):
+        if self._looks_inside and self._open and self._open[-1] is not None and self._has_room("calls", _MAX_CALLS):
             self._begin(call, private=False)
         else:
             self._open.append(None)
@@ -151,7 +158,7 @@ class Timeline:
 
     def _is_opaque(self, owner: Item) -> bool:
         """Settings say all there is to say of torch's own modules. And unseen parts' calls are not the owner's."""
-        return code.is_torchs(type(owner["module"])) or not module_calls.state.inside
+        return code.is_torchs(type(owner["module"])) or not self._looks_inside
 
     def _see_loss(self, name: str, arguments: dict[str, Any], given: dict[str, Any]) -> None:
         options = settings.plain_settings(arguments) | {key: "a tensor" for key in given if "weight" in key}

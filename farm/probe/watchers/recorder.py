@@ -238,7 +238,7 @@ class Recorder:
     def _record_again(self) -> None:
         self._leave_timeline()
         self._again = True
-        self._open(detail=len(self._tree.modules) <= _BUDGET // 10)
+        self._open(detail=len(self._tree.modules) <= _BUDGET // 12)
 
     def _close(self) -> None:
         if self._pid != os.getpid() or self._closed:

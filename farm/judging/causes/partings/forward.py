@@ -56,7 +56,7 @@ def at_call(values: Values, update: Update, item: Item) -> Parting:
         "function",
     )
     kinds += ("argument", *(() if edit.is_edited else ("config", "precision")))
-    return Parting(cause, kinds, item, {module.name, *parts}, found.is_exact, is_edited=edit.is_edited)
+    return Parting(cause, kinds, item, {module.name, *parts}, found.is_exact)
 
 
 def _changed_buffers(module: Module, earlier: Module) -> str:

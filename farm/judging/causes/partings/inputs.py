@@ -1,6 +1,6 @@
 """Partings in what training begins with: the initial weights, a batch, or what the script gives a model."""
 
-from farm.judging.causes.code_changes import code_change
+from farm.judging.causes.code_changes import code_change, loader_change
 from farm.judging.causes.partings.parting import TARGETS, Parting, differing, followed_by, in_brackets
 from farm.judging.causes.run import Item, Update
 from farm.judging.causes.summary import Summary, is_shifted
@@ -30,7 +30,7 @@ def in_weights(values: Values) -> Parting | None:
     cause.source, cause.last_line = edit.source, edit.last_line
     modules = set(run.modules) | set(then.modules)
     kinds = ("dtype", "config", "type", "module", "shape")
-    return Parting(cause, kinds, None, modules, judged[first].is_exact, not shifted, edit.is_edited)
+    return Parting(cause, kinds, None, modules, judged[first].is_exact, not shifted)
 
 
 def _how_samples_differ(item: Item, earlier: Item, name: str, now: Summary, then: Summary) -> str:
@@ -57,11 +57,13 @@ def at_batch(values: Values, update: Update, item: Item) -> Parting:
     hows = {name: _how_samples_differ(item, earlier, name, item.values[name], earlier.values[name]) for name in names}
     fields = " and ".join(_field(name, item) + in_brackets(how) for name, how in hows.items())
     same = [_field(name, item) for name, each in values.of(item).items() if each.state == "identical"]
-    rest = f", while {show_names(same)} is the same" if same else ""
+    rest = f", while {show_names(same)} {'are' if same[1:] else 'is'} the same" if same else ""
     if len(names) > 1 and not same and not any(hows.values()):
         rest = ": it holds other samples, as after a change of order, shuffling or seed"
     said = f"the loader's batch differs in {fields}{rest}, from update {item.update}"
-    cause = Cause(part="data", where=f"batch: {', '.join(names)}".removesuffix(": "), step=item.update, message=said)
+    cause = Cause(part="data", where=f"batch: {', '.join(names)}".removesuffix(": "), step=item.update)
+    edit = loader_change(values.run, values.trusted[0])
+    cause.message, cause.source, cause.last_line = said + followed_by(edit.words), edit.source, edit.last_line
     return Parting(cause, ("loader", "ranks"), item, is_exact=values.overall(item).is_exact)
 
 

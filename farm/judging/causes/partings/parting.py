@@ -23,8 +23,6 @@ class Parting:
     is_exact: bool = True
     is_redrawn: bool = False
     """True if the values differ as other random draws would."""
-    is_edited: bool = False
-    """True if the code at this place has changed."""
 
 
 def differing(likenesses: Likenesses) -> list[str]:
