@@ -56,6 +56,22 @@ def scores_its_training_set(how):
         learner.score(*map(torch.cat, zip(data.tensors, other.tensors, strict=True)))
 
 
+def validate(learner, val_loader):
+    return [learner.score(x, y) for x, y in val_loader]
+
+
+@case("evaluation-leak", "wrong_dataset")
+@case(None, "training_loader")
+def validation_function(given):
+    learner, train_set = Learner(), dataset()
+    train_loader, test_loader = DataLoader(train_set, 8, shuffle=True), DataLoader(train_set, 8)
+    fit(learner, train_set, epochs=1)
+    if given == "training_loader":
+        validate(learner, train_loader)
+    else:
+        validate(learner, test_loader)
+
+
 @case(None, "copy", "itself")
 def teacher(which):
     learner, data = Learner(), dataset()

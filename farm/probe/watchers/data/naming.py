@@ -24,23 +24,36 @@ def _meaning(text: str) -> str:
     return "both" if held_out and training else "held-out" if held_out else "training" if training else ""
 
 
-def purpose(data: list[Any]) -> str:
-    """`held-out`, `training` or empty. `data` is the evaluation's tensor, and its loader and dataset."""
+def _meaning_of_names(names: list[str], if_both: str) -> str:
+    # A single name with both words, such as `train_val_loader`, holds the training set.
+    meanings = {"training" if each == "both" else each for each in map(_meaning, names)} - {""}
+    return if_both if len(meanings) > 1 else "".join(meanings)
+
+
+def purpose(given: list[Any], behind: list[Any]) -> str:
+    """`held-out`, `training` or empty, from the nearest name that says which.
+
+    `given` is the evaluation's tensor and loader, and `behind` the dataset and the tensor that they are taken from.
+    """
     variables = sources.user_variables()
-    names = " ".join(name for name, value in variables.items() if value is not None and id(value) in map(id, data))
+    frames = list(itertools.islice(sources.user_frames(), _MAX_FRAMES))
+    # A function may call its argument `val_loader`, and be given the training loader.
+    parameters = {name for each in frames for name in each.f_code.co_varnames[: each.f_code.co_argcount]}
+
+    def names_of(values: list[Any]) -> list[str]:
+        return [name for name, value in variables.items() if value is not None and id(value) in map(id, values)]
+
     # A loop may evaluate several splits with the same lines.
-    values = (variables.get(name) for name in ("split", "phase", "name", "key"))
-    split = next((each for each in values if type(each) is str and each in _HELD_OUT | _TRAINING), "")
-    lines = []
-    for frame in itertools.islice(sources.user_frames(), _MAX_FRAMES):
+    splits = (variables.get(name) for name in ("split", "phase", "name", "key"))
+    evidence = [_meaning(f"'{each}'") for each in splits if type(each) is str and each in _HELD_OUT | _TRAINING]
+    evidence.append(_meaning_of_names([each for each in names_of(given) if each not in parameters], "held-out"))
+    for frame in frames:
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
+        line = re.sub(r"\w+", lambda word: "" if word[0] in parameters else word[0], line)
         # Calls such as `trainer.train()` and `test_model()` say nothing about the data.
-        lines.append(re.sub(r"\b(train|test_)\w*\(", "(", line))
-    innermost = next(sources.user_frames(), None)
-    function = innermost.f_code.co_name if innermost else ""
-    function = "" if function.startswith("test_") and function != "test_step" else function
-    meanings = [_meaning(text) for text in (split, names, *lines)]
-    if meaning := next(filter(None, meanings), ""):
-        # One tensor under both kinds of name is a leak. One line with both says nothing.
-        return meaning if meaning != "both" else "held-out" if meanings[1] == "both" else ""
-    return "held-out" if _meaning(function) == "held-out" else ""
+        evidence.append(_meaning(re.sub(r"\b(train|test_)\w*\(", "(", line)))
+    evidence += [_meaning_of_names(names_of(each), "training") for each in (given, behind)]
+    # Lightning calls these steps itself.
+    if frames and frames[0].f_code.co_name in ("validation_step", "test_step"):
+        evidence.append("held-out")
+    return next(filter(None, evidence), "").replace("both", "")

@@ -136,8 +136,8 @@ class _Overlap:
     def _evaluation_for(self, each: passes.Pass, place: Any) -> _Evaluation | None:
         first, iterator, module = each.features[0], self._feeding(), each.module
         self._reads -= 1
-        loaded = [] if iterator is None else [self._loader(), iterator._dataset]
-        purpose = naming.purpose([first if first._base is None else first._base, *loaded])
+        loader, dataset = (None, None) if iterator is None else (self._loader(), iterator._dataset)
+        purpose = naming.purpose([first, loader], [dataset, first._base])
         key = place, self._passes, purpose, first.shape[1:]
         if key not in self._evaluations and len(self._evaluations) < _MAX_SETS:
             fields = passes.is_trained(module), not module.training, first.shape[1:]
