@@ -123,6 +123,23 @@ def leak_of_late_samples():
     learner.score(x_test, y_test)
 
 
+class Wrapper(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, x):
+        return self.module(x)
+
+
+@case("evaluation-leak")
+def late_evaluation_without_the_wrapper():
+    learner, data = Learner(Wrapper(nn.Linear(6, 3))), dataset()
+    fit(learner, data, epochs=3)
+    learner.model, (val_x, val_y) = learner.model.module, data[:16]
+    learner.score(val_x, val_y)
+
+
 @case()
 def cross_validation():
     data = dataset()

@@ -85,6 +85,7 @@ def _note_trained(module: Any) -> None:
     # Evaluation often calls the model without its wrappers.
     while module is not None:
         _trained[id(module)] = module
+        module_calls.state.outermost_classes.add(type(module))
         if module.training:
             _trained_in_train_mode.add(id(module))
         module = module._modules.get("module", module._modules.get("_orig_mod"))
