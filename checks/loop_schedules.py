@@ -288,7 +288,9 @@ def _is_sized_in_epochs(event: Schedule, steps: int | None, total: float | None)
         return bool(total and event.long_epochs and length <= total / 2)
     if steps and steps != epochs and length >= 0.6 * steps:
         return False
-    if epochs and (event.long_epochs or (total and total >= 2 * epochs)) and epochs / 3 <= length <= epochs:
+    # The last milestone may come early, while a decay spans all the epochs but those of a warm-up.
+    least = 1 / 3 if event.kind == "MultiStepLR" else 0.75
+    if epochs and (event.long_epochs or (total and total >= 2 * epochs)) and least * epochs <= length <= epochs:
         # A scheduler that is made anew for each epoch may happen to be as long as the epochs are many.
         return length != epoch or length == epochs
     return bool(epoch and epoch >= 3 and length != epoch and _near(length * epoch, steps, 0.02))

@@ -64,6 +64,11 @@ def test_a_stage_whose_steps_are_micro_batches_may_step_its_scheduler_for_each()
     assert warned(judge(paced(4, length=100, passes=4), steps=100, ending="bounded")) == ["scheduler-too-fast"]
 
 
+def test_a_limit_on_the_steps_is_not_taken_for_a_count_of_epochs():
+    assert not warned(judge(paced(1, length=50, epochs=100, long_epochs=True), ending="bounded"))
+    assert warned(judge(paced(1, length=95, epochs=100, long_epochs=True), ending="bounded")) == ["scheduler-too-fast"]
+
+
 def test_a_stop_is_not_reported_for_experts_or_ignored_parameters():
     def stopped(*names):
         return [StoppedTraining(update=20, since=17, reason="no-gradient", names=list(names))]

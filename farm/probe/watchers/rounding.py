@@ -42,7 +42,7 @@ class _Followed:
 
     def results(self) -> list[Any]:
         """How many values had a gradient each time, how many of them stayed, and the least that could move any."""
-        least = self._first.abs().min().float() * torch.finfo(self._first.dtype).eps / 4
+        least = tensors.local(self.parameter).abs().min().float() * torch.finfo(self._first.dtype).eps / 4
         return [self._pushed.sum(), (self._pushed & ~self._moved).sum(), least]
 
 
