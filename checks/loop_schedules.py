@@ -188,7 +188,9 @@ class Schedules:
             if event.for_each_process:
                 said = f"is stepped {pace} times an update, once for each of Accelerate's processes{effect}"
                 yield _FAST, f"{said}; multiply its length and its warm-up by the number of processes"
-            often = "after every micro-batch" if pace == event.passes else f"{pace} times an update"
+            often = (
+                "after every micro-batch" if pace == event.passes and event.mid_update else f"{pace} times an update"
+            )
             yield _FAST, f"{stepped} {often}{effect}; step it once, after the optimizer's step"
         # A cosine that is one epoch long is a well-known way to make cycles.
         is_cyclic = length == event.epoch_updates and length != event.epochs
@@ -205,7 +207,7 @@ class Schedules:
         if not self._keeps_up.get(event.number):
             return False
         # The stage's `steps` may count micro-batches, for which such a schedule would be right.
-        beyond_batches = pace > event.passes or event.for_each_process
+        beyond_batches = pace > event.passes or not event.mid_update
         run = total or (self._stage.steps if beyond_batches else None)
         if event.length and run and event.ending != "faded":
             return _near(event.length, run) or (len(event.stepped_at) > 1 and event.length < 0.9 * pace * run)

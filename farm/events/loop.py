@@ -78,6 +78,8 @@ class Schedule(Event):
     moved: bool = False
     given_position: bool = False
     """True if the script tells it where it is, so that the number of its steps means nothing."""
+    mid_update: bool = False
+    """True if it has been stepped between a backward pass and the optimizer's step."""
     given_metric: bool = False
     """True if what it is given for a position looks like a loss."""
     for_each_process: bool = False

@@ -60,8 +60,17 @@ def test_accelerate_steps_once_for_each_process_and_the_length_must_allow_for_it
 
 
 def test_a_stage_whose_steps_are_micro_batches_may_step_its_scheduler_for_each():
-    assert not warned(judge(paced(4, logged_per_update=4, length=100, passes=4), steps=100, ending="bounded"))
-    assert warned(judge(paced(4, length=100, passes=4), steps=100, ending="bounded")) == ["scheduler-too-fast"]
+    assert not warned(
+        judge(paced(4, logged_per_update=4, length=100, passes=4, mid_update=True), steps=100, ending="bounded")
+    )
+    assert warned(judge(paced(4, length=100, passes=4, mid_update=True), steps=100, ending="bounded")) == [
+        "scheduler-too-fast"
+    ]
+
+
+def test_two_steps_after_an_update_are_not_one_for_each_of_two_micro_batches():
+    assert warned(judge(paced(2, passes=2))) == ["scheduler-too-fast"]
+    assert not warned(judge(paced(2, passes=2, mid_update=True)))
 
 
 def test_a_limit_on_the_steps_is_not_taken_for_a_count_of_epochs():

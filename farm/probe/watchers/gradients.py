@@ -51,6 +51,7 @@ class _GradientWatch:
         self._scaler: Any = None
         self._has_just_scaled = False
         self._scaled_losses = 0
+        self._flat: set[int] = set()
         self._by_stack: dict[int, dict[str, bool]] = {}
         self._single_step: tuple[Any, str] | None = None
         """A parameter of the last optimizer and the line that made it, if it has taken one step and has state."""
@@ -79,7 +80,7 @@ class _GradientWatch:
 
     def _end_spell(self) -> None:
         self._ledger = self._scaler = self._single_step = None
-        self._scalers = {}
+        self._scalers, self._flat = {}, set()
         for each in self._optimizers.values():
             each.sample, each.stepper.clips, each.stepper.doubtful_clip = [], [], None
         for topic, listener in self._listeners:
@@ -100,12 +101,14 @@ class _GradientWatch:
         parameters: dict[int, Any] = {}
         for optimizer in list(origins)[-_MAX_OPTIMIZERS:]:
             record = self._record_of(optimizer)
-            if len(record.sample) < self._sample_size:
+            size = min(self._sample_size, sum(len(group["params"]) for group in optimizer.param_groups))
+            if len(record.sample) < size:
                 # A GAN may freeze one model while it trains the other, so a sample never shrinks.
                 known = set(map(id, record.sample))
                 wanted = [each for each in parameters_of(optimizer) if each.requires_grad or id(each) in known]
                 record.sample = spread(wanted, self._sample_size)
                 record.stepper.keys = list(map(id, record.sample))
+                self._flat.update(id(each) for each in record.sample if is_flat(each))
             parameters.update(zip(record.stepper.keys, record.sample))
         return list(parameters.values())
 
@@ -113,9 +116,9 @@ class _GradientWatch:
         """Calls `use` with the gradients as they are now, and with `others` as numbers, once a GPU has them."""
         ledger, sample = self._ledger, self._sample()
         assert ledger is not None
-        present = {id(each): each.grad for each in sample if each.grad is not None}
+        present = {id(each): gradient for each in sample if (gradient := each.grad) is not None}
         tensor_ids = {key: id(gradient) for key, gradient in present.items()}
-        keys, flat = list(map(id, sample)), {id(each) for each in sample if is_flat(each)}
+        keys, flat = list(map(id, sample)), self._flat
 
         def deliver(numbers: list[float]) -> None:
             norms = {key: norm if math.isfinite(norm) else math.inf for key, norm in zip(tensor_ids, numbers)}
@@ -150,7 +153,7 @@ class _GradientWatch:
         scale = self._scaler._scale if scaled else 1.0
         self._has_just_scaled = self._scale_was_read = False
         self._scaled_losses = max(self._scaled_losses - 1, 0)
-        weights = spread([each for each in self._sample() if not is_flat(each)], _WEIGHTS)
+        weights = spread([each for each in self._sample() if id(each) not in self._flat], _WEIGHTS)
         new.examined |= not weights
 
         def begin(ledger: Ledger, _: Readings, numbers: list[float]) -> None:
@@ -281,12 +284,17 @@ def _is_dense(parameter: Any) -> bool:
     return parameter.layout is torch.strided and not torch.nn.parameter.is_lazy(parameter) and not parameter.is_meta
 
 
+def _is_plain(gradient: Any) -> bool:
+    return type(gradient) is torch.Tensor and not (gradient.requires_grad or gradient.is_sparse)
+
+
 def _norms(gradients: list[Any]) -> list[Any]:
-    parts = [tensors.local(each) for each in gradients]
+    parts = [each if _is_plain(each) else tensors.local(each) for each in gradients]
     for part in parts[:1]:
         tensors.require_supported(part)
     if parts and all(part.dtype is torch.float32 and part.numel() for part in parts):
-        return list(torch._foreach_norm(parts))
+        norms = torch._foreach_norm(parts)
+        return torch.stack(norms).tolist() if all(part.is_cpu for part in parts) else list(norms)
     wide = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
     return [torch.linalg.vector_norm(part, dtype=wide.get(part.dtype)) for part in parts]
 

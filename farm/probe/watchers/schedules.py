@@ -25,7 +25,7 @@ _EARLY = 8
 _MAX_LIVE, _MAX_MADE = 8, 64
 _SENT = (
     "number", "kind", "made_at", "stepped_at", "position", "updates", "pace", "interval", "moved", "given_position",
-    "for_each_process", "rate_changed", "has_step_call", "stepped_first", "overwritten", "neglected", "given_metric",
+    "for_each_process", "rate_changed", "has_step_call", "stepped_first", "overwritten", "neglected", "given_metric", "mid_update",
 )  # fmt: skip
 
 
@@ -38,7 +38,7 @@ class _Followed:
         self.updates = self.calls = self.passes = self.others_updates = 0
         self.position = _position_of(scheduler)
         self.moved = self.given_position = self.for_each_process = self.rate_changed = self.stepped_first = False
-        self.has_step_call, self.given_metric = True, False
+        self.has_step_call, self.given_metric, self.mid_update = True, False, False
         self._given: list[Any] = []
         self.pace: int | None = None
         self.interval: int | None = None
@@ -58,6 +58,7 @@ class _Followed:
     def note_call(self, scheduler: Any) -> None:
         self.calls += 1
         self.moved = True
+        self.mid_update |= tracker.backwards > 0
         if self.calls <= _EARLY:
             line = sources.user_line()
             self._calls_before_updates += not (self.updates or self._has_skipped)

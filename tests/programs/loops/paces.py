@@ -35,10 +35,14 @@ def by_updates(make, micro_batches=1, times=1):
     scheduler = make(optimizer)
     for _ in steps(24):
         optimizer.zero_grad()
-        for _ in range(micro_batches):
+        calls = times
+        for left in reversed(range(micro_batches)):
             loss_of(model).backward()
+            if left and calls > 1:
+                scheduler.step()
+                calls -= 1
         optimizer.step()
-        for _ in range(times):
+        for _ in range(calls):
             scheduler.step()
 
 
