@@ -74,6 +74,8 @@ class Speed(Check[SpeedSettings]):
         self._crowding: deque[float] = deque(maxlen=_MAX_KEPT)
         self._waits: deque[float] = deque(maxlen=_MAX_KEPT)
         """For each block, the share of its time that the stage waited for cores, or 0 if it lacked little."""
+        self._shares: deque[float] = deque(maxlen=_MAX_KEPT)
+        """For each block, the share of its time that counted."""
         self._live = self._was_paused = self._was_starved = False
 
     def follow(self, series: Series) -> Listener | None:
@@ -109,7 +111,7 @@ class Speed(Check[SpeedSettings]):
         elif len(timing.block) >= _BLOCK_STEPS and now - self._block_began >= _BLOCK_SECONDS:
             steps, seconds = len(timing.block), self._close_block(timing)
             timing.slowest = max(timing.slowest, seconds)
-            self._judge(seconds, "slowest", steps, self._crowding[-1], self._waits[-1])
+            self._judge(seconds, "slowest", steps, self._crowding[-1], self._waits[-1], self._shares[-1])
             self._block_began, self._loads = now, [tick]
 
     def _close_block(self, timing: _StepTimes) -> float:
@@ -124,6 +126,7 @@ class Speed(Check[SpeedSettings]):
         timing.block = []
         timing.kept.extend(times[:: len(times) // 32 + 1])
         self._crowding.append(crowding)
+        self._shares.append(own)
         self._waits.append(1 - own if busy and median(tick.waiting for tick in busy) > _STARVED_CORES else 0)
         return median(times)
 
@@ -131,17 +134,24 @@ class Speed(Check[SpeedSettings]):
         """Returns the past values that set the usual level, and those that show how much it varies."""
         past = self.context.baseline
         recent, earlier = (
-            [fact[key] for trace in traces if (fact := trace.facts.get(self.name)) and fact["source"] == self._source()]
+            [
+                fact.get(key, 1.0)
+                for trace in traces
+                if (fact := trace.facts.get(self.name)) and fact["source"] == self._source()
+            ]
             for traces in (past.recent, past.earlier)
         )
         return recent, recent if len(recent) >= MIN_RUNS else earlier
 
-    def _judge(self, seconds: float, key: str, steps: int, crowding: float, waited: float) -> None:
+    def _judge(self, seconds: float, key: str, steps: int, crowding: float, waited: float, share: float) -> None:
         level, noise = self._history(key)
         if not level or len(noise) < MIN_RUNS:
             return
         self.judged += steps
-        usual, crowding = median(level), max(crowding - median(self._history("crowding")[0]), 0)
+        # A busy night's times were excused as far as they could be, which is too far for steps that mostly sleep or
+        # wait for a GPU. So a quieter run is held only to what those steps really took.
+        usual = median(each * max(share / then, 1) for each, then in zip(level, self._history("share")[0], strict=True))
+        crowding = max(crowding - median(self._history("crowding")[0]), 0)
         factor = max(self.settings.slowdown, exp(3 * stdev(map(log, noise)))) * (1 + _CROWDING * crowding)
         excess = seconds - usual
         noticeable = self._source() == "logged" or (excess > _MIN_PER_STEP and excess * steps > _MIN_TOTAL)
@@ -165,7 +175,7 @@ class Speed(Check[SpeedSettings]):
                 self.learning, self.note = self.asked, "the machine was paused, and too few other steps were timed"
             return
         if ending.complete:
-            loads = median(self._crowding or [0]), median(self._waits or [0])
+            loads = median(self._crowding or [0]), median(self._waits or [0]), median(self._shares)
             self._judge(median(timing.kept), "steady", timing.seen - _WARM_UP, *loads)
         self.learning = not self.judged and ending.complete
 
@@ -175,4 +185,4 @@ class Speed(Check[SpeedSettings]):
             return None
         steady = max(median(timing.kept), 1e-9)
         times = {"steady": steady, "slowest": max(timing.slowest, steady)}
-        return {"source": self._source(), "crowding": median(self._crowding), **times}
+        return {"source": self._source(), "crowding": median(self._crowding), "share": median(self._shares), **times}

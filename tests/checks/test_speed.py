@@ -58,3 +58,9 @@ def test_steps_that_a_pause_touched_are_not_timed():
     verdict = judge(logged(5.1, 5), {"speed": True}, baseline=past)
     assert verdict.status == "passed" and "speed" not in verdict.trace.facts
     assert findings(judge([Tick(time=0.0, paused=60), *logged(0.2, 0)], baseline=past), "speed")
+
+
+def test_steps_that_a_busy_node_did_not_slow_are_no_faster_baseline_for_a_quiet_night():
+    past = Baseline(recent=[judge(timed([0.1] * 200, CROWDED)).trace] * 3)
+    assert judge(timed([0.1] * 200), baseline=past).status == "passed"
+    assert findings(judge(timed([0.17] * 200), baseline=past), "speed")

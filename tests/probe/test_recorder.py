@@ -177,3 +177,10 @@ def test_a_record_of_a_thousand_modules_is_under_a_megabyte(runs):
     record = runs.record("large")
     assert len(record["modules"]) > 1000 and len(json.dumps(record, separators=(",", ":"))) < 10**6
     assert len(compare(record, {"itself": record}).modules) > 1000
+
+
+def test_losses_of_random_runs_that_agree_by_chance_do_not_make_them_repeatable(runs):
+    first, second, now = (runs.record(f"unseeded+{number}") for number in (1, 2, 3))
+    for ours, theirs in zip(first["updates"][0]["timeline"], second["updates"][0]["timeline"], strict=True):
+        ours.update({key: theirs[key] for key in ("loss", "norm") if key in ours})
+    assert compare(now, {"first": first, "second": second}).causes == []

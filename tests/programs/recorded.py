@@ -8,7 +8,7 @@ import importlib
 import json
 import os
 import sys
-import time
+import zlib
 
 import torch
 from torch import nn
@@ -106,7 +106,8 @@ def build():
 
 
 def train():
-    torch.manual_seed(time.time_ns() if "unseeded" in CHANGES else pick(0, seed=1))
+    # To the farm, a seed that is another in each run is no seed, and the test still repeats.
+    torch.manual_seed(zlib.crc32(repr(sorted(CHANGES)).encode()) if "unseeded" in CHANGES else pick(0, seed=1))
     model, optimizer, scheduler = build()
     run, kept = torch.compile(model, backend="eager", fullgraph=True) if "compiled" in CHANGES else model, []
     if "compiled_in_place" in CHANGES:
@@ -132,7 +133,7 @@ def train():
                 with torch.no_grad():
                     model.eval()(tokens).softmax(-1).max()
                 model.train()
-            if update == 4 and "large" in CHANGES:
+            if update == 4 and CHANGES & {"large", "short"}:
                 break
             if update == LATE:
                 model.train(pick(True, late_eval=False))

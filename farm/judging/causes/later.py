@@ -87,27 +87,28 @@ def _state_causes(run: Run, trusted: Sequence[Run]) -> Iterator[Cause]:
 
     def changes(of: Run) -> dict[tuple[Any, ...], dict[str, Any]]:
         listed = [each | {"names": [of.name_of(key) for key in each.get("keys", ())]} for each in of.record["changes"]]
-        return {(each["what"], each["update"], str(each.get("new")), *each["names"]): each for each in listed}
+        return {(each["what"], each["after"], str(each.get("new")), *each["names"]): each for each in listed}
 
     now, earlier = changes(run), [changes(each) for each in trusted]
     reached = [max(each.curve("lr"), default=0) for each in (run, trusted[0])]
-    seen = set()
+    seen = {"not finite"}
     for key, change in now.items():
         # Where the trusted runs make such changes at different updates, as with dropped layers, one more says nothing.
         usual = [{each for each in one if each[0] == key[0]} for one in earlier]
         is_new = not any(key in each for each in usual) and usual[0] == usual[:2][-1] and change["update"] <= reached[1]
-        if is_new and key[0] != "not finite" and key[0] not in seen:
+        if is_new and key[0] not in seen:
             seen.add(key[0])
-            yield _state_cause(run, change, f"at update {change['update']}, unlike {LAST_GOOD}")
+            yield _state_cause(run, change, f"unlike {LAST_GOOD}")
     for key, change in earlier[0].items():
         is_missed = key not in now and key in earlier[:2][-1] and change["update"] <= reached[0]
-        if is_missed and key[0] != "not finite" and key[0] not in seen:
+        if is_missed and key[0] not in seen:
             seen.add(key[0])
-            yield _state_cause(run, change, f"at update {change['update']} {LAST_GOOD}, but not in this one")
+            yield _state_cause(run, change, f"but only {LAST_GOOD}, and not in this one")
 
 
-def _state_cause(run: Run, change: dict[str, Any], when: str) -> Cause:
-    what, step = change["what"], change["update"]
+def _state_cause(run: Run, change: dict[str, Any], contrast: str) -> Cause:
+    what, step, last = change["what"], change["after"] + 1, change["update"]
+    when = f"at update {step}, {contrast}" if step == last else f"between updates {step} and {last}, {contrast}"
     if "new" in change:
         said = f"{what} changes from {show(change['old'])} to {show(change['new'])} {when}"
         return Cause(part="optimizer", where=what, step=step, message=said)

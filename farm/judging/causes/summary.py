@@ -9,8 +9,8 @@ State = Literal["identical", "noise", "varies", "differs"]
 """`varies` means that the trusted runs do not agree, and that the value is of their usual size."""
 _ORDER: tuple[State, ...] = ("identical", "noise", "varies", "differs")
 # Trusted runs that are further apart than this do not repeat each other.
-_REPEATABLE = 0.01
-_FEW = 32
+REPEATABLE = 0.01
+FEW = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +116,7 @@ def liken(now: Summary, trusted: Sequence[Summary], noise: float, shift: float, 
     usual = trusted[0].distance(trusted[1]) if trusted[1:] else 0.0
     if distance <= noise and now.hash == trusted[0].hash:
         return Likeness()
-    if exact and usual <= max(_REPEATABLE, noise):
+    if exact and usual <= max(REPEATABLE, noise):
         return Likeness("noise" if distance <= max(noise, 10 * usual) else "differs", distance)
     return Likeness("differs" if is_shifted(now, trusted, shift) else "varies", distance, is_exact=False)
 
@@ -129,11 +129,11 @@ def is_shifted(now: Summary, trusted: Sequence[Summary], shift: float) -> bool:
     if now.size is None or len(sizes) < len(trusted):
         return False
     if not all(sizes) or not now.size:
-        return bool(now.size) != any(sizes) and now.count >= _FEW
+        return bool(now.size) != any(sizes) and now.count >= FEW
     logs = list(map(math.log, sizes))
     chance = 4.5 / math.sqrt(now.count) if now.count > 1 else 0
     if min(abs(math.log(now.size) - each) for each in logs) > max(math.log(shift), chance, 5 * (max(logs) - min(logs))):
         return True
     means = [each.mean for each in trusted]
     allowed = max((shift - 1 + 2 * chance) * max(sizes), 5 * (max(means) - min(means)))
-    return now.count >= _FEW and min(abs(now.mean - each) for each in means) > allowed
+    return now.count >= FEW and min(abs(now.mean - each) for each in means) > allowed

@@ -6,7 +6,7 @@ from functools import cache
 from statistics import median
 
 from farm.judging.causes.run import Item, Run
-from farm.judging.causes.summary import Likeness, Summary, furthest, liken
+from farm.judging.causes.summary import FEW, REPEATABLE, Likeness, Summary, furthest, liken
 
 # How far apart two implementations of the same forward pass may come, by the narrowest dtype in use.
 _NOISE = {"bfloat16": 3e-2, "float16": 4e-3, "tf32": 4e-3}
@@ -28,11 +28,24 @@ def noise_of(run: Run) -> float:
     return max(_NOISE.get(each, FLOAT32_NOISE) for each in [*dtypes, ""])
 
 
+def _repeat_each_other(one: Run, other: Run, noise: float) -> bool:
+    pairs = [(value, other.weights.get(name)) for name, value in one.weights.items()]
+    for key, item in one.updates[0].items.items():
+        if same := other.updates[0].items.get(key):
+            if item.kind == "batch" or (item.kind == "call" and not item.parent):
+                pairs += [(value, same.values.get(name)) for name, value in item.values.items()]
+            elif item.kind == "backward" and None not in (losses := (item.fields["loss"], same.fields["loss"])):
+                pairs.append((Summary.of_number(losses[0]), Summary.of_number(losses[1])))
+    return all(value.distance(second) <= noise for value, second in pairs if second)
+
+
 class Values:
     def __init__(self, run: Run, trusted: Sequence[Run], exact: bool = True) -> None:
         """`trusted` is newest first. Without `exact`, the run is taken to have had other random numbers."""
         self.run, self.trusted, self._exact = run, trusted, exact
         self.noise = noise_of(trusted[0])
+        self.repeats = _repeat_each_other(trusted[0], trusted[:2][-1], max(REPEATABLE, self.noise))
+        """False if the last two trusted runs drew other random numbers."""
         self._places = {update.number: place for place, update in enumerate(run.updates)}
         self._judged: dict[tuple[int, bool], Likenesses] = {}
         self._noise_at = cache(self._find_noise)
@@ -112,16 +125,6 @@ class Values:
         )
         return {name: Likeness("differs", math.inf) for name in sorted(names)}
 
-    @property
-    def repeats(self) -> bool:
-        """False if the last two trusted runs began with different losses."""
-        losses = [[each.fields["loss"] for each in run.updates[0].of_kind("backward")] for run in self.trusted[:2]]
-        pairs = zip(losses[0], losses[-1], strict=False)
-        return all(
-            one == two or (type(one) is type(two) is float and math.isclose(one, two, rel_tol=self.noise))
-            for one, two in pairs
-        )
-
     def _moves(self, item: Item, earlier: list[Item]) -> Likenesses:
         update = self.run.updates[self._places[item.update]]
         gradients = [each for each in update.of_kind("gradients") if each.values]
@@ -147,13 +150,13 @@ class Values:
     def _each(
         self, now: dict[str, Summary], earlier: list[dict[str, Summary]], noise: Callable[[str], float], kind: str
     ) -> Likenesses:
-        return {
-            name: liken(
-                value, [each[name] for each in earlier if name in each], noise(name), _SHIFTS[kind], self._exact
-            )
-            for name, value in now.items()
-            if earlier
-            and name in earlier[0]
+        found = {}
+        for name, value in now.items() if earlier else ():
             # Gradients that overflow in both runs, as under loss scaling, have nothing to compare.
-            and (kind != "gradients" or value.is_finite or earlier[0][name].is_finite)
-        }
+            if name in earlier[0] and (kind != "gradients" or value.is_finite or earlier[0][name].is_finite):
+                # In random runs, a few values may agree by chance.
+                exact = self._exact and (self.repeats or value.count >= FEW)
+                found[name] = liken(
+                    value, [each[name] for each in earlier if name in each], noise(name), _SHIFTS[kind], exact
+                )
+        return found

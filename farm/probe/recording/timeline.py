@@ -36,10 +36,9 @@ def _arguments(call: Call) -> dict[str, Any]:
 
 
 class Timeline:
-    """Without `detail` it keeps only the outermost calls, and no summary of each parameter."""
-
-    def __init__(self, tree: ModelTree, detail: bool, with_operators: bool) -> None:
-        self._tree, self._detail = tree, detail
+    def __init__(self, tree: ModelTree, each_module: bool, each_parameter: bool) -> None:
+        """Without these two it keeps only the outermost calls, and only the norm of the gradients."""
+        self._tree, self._each_module, self._each_parameter = tree, each_module, each_parameter
         self.summaries = Summaries()
         self.items: list[Item] = []
         self.trains = False
@@ -52,7 +51,7 @@ class Timeline:
         self._detailed: dict[int, int] = {}
         self._script: Item = {}
         """What the script's own code has run since the last backward pass."""
-        self._operators = OperatorOwners() if with_operators else None
+        self._operators = OperatorOwners() if each_module else None
         self._unused: list[Item] = []
         """The batches that no training pass has followed yet."""
         self._gradients: Item | None = None
@@ -102,7 +101,7 @@ class Timeline:
         self._note_training()
         self._detailed[key] = self._detailed.get(key, 0) + 1
         is_small = self._counts.get("calls", 0) < _MAX_CALLS // 8
-        self._looks_inside = self._detail and self._detailed[key] <= (_MAX_DETAILED_PASSES if is_small else 1)
+        self._looks_inside = self._each_module and self._detailed[key] <= (_MAX_DETAILED_PASSES if is_small else 1)
         if self._looks_inside:
             module_calls.look_inside()
 
@@ -186,7 +185,7 @@ class Timeline:
 
     def see_gradient(self, key: str, gradient: Any) -> None:
         """For an engine that takes gradients away from their parameters."""
-        if self._gradients and self._detail and key not in self._gradients["tensors"]:
+        if self._gradients and self._each_parameter and key not in self._gradients["tensors"]:
             self._gradients["tensors"][key] = self.summaries.add(gradient)
 
     def see_gradients(self) -> None:
@@ -194,21 +193,25 @@ class Timeline:
         item, self._gradients = self._gradients, None
         if item and self._has_room("gradients", _MAX_STEPS):
             given = {key: each.grad for key, each in self._tree.parameters.items() if each.grad is not None}
-            if self._detail and not item["tensors"]:
+            if self._each_parameter and not item["tensors"]:
                 item["tensors"] = {key: self.summaries.add(each) for key, each in given.items()}
-            if given and not self._detail:
+            if given and not self._each_parameter:
                 item["norm"] = tensors.norm(list(given.values()))
             self.items.append(item)
 
     def before_step(self, update: Update, described: Item) -> None:
+        # Gradients that were seen before they were clipped or unscaled are measured again.
+        norm = update.gradient_norm() if self._gradients is None else None
         self.see_gradients()
         if not self._has_room("steps", _MAX_STEPS):
             return
         members = [[self._tree.keys.get(id(each), "") for each in group.parameters] for group in update.groups]
-        item = {"is": "step", "line": sources.user_line(), "norm": update.gradient_norm(), **described}
+        item = {"is": "step", "line": sources.user_line(), "norm": norm, **described}
         item["members"] = members
         item |= {} if update.loss_scale is None else {"loss_scale": update.loss_scale}
-        own = {key: self._tree.parameters[key] for keys in members for key in keys if key} if self._detail else {}
+        own = (
+            {key: self._tree.parameters[key] for keys in members for key in keys if key} if self._each_parameter else {}
+        )
         samples = {key: sample.clone() for key, each in own.items() if (sample := _sample(each)) is not None}
         self.items.append(item)
         self._stepping = item, samples
@@ -243,7 +246,7 @@ class Timeline:
                     item[key] = settings.plain_value(float(item[key]))
             if not any(item is each for each in self._unused):
                 items.append(item)
-        return {"detail": self._detail, "timeline": items, "tensors": self.summaries.read()}
+        return {"detail": self._each_module, "timeline": items, "tensors": self.summaries.read()}
 
 
 def _sample(parameter: Any) -> Any:

@@ -18,8 +18,8 @@ MAX_HASHES = 2048
 _BYTES, _HASHES_AT_ONCE = 1024, 128
 # A setting that changes more often than this is on a schedule.
 _MAX_CHANGES, _MAX_NAMES = 8, 50
-# A model of this many modules and parameters is looked at every update, and a larger one less often.
-_SIZE = 400
+# Modes and settings are looked at in each of the first updates, and then at intervals.
+_EVERY_UPDATE, _INTERVAL = 32, 8
 
 
 class Trail:
@@ -35,6 +35,8 @@ class Trail:
         self._modes: list[bool] = []
         self._trainable: list[bool] = []
         self._groups: dict[tuple[int, int], dict[str, Any]] = {}
+        self._latest: tuple[int, list[Any]] = 0, []
+        self._looked_at = 0
         self._changes: dict[str, int] = {}
 
     def see_batch(self, iterator: Any, batch: Any) -> None:
@@ -45,18 +47,19 @@ class Trail:
         """Only the batches that a pass with gradients follows are the update's."""
         if torch.is_grad_enabled():
             self._batch = self._loaded.get(self._latest_loader, self._batch)
-            self._input = self._input or _hash((call.args, call.kwargs), 0)
+            self._input = self._input or _hash(call.args[0] if call.args else call.kwargs, 0)
 
     def before_update(self, number: int, optimizers: list[Any]) -> None:
         if number <= MAX_HASHES:
             self._hashes.append(self._input ^ (self._batch >> 1) or None)
             self._batch, self._input, self._loaded = 0, 0, {}
             if len(self._hashes) == _HASHES_AT_ONCE:
-                self.flush()
+                self._flush()
         if number == 1:
             self._modules = [(str(n), each) for n, each in enumerate(self._tree.modules) if each is not None]
             self._parameters = list(self._tree.parameters.items())
-        if (number - 1) % ((len(self._modules) + len(self._parameters)) // _SIZE + 1) == 0:
+        self._latest = number, optimizers
+        if number <= _EVERY_UPDATE or number % _INTERVAL == 0:
             self._look(number, optimizers)
 
     def see_norm(self, number: int, norm: Any) -> None:
@@ -84,6 +87,7 @@ class Trail:
                 if any(each is not before.get(name) for name, each in now.items()):
                     self._groups[index, place] = now
                     self._note_settings(number, place, before, now)
+        self._looked_at = number
 
     def _note_flags(self, number: int, named: list[Any], before: list[bool], now: list[bool], words: Any) -> None:
         for value, word in enumerate(words):
@@ -99,9 +103,15 @@ class Trail:
     def _send(self, what: str, **change: Any) -> None:
         self._changes[what] = self._changes.get(what, 0) + 1
         if self._changes[what] <= _MAX_CHANGES:
-            send("Recorded", part="change", content={"what": what, **change})
+            send("Recorded", part="change", content={"what": what, "after": self._looked_at, **change})
 
-    def flush(self) -> None:
+    def close(self, was_stopped: bool) -> None:
+        """A script that ends may well put its model in eval mode, but one that is stopped is still training."""
+        if was_stopped and self._looked_at < self._latest[0]:
+            self._look(*self._latest)
+        self._flush()
+
+    def _flush(self) -> None:
         hashes, self._hashes = self._hashes, []
         if hashes:
             send("Recorded", part="hashes", content={"first": self._sent + 1, "hashes": hashes})
@@ -110,10 +120,9 @@ class Trail:
 
 def _hash(value: Any, start: int) -> int:
     """Reads the start of each tensor straight from memory, which takes no operator. A GPU's tensors are left out."""
-    for _, tensor in tensors_in(value):
+    for tensor in (value,) if type(value) is torch.Tensor else (each for _, each in tensors_in(value)):
         if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
-            tensor = tensor if tensor.is_contiguous() or not tensor.dim() else tensor.detach()[:1].contiguous()
-            size = min(tensor.nbytes, _BYTES)
-            if size and tensor.untyped_storage().size():
-                start = zlib.crc32(ctypes.string_at(tensor.data_ptr(), size), start)
+            tensor = tensor if tensor.is_contiguous() else tensor.detach()[:1].contiguous()
+            if address := tensor.data_ptr():
+                start = zlib.crc32(ctypes.string_at(address, min(tensor.nbytes, _BYTES)), start)
     return start

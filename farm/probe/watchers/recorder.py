@@ -54,8 +54,8 @@ class Recorder:
         failure_listeners.append(lambda: None if HOOK.on else self._stop())
         for topic, listener in self._lasting():
             topic.subscribe(HOOK, listener)
-        self._open(detail=True)
-        atexit.register(HOOK.run, self._close)
+        self._open(each_module=True, each_parameter=True)
+        atexit.register(HOOK.run, self._close, was_stopped=False)
 
     def _lasting(self) -> list[tuple[Topic, Any]]:
         trail = [(loader_calls.FETCHED, self._trail.see_batch), (module_calls.ENTERED, self._trail.see_pass)]
@@ -73,8 +73,8 @@ class Recorder:
             HOOK.run(self._trail.see_norm, tracker.updates + 1, args[2])
         return original(*args, **kwargs)
 
-    def _open(self, detail: bool) -> None:
-        timeline = self._timeline = Timeline(self._tree, detail, with_operators=self._again or tracker.updates < 2)
+    def _open(self, each_module: bool, each_parameter: bool) -> None:
+        timeline = self._timeline = Timeline(self._tree, each_module, each_parameter)
         self._subscriptions = [
             (loader_calls.FETCHED, timeline.see_batch),
             (module_calls.ENTERED, self._enter),
@@ -165,14 +165,14 @@ class Recorder:
             self._timeline.see_loop_call("scheduler.step", **options, built=self._built_at.get(id(scheduler), ""))
 
     def _before_step(self, update: Update) -> None:
-        if timeline := self._begin():
+        if timeline := self._timeline and self._begin():
             self._add_modules(timeline, update)
             timeline.before_step(update, self._describe(update))
         if update.leads and self._pid is not None:
             self._trail.before_update(tracker.updates + 1, update.optimizers)
-            for norm in (update.norms or ())[:1]:
-                self._trail.see_norm(tracker.updates + 1, norm)
-            if tracker.updates + 1 == MAX_HASHES:
+            if update.norms:
+                self._trail.see_norm(tracker.updates + 1, update.norms[0])
+            if tracker.updates == MAX_HASHES:
                 loader_calls.FETCHED.unsubscribe(self._trail.see_batch)
                 module_calls.ENTERED.unsubscribe(self._trail.see_pass)
         if not (self._wanted and update.leads):
@@ -205,7 +205,10 @@ class Recorder:
             self._send_update(timeline, update, whole=True)
             self._spent += (cost := len(timeline.summaries))
             if tracker.updates < UPDATES:
-                self._open(detail=self._spent + max(cost, 2 * len(self._tree.parameters)) <= _BUDGET)
+                has_room = self._spent + cost <= _BUDGET
+                # The first step that moves anything may come later, after a warm-up or from another optimizer.
+                is_pending = not update.lr or len(self._stepped) < len(update.optimizers)
+                self._open(each_module=has_room and tracker.updates < 2, each_parameter=has_room and is_pending)
             else:
                 self._registration.remove()
 
@@ -238,13 +241,13 @@ class Recorder:
     def _record_again(self) -> None:
         self._leave_timeline()
         self._again = True
-        self._open(detail=len(self._tree.modules) <= _BUDGET // 12)
+        self._open(each_module=self._spent + len(self._tree.modules) <= _BUDGET, each_parameter=False)
 
-    def _close(self) -> None:
+    def _close(self, was_stopped: bool = True) -> None:
         if self._pid != os.getpid() or self._closed:
             return
         self._closed = True
-        self._trail.flush()
+        self._trail.close(was_stopped)
         send("Recorded", part="closing", content={"settings": self._tree.changed_settings(), "kept": kept_graphs()})
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from statistics import median
 
+from farm.judging.causes.change_words import show
 from farm.judging.causes.code_changes import code_change
 from farm.judging.causes.partings.parting import Parting, differing, in_brackets
 from farm.judging.causes.run import Item, Update
@@ -33,7 +34,7 @@ def at_gradients(values: Values, update: Update, item: Item) -> Parting:
     if lost:
         cause.where, said = lost[0], f"no gradient reaches {show_names(f'`{name}`' for name in lost)}"
     elif names == [""]:
-        said = f"the gradients' norm is {item.fields['norm']}, and was {earlier.fields['norm']}"
+        said = f"the gradients' norm is {show(item.fields['norm'])}, and was {show(earlier.fields['norm'])}"
     elif factor := _common_factor(item, earlier, names):
         which = "every gradient" if len(names) > 0.8 * len(item.values) else f"the gradient of {show_names(names)}"
         said = f"{which} is {factor:.4g} times what it was"
@@ -61,8 +62,7 @@ def at_step(values: Values, update: Update, item: Item) -> Parting:
     )
     is_exact = values.overall(item).is_exact
     if "" in names:
-        now, then = (each.fields["norm"] for each in (item, earlier))
-        norms = f"is {now}, and was {then}" if str in (type(now), type(then)) else f"is {now:.4g}, and was {then:.4g}"
+        norms = f"is {show(item.fields['norm'])}, and was {show(earlier.fields['norm'])}"
         cause.part, cause.where, cause.source = "backward", "gradients", item.line
         cause.message = f"gradients are clipped or scaled otherwise before the step: their norm {norms}"
         return Parting(cause, ("held", "loop", "clip", "loss scale"), item, is_exact=is_exact)
