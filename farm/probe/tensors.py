@@ -17,6 +17,8 @@ _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 
 
 def local(tensor: Any) -> Any:
     """Returns this rank's part, as a plain tensor outside the graph."""
+    if type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_sparse):
+        return tensor
     tensor = getattr(tensor, "ds_tensor", tensor)
     tensor = getattr(tensor, "_local_tensor", tensor).detach()
     return tensor._values() if tensor.is_sparse else tensor
@@ -62,6 +64,8 @@ def norm(tensors: Sequence[Any]) -> Any:
 
 def scalar(value: Any, copy: bool = False) -> Any:
     """Prepares one number for `read_later`. A value that cannot be read fails here, in the hook that took it."""
+    if type(value) is torch.Tensor and value.is_cpu:
+        return float(value.item())
     if not torch.is_tensor(value):
         return float(value)
     value = local(value)

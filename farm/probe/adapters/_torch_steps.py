@@ -42,8 +42,9 @@ class _StepObserver:
         self.backward_depth = self.finished_steps = 0
         # A norm from code that torch.compile may trace, where an assignment is all that keeps the graph whole.
         self.traced_norm: Any = None
-        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Plain dictionaries of weak references, by id. A WeakValueDictionary is too slow to go through at each step.
+        self._optimizers: dict[int, weakref.ref[Any]] = {}
+        self._stepped: set[int] = set()
         self._leader: Any = lambda: None
         self._steps_since_leader = self._step_depth = self._backwards_at_zero_grad = 0
         self._in_closure = False
@@ -55,7 +56,12 @@ class _StepObserver:
         self._norm_interval, self._norm_seconds = 1, float("inf")
 
     def note_optimizer(self, _: Any, optimizer: Any, *__: Any, **___: Any) -> None:
-        self._optimizers[id(optimizer)], tracker.has_optimizer = optimizer, True
+        key, tracker.has_optimizer = id(optimizer), True
+        self._optimizers[key] = weakref.ref(optimizer, lambda _: self._forget(key))
+
+    def _forget(self, key: int) -> None:
+        del self._optimizers[key]
+        self._stepped.discard(key)
 
     def note_scaling(self, scaled: Any, scaler: Any, outputs: Any) -> None:
         if scaler.is_enabled() and torch.is_tensor(outputs) and not tracker.inside_engine:
@@ -118,8 +124,10 @@ class _StepObserver:
         return (args[0], watched_closure, *args[2:]), kwargs
 
     def _begin_update(self, optimizer: Any) -> Update:
-        self._optimizers[id(optimizer)] = self._stepped[id(optimizer)] = optimizer
-        optimizers = list(self._optimizers.values())
+        if id(optimizer) not in self._optimizers:
+            self.note_optimizer(None, optimizer)
+        self._stepped.add(id(optimizer))
+        optimizers = [each for known in self._optimizers.copy().values() if (each := known()) is not None]
         if self._held is None or tracker.sampled:
             self._held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
         if tracker.model is None:

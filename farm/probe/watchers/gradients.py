@@ -284,12 +284,8 @@ def _is_dense(parameter: Any) -> bool:
     return parameter.layout is torch.strided and not torch.nn.parameter.is_lazy(parameter) and not parameter.is_meta
 
 
-def _is_plain(gradient: Any) -> bool:
-    return type(gradient) is torch.Tensor and not (gradient.requires_grad or gradient.is_sparse)
-
-
 def _norms(gradients: list[Any]) -> list[Any]:
-    parts = [each if _is_plain(each) else tensors.local(each) for each in gradients]
+    parts = list(map(tensors.local, gradients))
     for part in parts[:1]:
         tensors.require_supported(part)
     if parts and all(part.dtype is torch.float32 and part.numel() for part in parts):

@@ -25,7 +25,8 @@ _EARLY = 8
 _MAX_LIVE, _MAX_MADE = 8, 64
 _SENT = (
     "number", "kind", "made_at", "stepped_at", "position", "updates", "pace", "interval", "moved", "given_position",
-    "for_each_process", "rate_changed", "has_step_call", "stepped_first", "overwritten", "neglected", "given_metric", "mid_update",
+    "for_each_process", "rate_changed", "has_step_call", "stepped_first", "overwritten", "neglected", "given_metric",
+    "mid_update",
 )  # fmt: skip
 
 

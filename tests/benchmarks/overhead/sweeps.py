@@ -69,10 +69,12 @@ def step_time(folder):
     with bare_twin(folder):
         run_trials(folder, trial("train", "tune"), 1)
     ours, (*bare, last), (theirs,) = (notes(folder, name) for name in ("farm", "bare", "tune"))
-    row("step time, all defaults", ours, "bare", bare, "target: at most 1.02", "ms", 1000)
+    row("mean step, recording included", ours, "bare", bare, "target: at most 1.02", "ms", 1000)
     print(
         f"    pair by pair {spread([a / b for a, b in zip(ours, bare, strict=True)])}; under Tune {theirs / last:.3f}"
     )
+    ours, (*bare, _) = (notes(folder, name, 1) for name in ("farm", "bare"))
+    row("median step", ours, "bare", bare, "target: at most 1.02", "ms", 1000)
 
 
 def report_call(folder):

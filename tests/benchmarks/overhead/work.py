@@ -3,10 +3,11 @@
 import json
 import math
 import os
+import statistics
 import sys
 import time
 
-STEPS, TURN = 300, 10
+STEPS, TURN = 200, 10
 
 
 def note(folder, name, *values):
@@ -28,7 +29,7 @@ def train(folder, name, report):
         *(each for _ in range(8) for each in (torch.nn.Linear(256, 256), torch.nn.LayerNorm(256)))
     )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    data, spent = torch.randn(64, 256), 0.0
+    data, times = torch.randn(64, 256), []
     own, twins = (os.open(f"{folder}/turn{which}", os.O_RDWR) for which in (name == "bare", name != "bare"))
     for step in range(1, STEPS + 1):
         if step % TURN == 1:
@@ -41,10 +42,10 @@ def train(folder, name, report):
         # The rest of the step is a wait, as for a GPU. It hides no cost: it starts after the work and is fixed.
         time.sleep(0.037)
         report(step, loss=loss.item())
-        spent += time.perf_counter() - began
+        times.append(time.perf_counter() - began)
         if step % TURN == 0:
             os.write(twins, b"!")
-    note(folder, name, spent / STEPS)
+    note(folder, name, statistics.mean(times), statistics.median(times))
 
 
 def calls(folder, name, report, count=200):
