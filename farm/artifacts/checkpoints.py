@@ -9,7 +9,8 @@ import json
 import re
 import zipfile
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
@@ -18,26 +19,30 @@ from farm.artifacts.archives import Archive, expect_whole_zip, open_archive
 from farm.artifacts.contents import (
     EXPORT_SUFFIXES,
     MODEL_SUFFIXES,
+    MUST_BE_FINITE_NAME,
     NOT_WEIGHTS_NAME,
     OPTIMIZER_NAME,
     READABLE_SUFFIXES,
     Contents,
 )
 from farm.artifacts.deepspeed_folder import read_deepspeed
-from farm.artifacts.distributed_folder import read_distributed
+from farm.artifacts.distributed_folder import is_distributed, read_distributed
 from farm.artifacts.gguf_file import read_gguf
+from farm.artifacts.megatron_folder import read_megatron
 from farm.artifacts.numpy_file import read_numpy
 from farm.artifacts.other_formats import read_hdf5, read_json, read_msgpack, read_pickle, read_protobuf, read_unknown
 from farm.artifacts.safetensors_file import read_safetensors_checkpoint
+from farm.artifacts.shards import RANK_IN_NAME, expect_whole, join_ranks, name_without_rank
 from farm.artifacts.tensors import Array, Damaged, Tensor
 from farm.artifacts.torch_checkpoint import read_torch_checkpoint
+from farm.artifacts.trainer_folders import Layout, find_layout
 from farm.util.text import show_names
 
 FILE_FORMATS = (
     read_safetensors_checkpoint, read_torch_checkpoint, read_numpy, read_hdf5, read_gguf, read_pickle, read_protobuf,
     read_msgpack, read_json,
 )  # fmt: skip
-FOLDER_FORMATS = (read_deepspeed, read_distributed)
+FOLDER_FORMATS = (read_deepspeed, read_distributed, read_megatron)
 # Settings, logs and tokenizers. A folder or an archive that holds nothing else has no model.
 _NOT_A_MODEL = re.compile(
     r"(?<!^model)\.(json|txt)$|\.(jsonl|md|ya?ml|toml|log|out|err|wandb|csv|py|sh|jinja|html|png|jpg|lock|tmp)$"
@@ -50,17 +55,49 @@ _MAX_NESTING = 4
 
 
 def read_checkpoint(path: Path, ranks: int = 1) -> Contents:
+    with _as_damage():
+        contents = _read_folder(path, ranks) if path.is_dir() else _read_with_other_ranks(path)
+    if not contents.weights and not contents.opaque:
+        raise Damaged("holds no weights")
+    _expect_every_rank(contents, path if path.is_dir() else path.parent)
+    return contents
+
+
+def _expect_every_rank(contents: Contents, folder: Path) -> None:
     try:
-        contents = _read_folder(path, ranks) if path.is_dir() else _read_file(path)
+        expect_whole(contents.weights, " (is a rank's file missing, or was it saved under FSDP without gathering?)")
+    except Damaged:
+        if not RANK_IN_NAME.search(folder.name):
+            raise
+        contents.opaque = True
+        contents.unchecked.append(f"the shards of other ranks (checked: only those in {folder.name})")
+
+
+def _read_with_other_ranks(path: Path) -> Contents:
+    """A glob gives only the newest rank's file, which holds a part of each tensor."""
+    contents = _read_file(path)
+    if not any(tensor.place for tensor in contents.weights.values()):
+        return contents
+    files = [each for each in path.parent.iterdir() if name_without_rank(each.name) == name_without_rank(path.name)]
+    parts = {each.name: contents if each == path else _read_file(each) for each in sorted(files)}
+    join_ranks(parts)
+    whole = Contents(step=contents.step)
+    for name, part in parts.items():
+        whole.weights |= part.weights
+        whole.others |= _prefixed(name, part.others)
+    return whole
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise Damaged(f"cannot be read ({error.strerror or 'its data is not valid'})") from None
     except (zipfile.BadZipFile, zlib.error):
         raise Damaged("is damaged or cut short (a zip file in it cannot be unpacked)") from None
     except (KeyError, IndexError, AttributeError, TypeError, ValueError):
         raise Damaged("cannot be read: its index or its metadata lacks what its format requires") from None
-    if not contents.weights and not contents.opaque:
-        raise Damaged("holds no weights")
-    return contents
 
 
 def _read_file(path: Path, nesting: int = 0) -> Contents:
@@ -113,9 +150,10 @@ def _may_be_a_model(name: str) -> bool:
 def _merge(parts: dict[str, Contents]) -> Contents:
     """Joins the files of one checkpoint. Their names tell the weights from the optimizer's and other state."""
     contents = Contents()
+    join_ranks(parts)
     for name, part in parts.items():
         contents.others |= _prefixed(name, part.others)
-        if OPTIMIZER_NAME.search(PurePath(name).name):
+        if MUST_BE_FINITE_NAME.search(PurePath(name).name):
             contents.others |= _prefixed(name, part.weights)
             contents.unchecked += part.unchecked
         elif not NOT_WEIGHTS_NAME.search(PurePath(name).name):
@@ -136,19 +174,28 @@ def _read_folder(folder: Path, ranks: int) -> Contents:
             return contents
     if (folder / "model_index.json").is_file():
         return _read_pipeline(folder)
+    if layout := find_layout(folder):
+        return _read_layout(layout, ranks)
     everything = sorted(each for each in folder.iterdir() if each.is_file())
     _expect_every_shard(everything, ranks)
     files = [each for each in everything if each.suffix in READABLE_SUFFIXES]
     files = files or [each for each in everything if each.name == "model.pkl"]
     subfolders = [each for each in sorted(folder.iterdir()) if each.is_dir() and not _PERIODIC_FOLDER.search(each.name)]
+    distributed = {each.name: _read_folder(each, 1) for each in subfolders if is_distributed(each)}
+    subfolders = [each for each in subfolders if each.name not in distributed]
     nested = [each for part in subfolders for each in sorted(part.iterdir()) if each.suffix in READABLE_SUFFIXES]
     if all(NOT_WEIGHTS_NAME.search(each.name) for each in files):
+        for part in subfolders:
+            _expect_every_shard([each for each in nested if each.parent == part], 1)
         files, nested = files + nested, []
     contents = _merge({str(file.relative_to(folder)): _read_file(file) for file in files})
     for file in (each for each in nested if not NOT_WEIGHTS_NAME.search(each.name)):
         # A subfolder beside the model may hold anything, so a file there that cannot be read is not a fault.
-        with suppress(Damaged):
-            contents.others |= _prefixed(file.relative_to(folder), read_checkpoint(file).weights)
+        with suppress(Damaged), _as_damage():
+            contents.others |= _prefixed(file.relative_to(folder), _read_file(file).weights)
+    if distributed:
+        contents = _with_others(contents, distributed) if contents.weights else _merge({"": contents} | distributed)
+        contents.step = next((each.step for each in distributed.values() if each.step), None)
     rest = [each for each in everything if each not in files and _may_be_a_model(each.name)]
     if not contents.weights and not contents.opaque:
         rest += [each for part in subfolders for each in _files_below(part) if each not in files]
@@ -168,6 +215,26 @@ def _read_folder(folder: Path, ranks: int) -> Contents:
             raise Damaged(f"lacks {show_names(absent)}, which {index.name} names")
     with suppress(OSError, ValueError, KeyError):
         contents.step = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]
+    return contents
+
+
+def _read_layout(layout: Layout, ranks: int) -> Contents:
+    contents = _read_folder(layout.model, ranks)
+    rest = {}
+    for path in layout.rest:
+        rest[str(path.relative_to(layout.model.parent))] = _read_folder(path, 1) if path.is_dir() else _read_file(path)
+    if critic := rest.get("critic"):
+        if not critic.weights and not critic.opaque:
+            raise Damaged("holds no weights in critic")
+        _expect_every_rank(critic, layout.model.parent)
+    contents.step = layout.step or contents.step
+    return _with_others(contents, rest)
+
+
+def _with_others(contents: Contents, parts: dict[str, Contents]) -> Contents:
+    for name, part in parts.items():
+        contents.others |= _prefixed(name, part.weights | part.others)
+        contents.unchecked += part.unchecked
     return contents
 
 
@@ -193,7 +260,7 @@ def _read_pipeline(folder: Path) -> Contents:
 
 
 def _prefixed(file: Path | str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{file}:{name}": tensor for name, tensor in tensors.items()}
+    return {f"{file}:{name}" if file else name: tensor for name, tensor in tensors.items()}
 
 
 def _expect_every_shard(files: list[Path], ranks: int) -> None:

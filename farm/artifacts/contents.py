@@ -14,9 +14,11 @@ EXPORT_SUFFIXES = (".h5", ".hdf5", ".keras", ".onnx", ".gguf", ".msgpack")
 MODEL_SUFFIXES = (*EXPORT_SUFFIXES, ".npz", ".npy", ".pkl", ".pickle", ".joblib", ".zip")
 """Other files that may hold a model."""
 OPTIMIZER_NAME = re.compile(r"optim(?!i[sz]ed|al)|^opt(?![a-z]|[-_]\d+(\.\d+)?[mb])")
+MUST_BE_FINITE_NAME = re.compile(OPTIMIZER_NAME.pattern + r"|_(pre|post)processor_step_")
+"""State that is read although it is not the model: an optimizer's, and the statistics of LeRobot's normalizers."""
 NOT_WEIGHTS_NAME = re.compile(
-    OPTIMIZER_NAME.pattern
-    + r"|schedul|random_state|training_args|loader|(?<![a-z])(rng|(grad)?scaler|callbacks|loops|sampler)"
+    MUST_BE_FINITE_NAME.pattern
+    + r"|schedul|random_state|^extra_state|training_args|loader|(?<![a-z])(rng|(grad)?scaler|callbacks|loops|sampler)"
 )
 
 

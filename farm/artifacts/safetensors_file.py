@@ -1,6 +1,7 @@
 """Memory-maps a safetensors file. The safetensors library is not used, since it needs torch to read bfloat16."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 
@@ -10,12 +11,21 @@ from farm.artifacts.contents import Contents
 from farm.artifacts.tensors import Tensor, cut_short, stored_dtype
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
+_FLOAT8 = {
+    "F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz", "F8_E8M0": "float8_e8m0fnu",
+}  # fmt: skip
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _MAX_HEADER = 100_000_000
 
 
-def _dtype(code: str) -> str:
+def _dtype_and_shape(code: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    if bits := _PACKED_BITS.get(code):
+        # These have no NaN or infinity, so they stay packed. torch counts the last axis in bytes too.
+        rows = shape[:-1] if shape and shape[-1] * bits % 8 == 0 else ()
+        return "uint8", (*rows, math.ceil(math.prod(shape[len(rows) :]) * bits / 8))
     letters = code.rstrip("0123456789")
-    return "float8" if code.startswith("F8") else _KINDS[letters] + code[len(letters) :]
+    return _FLOAT8.get(code) or _KINDS[letters] + code[len(letters) :], shape
 
 
 def read_safetensors_checkpoint(path: Path, head: bytes) -> Contents | None:
@@ -32,8 +42,8 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         header.pop("__metadata__", None)
         size = path.stat().st_size
         for name, entry in header.items():
-            dtype, (start, end) = _dtype(entry["dtype"]), entry["data_offsets"]
-            shape = tuple(entry["shape"])
+            dtype, shape = _dtype_and_shape(entry["dtype"], tuple(entry["shape"]))
+            start, end = entry["data_offsets"]
             raw = partial(np.memmap, path, stored_dtype(dtype), "r", 8 + length + start, shape or (1,))
             tensors[name] = Tensor(shape, dtype, raw)
             if 8 + length + end > size or end - start != tensors[name].size * stored_dtype(dtype).itemsize:

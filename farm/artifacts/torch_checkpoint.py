@@ -16,7 +16,7 @@ def read_torch_checkpoint(path: Path, head: bytes) -> Contents | None:
     if not is_torch_file(path, head):
         return None
     try:
-        contents = _contents_of(read_torch_file(path))
+        contents = contents_of(read_torch_file(path))
     except UnknownLayout:
         if not head.startswith(b"PK"):
             raise
@@ -36,9 +36,13 @@ def _unread_zip(path: Path) -> Contents:
     return Contents.unread(path.name, "the zip's checksums")
 
 
-def _contents_of(saved: Any) -> Contents:
+def contents_of(saved: Any) -> Contents:
     if not isinstance(saved, dict):
         return Contents(weights=tensors_in(saved))
+    if not _weights_key(saved) and len(saved) == 1:
+        # torch's tutorials for distributed checkpoints put everything under one key, "app".
+        (inner,) = saved.values()
+        saved = inner if isinstance(inner, dict) and _weights_key(inner) else saved
     models = tensors_in({key: value for key, value in saved.items() if _may_be_weights(str(key))})
     contents = Contents(weights=models)
     if key := _weights_key(saved):
@@ -48,7 +52,9 @@ def _contents_of(saved: Any) -> Contents:
     for name, tensor in tensors_in(saved).items():
         if OPTIMIZER_NAME.match(name) and name not in contents.weights:
             contents.others[name] = tensor
-    step = next((saved[key] for key in _STEP_KEYS if key in saved), None)
+    # torchtitan keeps its step under `train_state`.
+    counters = saved | saved["train_state"] if isinstance(saved.get("train_state"), dict) else saved
+    step = next((counters[key] for key in _STEP_KEYS if key in counters), None)
     contents.step = step if type(step) is int else None
     return contents
 

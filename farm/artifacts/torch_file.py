@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import re
 import struct
 import zipfile
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from farm.artifacts.tensors import Array, Damaged, Tensor, cut_short, stored_dtype
+from farm.artifacts import float8
+from farm.artifacts.file_part import FilePart
+from farm.artifacts.tensors import Array, Damaged, Place, Tensor, cut_short, stored_dtype
 
 _STORAGES = {
     "Float": "float32",
@@ -26,6 +31,7 @@ _STORAGES = {
     "ComplexFloat": "complex64",
     "ComplexDouble": "complex128",
 }
+_NEWER_DTYPES = ("uint16", "uint32", "uint64", *float8.FORMATS)
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_DEPTH = 40
 
@@ -79,9 +85,12 @@ class _Unpickler(pickle.Unpickler):
         if name.startswith("_rebuild_parameter"):
             return lambda data, *_: data
         if name.startswith("_rebuild_from_type"):
-            return lambda rebuild, kind, arguments, state: _local_tensor_of(rebuild(*arguments), state)
+            return lambda rebuild, kind, arguments, state: _subclass(rebuild(*arguments), state)
         if (module, name) == ("torch", "Size"):
             return tuple
+        if name == "getattr":
+            # This is how a pickle names a class that is defined inside another.
+            return lambda _, inner: type(inner, (Placeholder,), {})
         return _OrderedDict if name == "OrderedDict" else type(name, (Placeholder,), {})
 
     def persistent_load(self, reference: Any) -> Any:
@@ -94,7 +103,8 @@ class _Unpickler(pickle.Unpickler):
     def _tensor(self, key: str, offset: int, shape: Any, strides: Any, *rest: Any) -> Tensor:
         dtype, stored = self.storages[key]
         if len(rest) > 2 and isinstance(rest[2], type):
-            dtype = rest[2].__name__ if rest[2].__name__.startswith("uint") else "float8"
+            # The rest are packed, as 4-bit floats are, and are read as bytes.
+            dtype = rest[2].__name__ if rest[2].__name__ in _NEWER_DTYPES else "uint8"
         item, shape = stored_dtype(dtype).itemsize, tuple(shape)
         last = offset + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
         if all(shape) and (min((offset, *shape, *strides)) < 0 or (last + 1) * item > stored):
@@ -109,10 +119,43 @@ class _Unpickler(pickle.Unpickler):
         return Tensor(shape, dtype, raw, (self._path, key, offset, shape))
 
 
-def _local_tensor_of(tensor: Any, state: Any) -> Any:
-    """A DTensor holds its shard in its state."""
+def _subclass(tensor: Any, state: Any) -> Any:
+    """A wrapper, such as a DTensor or a quantized weight, holds its values in its state."""
+    if not isinstance(tensor, Placeholder):
+        return tensor
+    attributes = _attributes(state)
+    with suppress(AttributeError, IndexError, KeyError, TypeError, ValueError):
+        shape = tuple(tensor.arguments[2])
+        if "_local_tensor" in attributes:
+            return replace(attributes["_local_tensor"], place=Place(shape, _mesh_position(shape, attributes["_spec"])))
+        if type(state[1]).__name__ == "ShardedTensorMetadata" and len(state[0]) < 2:
+            if not state[0]:
+                return replace(Tensor.of(np.empty(0)), place=Place(shape, ()))
+            shard = _attributes(state[0][0].state)
+            return replace(
+                shard["tensor"], place=Place(shape, tuple(_attributes(shard["metadata"].state)["shard_offsets"]))
+            )
+    tensor.state = attributes or state
+    return attributes.get("_local_tensor", tensor)
+
+
+def _attributes(state: Any) -> dict[str, Any]:
+    """An object with slots has a pair of dicts as its state."""
     parts = state if isinstance(state, tuple) else [state]
-    return next((part["_local_tensor"] for part in parts if isinstance(part, dict) and "_local_tensor" in part), tensor)
+    return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
+
+
+def _mesh_position(shape: tuple[int, ...], spec: Any) -> tuple[tuple[int, ...], ...]:
+    pairs = zip(spec.state["placements"], spec.state["mesh"].state["_coordinate_on_dim"], strict=True)
+    # FSDP makes its strided split within the pieces that tensor parallelism has made.
+    splits = sorted((pair for pair in pairs if "dim" in (pair[0].state or ())), key=_is_strided)
+    return tuple(
+        tuple(at for split, at in splits if split.state["dim"] % len(shape) == axis) for axis in range(len(shape))
+    )
+
+
+def _is_strided(split: tuple[Placeholder, int]) -> bool:
+    return "split_factor" in split[0].state
 
 
 def is_torch_file(path: Path, head: bytes) -> bool:
@@ -123,18 +166,22 @@ def is_torch_file(path: Path, head: bytes) -> bool:
     return any(re.fullmatch(r"[^/]*/data\.pkl", name) for name in names) and any("/version" in name for name in names)
 
 
-def read_torch_file(path: Path) -> Any:
-    """Returns the saved object, with a `Tensor` for each tensor and a `Placeholder` for each instance of a class."""
+def read_torch_file(path: Path, offset: int = 0, length: int | None = None) -> Any:
+    """Returns the saved object, with a `Tensor` for each tensor and a `Placeholder` for each instance of a class.
+
+    `offset` and `length` pick out one of several saves that follow each other in the file.
+    """
     try:
-        with path.open("rb") as file:
+        length = path.stat().st_size - offset if length is None else length
+        with path.open("rb", buffering=0) as whole, io.BufferedReader(FilePart(whole, offset, length)) as file:
             is_zip = file.read(2) == b"PK"
             file.seek(0)
             saved, reader = _read_zip(file, path) if is_zip else _read_legacy(file, path)
-        file_size = path.stat().st_size
         for key, (_, needed) in reader.storages.items():
             start, size = reader.locations.get(key, (0, -1))
-            if size < needed or start + needed > file_size:
+            if size < needed or start + needed > length:
                 raise cut_short(path, "some of its tensors' data is missing")
+            reader.locations[key] = offset + start, size
     except (Damaged, FileNotFoundError, PermissionError):
         raise
     except (zipfile.BadZipFile, EOFError, pickle.UnpicklingError):
