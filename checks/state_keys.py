@@ -47,8 +47,9 @@ class StateKeys(Check[StateKeysSettings]):
         earlier = self._pending.pop((load.source, load.rank), None)
         if earlier and not load.continues:
             self._judge(earlier)
-        # A further shard may bring the keys that are missing so far.
-        partial = load.source == "probe" and load.missing and not (load.unexpected or load.mismatched or load.whole)
+        # A further shard may bring the keys that are missing, or a further part of the model take those left over.
+        is_one_sided = bool(load.missing) != bool(load.unexpected)
+        partial = load.source == "probe" and is_one_sided and not (load.mismatched or load.whole)
         if partial or load.raised:
             self._pending[load.source, load.rank] = load
         else:

@@ -113,7 +113,7 @@ def reported_to_github(work: "Callable[[], RunResult]") -> "RunResult":
         print_own(f"::{token}::")
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(path, "a", encoding="utf-8") as file:
-            file.write(github.job_summary(result))
+            file.write(github.job_summary(result, github.MAX_SUMMARY_BYTES - file.tell()))
     for command in github.annotations(result):
         print_command(command)
     return result

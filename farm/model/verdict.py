@@ -13,7 +13,7 @@ __all__ = ["Cause", "CheckReport", "Finding", "Status", "Value", "Verdict", "wor
 Status = Literal["pending", "running", "passed", "regressed", "crashed", "error", "skipped", "cancelled"]
 Value = int | float | str | list[int | float | str | None] | None
 """An observed or expected value. It must be strict JSON, so NaN and infinities are written as text."""
-_WORST_FIRST: tuple[Status, ...] = ("regressed", "crashed", "error", "cancelled", "skipped", "passed")
+WORST_FIRST: tuple[Status, ...] = ("regressed", "crashed", "error", "cancelled", "skipped", "passed")
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -23,7 +23,7 @@ def worst(statuses: Iterable[Status]) -> Status:
         return "pending"
     if present & {"pending", "running"}:
         return "running"
-    return next(status for status in _WORST_FIRST if status in present)
+    return next(status for status in WORST_FIRST if status in present)
 
 
 @dataclass(kw_only=True)

@@ -19,6 +19,8 @@ _quiet = 0
 _partial: tuple[Any, set[str]] | None = None
 # The module of the latest load that raised an error.
 _refused: Any = None
+# The module of the latest load that had keys left over, all of its keys, and those that no module has taken yet.
+_left_over: tuple[Any, set[str], list[str]] | None = None
 # The modules that a state dict was loaded into, by their ids.
 loaded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -52,9 +54,9 @@ def load_state_dict(original: Any, module: Any, /, *args: Any, **kwargs: Any) ->
 
 def _withdraw_unfinished_load() -> None:
     """Once the hook is off, we would not see the next shard or the next try that completes the latest load."""
-    global _partial, _refused
-    if not HOOK.on and (_partial or _refused):
-        _partial = _refused = None
+    global _partial, _refused, _left_over
+    if not HOOK.on and (_partial or _refused or _left_over):
+        _partial = _refused = _left_over = None
         send("Load", source="probe", continues=True)
 
 
@@ -94,8 +96,17 @@ def _missing_from_lora(missing: list[str], given: set[str]) -> list[str]:
     return [key for key in missing if "lora_" in key and (not endings or key[key.index("lora_") :] in endings)]
 
 
+def _unexpected_weights(keys: list[str], state_dict: Any) -> list[str]:
+    """torchtitan passes the model a dict that also holds the optimizer, the scheduler and the data loader."""
+    if len(keys) == len(state_dict):
+        return keys
+    return [
+        key for key in keys if key not in state_dict or hasattr(state_dict[key], "shape") or "_extra_state" in str(key)
+    ]
+
+
 def _note_load(result: Any, module: Any, state_dict: Any) -> None:
-    global _partial, _refused
+    global _partial, _refused, _left_over
     if _quiet or not hasattr(result, "missing_keys"):
         return
     given = set(state_dict)
@@ -112,7 +123,13 @@ def _note_load(result: Any, module: Any, state_dict: Any) -> None:
         loaded = {_storage_of(owned[key]) for key in given if key in owned}
         tied = [key for key in missing if key in owned and _storage_of(owned[key]) in loaded]
         missing = [key for key in missing if key not in tied]
-    send_load(module, {"missing": missing, "unexpected": result.unexpected_keys, "tied": tied}, continues=continues)
+    unexpected = _unexpected_weights(result.unexpected_keys, state_dict)
+    if _left_over and _left_over[0]() is not module and _left_over[1] == given:
+        # One dict is loaded into each part of a model in turn, as into the stages of a pipeline.
+        untaken = set(unexpected)
+        unexpected, continues = [key for key in _left_over[2] if key in untaken], True
+    send_load(module, {"missing": missing, "unexpected": unexpected, "tied": tied}, continues=continues)
+    _left_over = (weakref.ref(module), given, unexpected) if unexpected and not missing else None
     _partial, _refused = (weakref.ref(module), given) if missing else None, None
 
 

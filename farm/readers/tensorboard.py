@@ -17,6 +17,8 @@ from farm.util.errors import InputError
 # Each record has its length and a checksum before it, and another checksum after it.
 _HEAD, _TAIL = 12, 4
 _MAX_RECORD = 256_000_000
+# Megatron and its forks write most scalars again, with a count of samples or tokens in place of the step.
+_OTHER_AXIS = re.compile(r" vs (samples|tokens)$|^steps-vs-(samples|tokens)/")
 _SPLIT_FOLDER = re.compile(rf"(.*[-_])?(train|training|{'|'.join(sorted(HELD_OUT))})", re.IGNORECASE)
 
 
@@ -105,7 +107,8 @@ class EventFileReader(FormatReader):
             scalars = {str(value.tag): _scalar(value) for value in event.summary.value}
         except (DecodeError, TypeError, ValueError, KeyError):
             raise self._damaged() from None
-        values = {self._name(tag): value for tag, value in scalars.items() if value is not None}
+        by_step = (tag for tag in scalars if tag in self._named or not _OTHER_AXIS.search(tag))
+        values = {self._name(tag): value for tag in by_step if (value := scalars[tag]) is not None}
         return [Row(values=values, step=event.step, source="file")] if values else []
 
     def _name(self, tag: str) -> str:

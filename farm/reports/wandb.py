@@ -21,6 +21,8 @@ from farm.reports.summary import remarks
 from farm.util.masking import KNOWN
 
 _STAGE_SECONDS = 60
+# W&B waits this long for its server to start a run, unless WANDB_INIT_TIMEOUT says otherwise.
+_INIT_SECONDS = 90
 _SLOWEST_BYTES_A_SECOND = 1e6
 
 
@@ -71,8 +73,8 @@ class WandbUploads(Observer):
         checkpoint = self._checkpoints.get(id(stage)) if stage.status == "passed" else None
         if "wandb" in stage.links and not checkpoint:
             return None
-        files = [checkpoint, *checkpoint.rglob("*")] if checkpoint else []
-        limit = _STAGE_SECONDS + sum(each.stat().st_size for each in files if each.is_file()) / _SLOWEST_BYTES_A_SECOND
+        files = _sizes_and_times(checkpoint)
+        limit = _init_seconds() + _STAGE_SECONDS + sum(size for size, _ in files.values()) / _SLOWEST_BYTES_A_SECOND
         request: dict[str, Any] = {
             "plan": asdict(self._plan),
             "run": {"id": self._result.run, "suite": self._result.suite, "commit": self._result.commit},
@@ -90,9 +92,27 @@ class WandbUploads(Observer):
             print(json.dumps(request), file=worker.stdin, flush=True)
             answer = json.loads(worker.stdout.readline())
         timer.cancel()
+        if files != _sizes_and_times(checkpoint):
+            self._result.notices.append(f"{checkpoint} changed while it was sent to W&B, so do not trust that artifact")
         if "url" in answer:
             stage.links = {"wandb": answer["url"]} | stage.links
         return answer.get("error")
+
+
+def _init_seconds() -> float:
+    with suppress(KeyError, ValueError):
+        return float(os.environ["WANDB_INIT_TIMEOUT"])
+    return _INIT_SECONDS
+
+
+def _sizes_and_times(checkpoint: Path | None) -> dict[Path, tuple[int, int]]:
+    found = {}
+    for path in [checkpoint, *checkpoint.rglob("*")] if checkpoint else []:
+        # A later stage may be replacing the files.
+        with suppress(OSError):
+            if path.is_file():
+                found[path] = (status := path.stat()).st_size, status.st_mtime_ns
+    return found
 
 
 def _end(worker: subprocess.Popen[str]) -> None:

@@ -47,7 +47,7 @@ def upload(request: dict[str, Any]) -> str:
             "hardware": stage["hardware"],
         },
         reinit="create_new",
-        settings=wandb.Settings(init_timeout=10, console="off", silent=True, disable_git=True, x_disable_meta=True),
+        settings=wandb.Settings(console="off", silent=True, disable_git=True, x_disable_meta=True),
     ) as run:
         for step, values in ({} if logs_itself else _rows(Path(request["events"]))).items():
             run.log(values, step=step)
@@ -62,7 +62,9 @@ def upload(request: dict[str, Any]) -> str:
             run.alert(title=f"{stage['status']}: {name}"[:64], text=text[:4000], level="ERROR")
         if request["checkpoint"]:
             artifact = wandb.Artifact(slug(f"{request['job']}-{stage['name']}"), type="model")
-            (artifact.add_dir if os.path.isdir(request["checkpoint"]) else artifact.add_file)(request["checkpoint"])
+            add = artifact.add_dir if os.path.isdir(request["checkpoint"]) else artifact.add_file
+            # By default W&B copies the files to a staging folder and again to its cache, both under HOME.
+            add(request["checkpoint"], policy="immutable", skip_cache=True)
             run.log_artifact(artifact, aliases=["final"])
         return f"offline run {run.id}" if run.offline else str(run.url)
 

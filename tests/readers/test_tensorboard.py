@@ -45,3 +45,24 @@ def test_a_compressed_a_cut_and_a_damaged_file():
     assert cut.last_step == 19 and "cut short" in cut.notices[0]
     with pytest.raises(InputError, match="damaged TensorBoard file"):
         check(save("a.tfevents", data[:-50] + bytes([data[-50] ^ 1]) + data[-49:]))
+
+
+def megatron_board(folder):
+    writer = EventFileWriter(folder)
+    for step, loss in enumerate(GOOD, 1):
+        values = {"learning-rate": 1e-4, "batch-size": 64, "lm loss": loss, "loss-scale": 1, "grad-norm": loss / 2}
+        values |= {"lm loss validation": loss} if step % 10 == 0 else {}
+        for tag, value in values.items():
+            for name, at in ((tag, step), (f"{tag} vs samples", 64 * step), (f"{tag} vs tokens", 4096 * step)):
+                writer.add_event(Event(step=at, summary=Summary(value=[Summary.Value(tag=name, simple_value=value)])))
+    writer.close()
+
+
+def test_megatrons_copies_against_samples_are_not_steps():
+    follower = FileFollower(["board"])
+    megatron_board("board")
+    assert max(each.step for each in follower.close()) == STEPS[-1]
+    (stage,) = check("board", steps=STEPS[-1]).jobs[0].stages
+    assert (stage.status, stage.last_step) == ("passed", STEPS[-1])
+    assert (stage.series["loss"], stage.series["eval_loss"]) == ("lm loss", "lm loss validation")
+    assert check("board", steps=100).jobs[0].stages[0].findings[0].code == "ended-early"

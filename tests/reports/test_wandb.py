@@ -2,9 +2,11 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
+from farm.reports.wandb_worker import upload
 from tests.helpers.commands import farm
 from tests.helpers.judging import falling
 
@@ -52,6 +54,8 @@ def test_offline_runs_hold_metrics_verdict_alert_and_one_final_artifact(run_suit
     assert summary["verdict"] == "regressed" and "loss is NaN at step 20" in summary["findings"][0]
     assert (len(bad["alert"]), "alert" in good, "artifact" in bad) == (1, False, False)
     assert [list(artifact.aliases).count("final") for artifact in good["artifact"]] == [1]
+    (entry,) = good["artifact"][0].manifest.contents
+    assert Path(entry.local_path).parent.name == "final" and entry.skip_cache
 
 
 class Api(BaseHTTPRequestHandler):
@@ -143,9 +147,22 @@ def test_an_existing_run_by_name_or_id_with_its_whole_history(api):
 @pytest.mark.parametrize("trouble", ["outage", "no key"])
 def test_trouble_costs_one_warning_and_no_verdict(run_suite, api, monkeypatch, tmp_path, trouble):
     monkeypatch.setattr(Api, "down", True)
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")
     if trouble == "no key":
         monkeypatch.delenv("WANDB_API_KEY")
         monkeypatch.setenv("NETRC", str(tmp_path / "none"))
     ran = run_suite(SUITE)
     assert ran.statuses == {"bad": "regressed", "good": "passed"} and ran["bad"].last_step < 30
     assert len(ran.result.notices) == 1 and "W&B" in ran.result.notices[0]
+
+
+def test_a_slow_server_gets_as_long_as_wandb_itself_gives_it(monkeypatch):
+    import wandb
+
+    def init(settings, **_):
+        raise TimeoutError(settings.init_timeout)
+
+    monkeypatch.setattr(wandb, "init", init)
+    names = ("project", "entity", "mode", "id", "suite", "commit", "name", "links", "kind", "status", "hardware")
+    with pytest.raises(TimeoutError, match="90"):
+        upload(dict.fromkeys(("plan", "run", "stage"), dict.fromkeys(names, "x")) | {"job": "j"})
