@@ -17,7 +17,7 @@ Answer = tuple[int, str | None]
 """How many bytes of events have been judged, and an instruction for the runner, if any."""
 Ingest = Callable[[int, bytes], Answer]
 
-_REQUEST, _ANSWER = struct.Struct("!qI"), struct.Struct("!q8p")
+_REQUEST, _ANSWER = struct.Struct("!qI"), struct.Struct("!q32p")
 _TOKEN_BYTES = 32
 _CONNECT_SECONDS, _ANSWER_SECONDS = 1.0, 30.0
 

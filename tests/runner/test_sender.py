@@ -15,10 +15,10 @@ from tests.helpers.judging import falling, steps
 
 def test_a_ticket_opens_one_connection_and_a_wrong_token_none():
     with EventSocketServer("127.0.0.1") as server:
-        ticket = server.admit(lambda offset, data: (offset + len(data), "overrun"))
+        ticket = server.admit(lambda offset, data: (offset + len(data), "snapshot"))
         with pytest.raises(ConnectionError):
             EventSocket(replace(ticket, token=bytes(len(ticket.token)))).ingest(0, b"")
-        assert EventSocket(ticket).ingest(5, bytes(1_000_000)) == (1_000_005, "overrun")
+        assert EventSocket(ticket).ingest(5, bytes(1_000_000)) == (1_000_005, "snapshot")
         with pytest.raises(ConnectionError):
             EventSocket(ticket).ingest(0, b"")
 
