@@ -70,7 +70,19 @@ def lost_pieces(then: Fingerprint, now: Fingerprint, others: list[Fingerprint], 
     return sorted(lost, key=lambda each: (each.only_explains, list(_KINDS).index(each.kind)))
 
 
+def has_restored_model(then: Fingerprint, now: Fingerprint) -> bool:
+    return any(
+        _agree(list(was["digests"].values()), list(now.held[name]["digests"].values()))
+        for name, was in then.held.items()
+        if was["kind"] == "weights" and name in now.held
+    )
+
+
+def _agree(one: list[Any], other: list[Any]) -> bool:
+    """True if two digests of the same size agree in either precision."""
+    return any(a[0] == b[0] and (a[1] == b[1] or a[2] == b[2]) for a in one for b in other)
+
+
 def _differ(one: list[Any], other: list[Any]) -> bool:
-    """True if some digests are of the same size, and none of those agree in either precision."""
-    pairs = [(a, b) for a in one for b in other if a[0] == b[0]]
-    return bool(pairs) and not any(a[1] == b[1] or a[2] == b[2] for a, b in pairs)
+    """True if some digests are of the same size, and none of those agree."""
+    return any(a[0] == b[0] for a in one for b in other) and not _agree(one, other)

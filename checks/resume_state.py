@@ -6,7 +6,7 @@ from functools import reduce
 from math import isclose
 from operator import and_
 
-from farm.checks.resume_held import Lost, lost_pieces
+from farm.checks.resume_held import Lost, has_restored_model, lost_pieces
 from farm.events.probe import Fingerprint
 from farm.model.causes import Cause
 from farm.model.context import Baseline, Trace
@@ -136,6 +136,8 @@ class Checkpoints:
             state.held = lost_pieces(then, now, [each for each in self._all if each is not then], ignore)
         if not state.weights_equal:
             state.lost["weights"] = f"the weights{_which(state.held, then, 'weights')}"
+            # One model came back as it was, so the checkpoint's precision cannot explain another that did not.
+            state.is_broken |= any(each.kind == "weights" for each in state.held) and has_restored_model(then, now)
         if then.world == now.world and (unequal := _unequal(then.optimizer, now.optimizer, _STATE_TOLERANCE)):
             how = "its state is empty" if is_empty else f"{unequal} differ"
             which = _which(state.held, then, "optimizer") if not is_empty else ""

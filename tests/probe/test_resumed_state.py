@@ -30,7 +30,7 @@ RESUMES = {
     "target": ("ema", "state-differs", False, "target"),
     "scaler": ("ema", "state-differs", False, "scaler"),
     "plateau": ("ema", "state-differs", False, "plateau"),
-    "critic": ("ema", "differs-from-original", True, "the weights of critic"),
+    "critic": ("ema", "state-not-restored", True, "the weights of critic"),
     "critic-optimizer": ("ema", "state-not-restored", True, "the optimizer critic_optimizer"),
 }
 
