@@ -1,5 +1,6 @@
 """Finds causes that need no other run: where a NaN begins, what keeps memory, and where ranks wait."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from farm.events import Stacks
@@ -8,19 +9,12 @@ from farm.model.causes import Cause
 from farm.model.verdict import Finding
 from farm.util.text import show_names
 
+_COLLECTIVE = re.compile(r'.*\n.*distributed_c10d\.py", line \d+ in (\w+)')
+
 
 def causes_of(finding: Finding, run: Run | None, stacks: Sequence[Stacks]) -> Iterator[Cause]:
-    if finding.stall and len(places := {each.top: each.rank for each in stacks if each.top}) > 1:
-        listed = " and ".join(f"rank {rank} is at {top}" for top, rank in list(places.items())[:4] if rank is not None)
-        if listed:
-            said = f"the ranks hang in different places, as when only some enter a collective: {listed}"
-            yield Cause(
-                part="ranks",
-                where="collective",
-                step=finding.step,
-                message=said,
-                source=next(iter(places)).partition(" ")[0],
-            )
+    if finding.stall:
+        yield from _ranks_apart(finding, [each for each in stacks if each.top and each.rank is not None])
     if run is None:
         return
     if finding.code == "not-finite":
@@ -32,6 +26,19 @@ def causes_of(finding: Finding, run: Run | None, stacks: Sequence[Stacks]) -> It
     elif finding.code == "zero-norm" and run.weights and not run.trainable:
         said = f"every parameter is frozen (requires_grad is False): {show_names(run.weights)}"
         yield Cause(part="model", where=next(iter(run.weights)), step=1, message=said)
+
+
+def _ranks_apart(finding: Finding, stacks: list[Stacks]) -> Iterator[Cause]:
+    places: dict[str, int | None] = {}
+    for each in stacks:
+        # Ranks on one line of the script may still be in different calls.
+        collective = _COLLECTIVE.match(each.text)
+        places.setdefault(f"{each.top}, inside {collective[1]}" if collective else each.top, each.rank)
+    if len(set(places.values())) > 1:
+        listed = " and ".join(f"rank {rank} is at {place}" for place, rank in list(places.items())[:4])
+        said = f"the ranks hang in different places, as when only some enter a collective: {listed}"
+        source = stacks[0].top.partition(" ")[0]
+        yield Cause(part="ranks", where="collective", step=finding.step, message=said, source=source)
 
 
 def _first_not_finite(run: Run) -> Iterator[Cause]:
