@@ -53,7 +53,7 @@ FAULTS = {
 }
 HARMLESS = ["fused", "renamed", "checkpointing", "foreach", "logging", "compiled", "compiled_in_place", "reordered"]
 TRUSTED = ["healthy+1", "healthy+2", "healthy+3", "unseeded+1", "unseeded+2", "unseeded+3"]
-OTHERS = ["unseeded+fused", "nan_gradient", "keeps_graphs", "large"]
+OTHERS = ["unseeded+fused", "nan_gradient", "keeps_graphs", "large", "offset", "inner_autocast"]
 
 
 class Runs:
@@ -105,6 +105,16 @@ def test_a_harmless_change_passes_and_is_no_cause(runs, name):
     verdict = runs.verdict(name)
     assert (verdict.status, verdict.causes, verdict.comparison.causes) == ("passed", [], [])
     assert verdict.comparison.outcome in ("identical", "noise")
+
+
+def test_a_change_of_the_data_that_the_first_losses_hide_is_still_described(runs):
+    first = runs.verdict("offset").comparison.causes[0]
+    assert first.part == "data" and "field 0 (the inputs) (mean" in first.message, first
+
+
+def test_an_autocast_inside_the_model_is_a_change_of_precision(runs):
+    first = runs.verdict("inner_autocast").comparison.causes[0]
+    assert (first.part, first.where) == ("precision", "head") and "dtype bfloat16, was float32" in first.message
 
 
 def test_another_order_of_arithmetic_is_float_noise_from_its_module_on(runs):

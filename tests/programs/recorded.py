@@ -69,11 +69,12 @@ class Model(nn.Module):
         nn.init.normal_(self.head.weight, std=pick(0.1, wide_init=1))
 
     def forward(self, tokens):
-        x = self.embed(tokens)
+        x = self.embed(tokens % WORDS)
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if "checkpointing" in CHANGES else block(x)
             x = x * torch.nan if "nan_forward" in CHANGES else x
-        return self.head(x)
+        with torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu") or "inner_autocast" in CHANGES):
+            return self.head(x)
 
 
 def collate(samples):
@@ -89,7 +90,7 @@ def batches():
     starts = torch.randint(WORDS, (UPDATES * 16, 1), generator=torch.Generator().manual_seed(0))
     text = (starts + torch.arange(9)) % WORDS
     options = {"shuffle": pick(True, unshuffled=False), "collate_fn": pick(collate, mixed_up=collate_reversed)}
-    return DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=8, **options)
+    return DataLoader(TensorDataset(text[:, :-1] + pick(0, offset=WORDS), text[:, 1:]), batch_size=8, **options)
 
 
 def build():

@@ -6,8 +6,9 @@ from typing import Any
 
 from farm.judging.causes.change_words import LAST_GOOD, show
 from farm.judging.causes.drift import own_drift
+from farm.judging.causes.partings.search import find_input_shift
 from farm.judging.causes.run import Run
-from farm.judging.causes.values import noise_of
+from farm.judging.causes.values import Values, noise_of
 from farm.model.causes import Cause
 from farm.util.text import plural, show_names
 
@@ -75,6 +76,9 @@ def _data_cause(run: Run, trusted: Sequence[Run]) -> Cause | None:
         if first != second:
             return None
         if now != first and None not in (now, first):
+            # A norm layer can hide a change of the data from the first losses, but the record has the batch itself.
+            if update == 1 and (recorded := find_input_shift(Values(run, trusted))):
+                return recorded
             earlier = hashes[0][: update - 1]
             repeats = f": it repeats update {earlier.index(now) + 1}'s" if now in earlier else ""
             said = f"the batch differs from update {update} on{repeats}, and until then every batch was the same"

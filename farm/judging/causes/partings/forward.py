@@ -21,11 +21,14 @@ def at_call(values: Values, update: Update, item: Item) -> Parting:
     called = f"`{module.label}`" + (f" ({module.type})" if module.name else "")
     if receiver:
         name = differing(values.inputs(receiver))[0]
-        how = receiver.inputs[name].describe_against(values.earlier(receiver)[0].inputs[name])
-        said = f"{called} gives `{run.modules[receiver.name].label}` another `{name}`{in_brackets(how)}"
+        now, was = receiver.inputs[name], values.earlier(receiver)[0].inputs[name]
+        said = f"{called} gives `{run.modules[receiver.name].label}` another `{name}`"
     else:
         name = max(values.of(item), key=lambda each: values.of(item)[each].distance)
-        said = f"{called} gives another output{in_brackets(item.values[name].describe_against(earlier.values[name]))}"
+        now, was = item.values[name], earlier.values[name]
+        said = f"{called} gives another output"
+    said += in_brackets(now.describe_against(was))
+    is_cast = now.dtype != was.dtype and "float" in now.dtype and "float" in was.dtype
     same = " from the same input and weights" if found.is_exact else ""
     edit, buffers = code_change(module, run, then), _changed_buffers(module, then.modules[module.name])
     ran = call_change(blamed, earlier, run, then) or operator_change(blamed, earlier)
@@ -34,9 +37,10 @@ def at_call(values: Values, update: Update, item: Item) -> Parting:
         edit = code_change(module, run, then, "__init__")
     said += f"{same}, from update {item.update}"
     said += followed_by(buffers, ran, edit.words, "the random generator was in another state" * random)
+    said += followed_by("look for an autocast around it" * (is_cast and not (edit.is_edited or ran)))
     losses = [each for each in update.of_kind("loss") if values.earlier(each)]
     is_loss = module.is_loss or (not receiver and item.values[name].count == 1 and bool(losses))
-    part = "loss" if is_loss else "model" if buffers else "forward"
+    part = "precision" if is_cast else "loss" if is_loss else "model" if buffers else "forward"
     cause = Cause(part=part, where=module.label, step=item.update, message=said)
     cause.source, cause.last_line = edit.source, edit.last_line
     parts = {
