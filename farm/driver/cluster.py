@@ -7,6 +7,9 @@ from typing import Any, Protocol
 from farm.model.plan import Resources
 from farm.runner.messages import Actor
 
+UNNAMED_GPU = "unnamed GPU"
+"""The hardware of a node whose GPUs have no type that Ray knows of, as logical ones do not."""
+
 
 @dataclass(frozen=True)
 class PlacementRequest:
@@ -45,6 +48,9 @@ class Pool(Protocol):
         """Waits for runners, lowest `priority` first. `explain` is told why it waits, and whether that is unusual."""
 
     def release(self, group: Any, reusable: bool) -> None: ...
+
+    def cpu_share(self, node: str, gpus: float) -> int:
+        """The node's CPUs, in proportion to how many of its GPUs these are."""
 
     def hardware(self, group: Any) -> str:
         """The kind of GPU or processor that the group has, which is part of a baseline's key."""

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from farm.driver.attempt import StageAttempt
-from farm.driver.cluster import WorkerGroup
+from farm.driver.cluster import UNNAMED_GPU, WorkerGroup
 from farm.driver.code_state import read_code_state
 from farm.driver.comparisons import keep_comparison
 from farm.driver.stage_result import JudgedAttempt, add_source_changes, fill_result
@@ -23,7 +23,7 @@ from farm.model.verdict import Finding, Status, Verdict
 from farm.reports.charts import write_charts
 from farm.runner.messages import Listing, Outcome, Prepared
 from farm.util.disks import NO_ROOM, describe_error
-from farm.util.errors import DiskFull, FarmError, Lost
+from farm.util.errors import CannotPlace, DiskFull, FarmError, Lost
 from farm.util.excerpts import lines_around
 from farm.util.text import plural
 
@@ -96,6 +96,9 @@ class StageRun:
                     self.give_up("lost", f"{lost}; gave up after {self._lost_attempts} attempts")
                     return
                 self._log(f"retry {self._lost_attempts} of {self.plan.retries}, because {lost}")
+            except CannotPlace as error:
+                self.give_up("cannot-place", str(error))
+                return
             except (FarmError, OSError) as error:
                 message = describe_error(error, self._sweep.written_folders)
                 is_full = isinstance(error, DiskFull) or getattr(error, "errno", None) in NO_ROOM
@@ -225,6 +228,7 @@ class StageRun:
             checks=self.plan.checks,
             custom_checks=sweep.plan.custom_checks,
             strict=sweep.options.strict,
+            has_real_gpus=bool(self.plan.gpus_written) and all(_are_real(each, key.hardware) for each in prepared),
             code=sweep.code and hashlib.sha256(repr(setting).encode()).hexdigest()[:32],
         )
         run = sweep.result
@@ -303,11 +307,18 @@ class StageRun:
             await sweep.in_store(sweep.baselines.record, sweep.result.run, *stored)
 
 
+def _are_real(node: Prepared, hardware: str) -> bool:
+    """A node whose driver failed to load has no device files, but its cluster may still name the type of its GPUs."""
+    if not node.devices or not node.gpu_files:
+        return bool(node.devices) and hardware != UNNAMED_GPU
+    return all(not each.isdecimal() or int(each) < node.gpu_files for each in node.devices)
+
+
 def _raise_if_unjudged(outcome: Outcome) -> None:
     if outcome.how == "lost":
         raise Lost(outcome.message)
     if outcome.how == "error":
-        raise (DiskFull if outcome.code == "disk-full" else FarmError)(outcome.message)
+        raise {"disk-full": DiskFull, "cannot-place": CannotPlace}.get(outcome.code, FarmError)(outcome.message)
 
 
 def _failed_setup(outcome: Outcome, key: StageKey) -> JudgedAttempt | None:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -123,6 +124,13 @@ class Sweep:
             for observer in self._observers:
                 observer.has_checkpoint(stage, local)
 
+    def _with_cpu_share(self, stage: StagePlan, node: str) -> StagePlan:
+        """The share is not reserved in Ray, or a stage without GPUs could keep a node's GPUs idle."""
+        if stage.cpus_written or not stage.resources.gpus:
+            return stage
+        cpus = self.cluster.pool.cpu_share(node, stage.resources.gpus)
+        return replace(stage, resources=replace(stage.resources, cpus=cpus))
+
     async def attempt_specs(
         self, job: JobRun, stage: StagePlan, number: int, group: WorkerGroup, folder: StageFolder
     ) -> list[AttemptSpec]:
@@ -139,7 +147,7 @@ class Sweep:
                 key=f"{self.result.run}/{job.plan.name}/{stage.name}/{number}",
                 run=self.result.run,
                 job=job.plan,
-                stage=stage,
+                stage=self._with_cpu_share(stage, node),
                 generation=job.generation,
                 node_rank=rank,
                 local=local if node == cluster.own_node else None,

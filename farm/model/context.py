@@ -117,6 +117,8 @@ class Context:
     """The source text of the files that hold the user's own checks, by the path that `checks` gives."""
     strict: bool = False
     """True under `--strict`, where a warning fails the stage."""
+    has_real_gpus: bool = False
+    """True if the suite asks for GPUs, and the stage got ones that are not merely logical."""
     code: str = ""
     """A digest of the code, the packages and the stage's variables. Empty if they are not known."""
 

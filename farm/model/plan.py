@@ -43,6 +43,8 @@ class StagePlan:
     resources: Resources = field(default_factory=Resources)
     gpus_written: float = 0
     """The GPUs on each node that the suite asks for, even under `--cpu`. Launchers use it as their process count."""
+    cpus_written: bool = True
+    """False if the suite gives no `cpus`, so that a stage with GPUs gets their share of its node's."""
     processes: int | None = None
     """Copies of the command on each node, or None if the suite does not say."""
     env: dict[str, str] = field(default_factory=dict)

@@ -9,6 +9,8 @@ from typing import Any
 from .. import channel
 
 STAGE: dict[str, Any] = json.loads(os.environ["FARM_STAGE"])
+# torchrun and Accelerate set the first of these, DeepSpeed the second, and Open MPI and MPICH the others.
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def confine_gpus() -> None:
@@ -19,6 +21,18 @@ def confine_gpus() -> None:
     if asked is None or not set(names) <= set(own):
         meant = [own[int(name)] for name in names if name.isdecimal() and int(name) < len(own)]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(meant or own)
+
+
+def has_own_thread_count() -> bool:
+    """True if the job or its user chose OMP_NUM_THREADS, and not the farm."""
+    return not STAGE.get("threads") or os.environ.get("OMP_NUM_THREADS") != str(STAGE["threads"])
+
+
+def share_threads() -> None:
+    """Divides the stage's threads among the ranks that a launcher has started on this node."""
+    sizes = [int(text) for name in _LOCAL_SIZES if (text := os.environ.get(name, "")).isdecimal()]
+    if any(sizes) and not has_own_thread_count():
+        os.environ["OMP_NUM_THREADS"] = str(max(min(STAGE["threads"], int(STAGE["cpus"]) // max(sizes)), 1))
 
 
 def restore_home() -> None:

@@ -13,6 +13,7 @@ from .imports import CallbackFinder, FarmFinder, when_imported
 
 def start() -> None:
     stage.confine_gpus()
+    stage.share_threads()
     stage.restore_home()
     if stage.STAGE["copy"]:
         from .isolation import prefer_copy

@@ -79,6 +79,7 @@ class Attempt:
             host=socket.gethostname(),
             port=port,
             devices=self._node.devices,
+            gpu_files=len(glob.glob("/dev/nvidia[0-9]*")),
             packages=installed_packages(self._python, inherited(spec)),
             listing=self.before,
         )

@@ -20,6 +20,7 @@ from farm.runner.machine_faults import blame_machine
 from farm.runner.messages import Actor, AttemptSpec, Outcome
 from farm.runner.output import Log, Pipe
 from farm.runner.pauses import StageClock
+from farm.runner.private_ray import PlacementWatch
 from farm.runner.processes import Processes
 from farm.runner.script_verdict import ScriptVerdict, describe
 from farm.runner.shell_syntax import needs_tracing
@@ -64,7 +65,8 @@ class Execution:
         self._disks, self._clock = disks, StageClock(sources.peers if sources else ())
         self._last_output_at = self._paused_by_last_tick = 0.0
         self._timers: dict[Callable[[], None], float] = {}
-        self._meter = LoadMeter()
+        self._meter, self._placement = LoadMeter(), PlacementWatch()
+        self._unplaced: Outcome | None = None
         self._oom_kills = oom_kills()
         self._traces: dict[int, Trace] = {}
         self._exited: set[int] = set()
@@ -116,7 +118,7 @@ class Execution:
         for descriptor in (processes.connection.fileno(), self._control.wakeup, *pipes, *traces):
             self._poll.register(descriptor, select.POLLIN)
         if timeout:
-            self._when_clock_shows(timeout, lambda: self._control.stop("timeout"))
+            self._when_clock_shows(timeout, self._time_out)
         if sources:
             self._poll.register(sources.channel.wakeup, select.POLLIN)
             self._timers[self._tick] = time.monotonic() + TICK_SECONDS
@@ -141,6 +143,11 @@ class Execution:
                 del self._timers[action]
                 action()
         self._read_remaining()
+
+    def _time_out(self) -> None:
+        if self._control.reason is None:
+            self._unplaced = self._placement.blame(self._clock.now(), has_stalled=self._spec.stage.info.trains)
+        self._control.stop("timeout")
 
     def _when_clock_shows(self, due: float, action: Callable[[], None]) -> None:
         """Unlike the other timers, this one is put off by a pause."""
@@ -223,6 +230,7 @@ class Execution:
             now = self._clock.now()
             for event in events:
                 event.time = round(now if event.time is None else self._clock.at(event.time), 6)
+            self._placement.note(events, now)
             self._sources.put(events)
 
     def _note_exits(self) -> None:
@@ -265,7 +273,7 @@ class Execution:
         if sources is None or control.reason:
             return
         if "stall" in control.requests and not self._stalled:
-            self._stalled = True
+            self._stalled, self._unplaced = True, self._placement.blame(self._clock.now(), has_stalled=True)
             self._put(sources.channel.stacks(self._processes.pids()))
             # The other nodes learn of the stall at their next tick, and must still be hanging then.
             wait = 1.5 * TICK_SECONDS * (self._spec.stage.resources.nodes > 1)
@@ -319,6 +327,9 @@ class Execution:
                 tick.paused, self._paused_by_last_tick = paused - self._paused_by_last_tick, paused
             self._put([tick])
             self._timers[self._tick] = time.monotonic() + TICK_SECONDS
+            if not self._stalled and (unplaced := self._placement.blame(self._clock.now(), has_stalled=False)):
+                self._unplaced = unplaced
+                self._control.stop("stopped")
 
     def _read_files(self) -> None:
         assert self._sources and self._sources.files
@@ -329,6 +340,8 @@ class Execution:
     def _outcome(self, name: str, ranks: list[dict[str, str]]) -> Outcome:
         stop, stage = self._control.reason, self._spec.stage
         names = [f"rank {each['RANK']}" if each else name for each in ranks]
+        if self._unplaced and stop in ("stopped", "timeout"):
+            return self._unplaced
         if self._crashed is not None and stop != "cancelled":
             return self._describe_crash(self._crashed, names[self._crashed])
         for index, trace in self._traces.items() if stop in (None, "bounded") else ():

@@ -107,6 +107,8 @@ class Prepared:
     host: str = ""
     port: int = 0
     devices: list[str] = field(default_factory=list)
+    gpu_files: int = 0
+    """How many NVIDIA GPUs have a device file on the node."""
     packages: dict[str, str] = field(default_factory=dict)
     listing: Listing = field(default_factory=dict)
     clean: bool = True

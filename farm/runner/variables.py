@@ -61,6 +61,7 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
     env = inherited(spec)
     # Thread pools would otherwise size themselves by the whole node.
     threads = str(max(int(resources.cpus) // (stage.processes or 1), 1))
+    sets_threads = "OMP_NUM_THREADS" in stage.env or bool(spec.local and "OMP_NUM_THREADS" in env)
     env["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS", threads) if spec.local else threads
     env |= QUIET_RAY | {"RAY_TMPDIR": str(workspace.channel), "RAY_DEDUP_LOGS": "0", "PYTHONUNBUFFERED": "1"}
     env |= {"MASTER_ADDR": values["stage.master_addr"], "MASTER_PORT": values["stage.port"]}
@@ -87,6 +88,7 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
             "record_seconds": RECORD_SHARE * stage.grace,
             "devices": devices,
             "cpus": resources.cpus,
+            "threads": None if sets_threads else int(threads),
             "nodes": resources.nodes,
             "copy": spec.original and [spec.original, str(workspace.root)],
         }

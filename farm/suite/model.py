@@ -77,7 +77,7 @@ class Section(BaseModel):
 
 class Resources(Section):
     cpus: Annotated[float, Field(ge=0.001)] = 1
-    """CPUs on each node."""
+    """CPUs on each node. Without this key, a stage with GPUs gets their share of the node's CPUs."""
     gpus: Annotated[float, Field(ge=0), AfterValidator(_whole_or_fraction)] = 0
     """GPUs on each node. Stages that ask for a fraction share a GPU."""
     memory: ByteSize = ByteSize(0)

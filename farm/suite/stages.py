@@ -151,6 +151,7 @@ def _plan(
         resumes=original if stage.kind == "resume" else None,
         resources=Resources(**shared["resources"]),
         gpus_written=shared["resources"].get("gpus", 0),
+        cpus_written="cpus" in shared["resources"],
         patterns=tuple(shared["patterns"]),
         metrics=tuple(shared["metrics"]),
         **{key: shared[key] for key in ("processes", "env", "timeout", "grace", "retries", "retry_failures")},

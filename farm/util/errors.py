@@ -30,6 +30,10 @@ class DiskFull(FarmError):
     """A write lacked room. Trying again would not help."""
 
 
+class CannotPlace(FarmError):
+    """The job's private Ray waits for more CPUs or GPUs than its stage has."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Returns a suggestion to append to a message, or an empty string if no choice is close."""
     near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.6)

@@ -155,6 +155,7 @@ def test_two_jobs_that_are_ray_applications_get_a_ray_each(run_suite, write, mon
         @ray.remote(num_gpus=2)
         def train():
             import farm
+            assert os.environ["OMP_NUM_THREADS"] == "1"
             print("on", os.environ["CUDA_VISIBLE_DEVICES"], os.environ["HOME"])
             for step in range(1, 600 if sys_argv == "nan" else 20):
                 farm.report(step, loss=float("nan") if step == 15 and sys_argv == "nan" else 9 / (step + 9))
@@ -162,7 +163,7 @@ def test_two_jobs_that_are_ray_applications_get_a_ray_each(run_suite, write, mon
 
         sys_argv = sys.argv[1]
         ray.init(address="auto" if sys_argv == "nan" else None)
-        assert (ray.cluster_resources()["GPU"], ray.cluster_resources()["CPU"]) == (2, 1)
+        assert (ray.cluster_resources()["GPU"], ray.cluster_resources()["CPU"]) == (2, 4)
         ray.get(train.remote())
         raylet = ray._private.worker._global_node.all_processes["raylet"][0].process.args
         told = dict(word.split("=") for word in raylet if word.count("=") == 1 and "agent" in word and "port=" in word)

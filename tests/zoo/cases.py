@@ -135,7 +135,7 @@ def job_for(case, planted=True, watched=True, step_seconds=0.05):
         bare = {"kind": "command", "timeout": "60s"}
         stages = [{"name": s["kind"], "run": s["run"], "processes": s.get("processes"), **bare} for s in stages]
     env = case.env | {"FAULT": case.name * planted, "STEP_SECONDS": step_seconds, "PYTHONDONTWRITEBYTECODE": 1}
-    return {"name": case.name, "env": env, "resources": {"gpus": 1}, "stages": stages}
+    return {"name": case.name, "env": env, "resources": {"gpus": 1, "cpus": 1}, "stages": stages}
 
 
 def suite(cases, **options):

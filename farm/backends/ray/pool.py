@@ -14,7 +14,7 @@ from farm.backends.ray.embedded import RAY_PARENT
 from farm.backends.ray.health import RayDied
 from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, list_nodes, lost_nodes, shortage
 from farm.backends.ray.worker_group import RayWorkerGroup
-from farm.driver.cluster import PlacementRequest
+from farm.driver.cluster import UNNAMED_GPU, PlacementRequest
 from farm.model.plan import Resources
 from farm.util.disks import TEMPORARY, full_disk
 from farm.util.errors import FarmError, Lost
@@ -83,7 +83,11 @@ class RayPool:
         if not group.shape.gpus:
             return f"{group.machines[group.nodes[0]]} CPU"
         first = self.nodes.get(group.nodes[0])
-        return f"{first.accelerator if first and first.accelerator else 'unnamed'} GPU"
+        return f"{first.accelerator} GPU" if first and first.accelerator else UNNAMED_GPU
+
+    def cpu_share(self, node: str, gpus: float) -> int:
+        amounts = self.nodes[node].resources if node in self.nodes else {}
+        return max(int(amounts.get("CPU", 0) * gpus / amounts.get("GPU", 1)), 1)
 
     async def acquire(
         self, request: PlacementRequest, priority: tuple[float, ...], explain: Callable[[str, bool], None]

@@ -9,11 +9,13 @@ import socket
 from typing import Any
 
 from ..hooks import Hook
-from ..stage import STAGE
+from ..stage import STAGE, has_own_thread_count
 
 _LISTEN_PORT = "dashboard_agent_listen_port"
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_port", _LISTEN_PORT)
 _held_ports: dict[str, socket.socket] = {}
+_WATCH = Hook("ray.demands")
+_watches: list[Any] = []
 
 
 def attach(ray: Any) -> None:
@@ -24,6 +26,19 @@ def attach(ray: Any) -> None:
     hook = Hook("ray.ports")
     hook.wrap(ray, "_private.services.start_raylet", functools.partial(_start_raylet, hook))
     hook.wrap(ray, "_private.services.start_ray_process", _start_process)
+    _WATCH.wrap(ray, "_private.worker.disconnect", _disconnect)
+
+
+def _watch_demands(ray: Any) -> None:
+    from ._ray_demands import DemandWatch
+
+    _watches.append(DemandWatch(ray._private.worker.global_worker.gcs_client))
+
+
+def _disconnect(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    while _watches:
+        _watches.pop().stop()
+    return original(*args, **kwargs)
 
 
 def _start_raylet(hook: Hook, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +94,11 @@ def _init(ray: Any, original: Any, /, address: str | None = None, **kwargs: Any)
     home = os.environ["FARM_REAL_HOME"] = os.path.expanduser("~")
     os.environ.setdefault("PYTHONUSERBASE", os.path.join(home, ".local"))
     os.environ["HOME"] = folder
+    # Ray gives each worker as many threads as it has CPUs, but only if the variable is not set.
+    threads = {} if has_own_thread_count() else {"OMP_NUM_THREADS": os.environ.pop("OMP_NUM_THREADS")}
     try:
-        return original("local", **kwargs)
+        context = original("local", **kwargs)
     finally:
-        os.environ["HOME"] = os.environ.pop("FARM_REAL_HOME")
+        os.environ.update(threads, HOME=os.environ.pop("FARM_REAL_HOME"))
+    _WATCH.run(_watch_demands, ray)
+    return context
