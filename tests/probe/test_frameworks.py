@@ -53,7 +53,9 @@ def test_the_probe_sees_the_true_loss_the_norm_before_clipping_and_a_dead_layer(
 
 def test_two_accelerate_jobs_of_two_processes_side_by_side(run_suite):
     launch = "accelerate launch --multi_gpu --num_processes 2 --main_process_port ${{ stage.port }}"
-    jobs = [job(name, f"{launch} $PROGRAMS/frameworks.py accelerate", resources={"gpus": 2, "cpus": 2}) for name in "ab"]
+    jobs = [
+        job(name, f"{launch} $PROGRAMS/frameworks.py accelerate", resources={"gpus": 2, "cpus": 2}) for name in "ab"
+    ]
     ran = run_suite(json.dumps({"jobs": jobs}))
     for name in "ab":
         assert_seen(ran, name)
