@@ -151,7 +151,7 @@ class Fingerprints:
 
 
 def _magnitude(value: Any) -> float:
-    return float(tensors.local(value).abs().sum(dtype=torch.float32) if torch.is_tensor(value) else value)
+    return float(tensors.magnitude(value) if torch.is_tensor(value) else value)
 
 
 def _generator_states() -> dict[str, int]:

@@ -28,12 +28,11 @@ class Piece:
         """Its size, and checksums of a sample in float16 and in bfloat16. A checkpoint may be saved in either."""
         if not torch.is_tensor(self.values[0]):
             return [1, self.values[0], self.values[0]]
-        flat = [tensors.local(each).reshape(-1) for each in self.values]
-        # An odd stride does not stay in one column of a matrix.
-        samples = [each[:: len(each) // _SAMPLE | 1].float().to(flat[0].device) for each in flat]
-        sample = torch.cat(samples)
+        samples = [tensors.sample(each, _SAMPLE).float() for each in self.values]
+        sample = torch.cat([each.to(samples[0].device) for each in samples])
         half = torch.where(sample.abs() < _LARGEST_HALF, sample.half().float(), sample)
-        return [sum(map(len, flat)), int(tensors.checksum(half)), int(tensors.checksum(sample.bfloat16().float()))]
+        size = sum(tensors.local(each).numel() for each in self.values)
+        return [size, int(tensors.checksum(half)), int(tensors.checksum(sample.bfloat16().float()))]
 
 
 class _Pieces:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import tensors
+from . import tensors, transfers
 from .hooks import Hook, send
 from .models import Model, world_size
 
@@ -28,4 +28,4 @@ def send_checksums(hook: Hook, event_type: str, named: dict[str, Any], **fields:
     def send_all(numbers: list[float]) -> None:
         send(event_type, checksums=dict(zip(list(named)[::size], map(int, numbers))), **fields)
 
-    tensors.read_later(hook, sums, send_all)
+    transfers.send_later(hook, sums, send_all)

@@ -20,6 +20,6 @@ def send_logged(hook: Hook, source: str, step: int | None, logged: dict[Any, Any
     if "torch" not in sys.modules:
         send_all([])
     elif values or on_gpu:
-        from . import tensors
+        from . import tensors, transfers
 
-        tensors.read_later(hook, [tensors.local(value) for value in on_gpu.values()], send_all)
+        transfers.send_later(hook, [tensors.local(value) for value in on_gpu.values()], send_all)

@@ -15,12 +15,25 @@ _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", 
 
 def confine_gpus() -> None:
     """Keeps the process on the stage's GPUs. `deepspeed --num_gpus 2` asks for 0,1, and means the stage's first two."""
-    own: list[str] = STAGE["devices"]
+    own: list[str] = sorted(STAGE["devices"], key=lambda name: (len(name), name))
     asked = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in (asked or "").split(",") if name.strip() not in ("", "-1")]
     if asked is None or not set(names) <= set(own):
-        meant = [own[int(name)] for name in names if name.isdecimal() and int(name) < len(own)]
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(meant or own)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(_meant(names, own) or own)
+
+
+def _meant(names: list[str], own: list[str]) -> list[str]:
+    if not own or not all(name in own or name.isdecimal() for name in names):
+        return []
+    if len(set(names)) >= len(own):
+        places = sorted(set(names), key=lambda name: (len(name), name))[: len(own)]
+        return [own[places.index(name)] for name in dict.fromkeys(names) if name in places]
+    # Another rank may ask for one of the stage's own numbers, and keeps it. So the others get the GPUs that are left.
+    counted = list(map(str, range(len(own))))
+    left = dict(zip((name for name in counted if name not in own), (name for name in own if name not in counted)))
+    places = [name if name in own else counted[int(name) % len(own)] for name in names]
+    meant = [left.get(name, name) for name in places]
+    return meant if len(set(meant)) == len(set(names)) else own[: len(set(names))]
 
 
 def has_own_thread_count() -> bool:

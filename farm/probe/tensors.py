@@ -1,16 +1,14 @@
 """Measures tensors on this rank alone, with no collective operation and without waiting for a GPU."""
 
 import functools
-from collections import deque
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .hooks import Hook
-
-# Readings on their way from the GPU, oldest first: the CUDA event to wait for, and what to do then.
-_pending: deque[tuple[Any, Callable[[], None]]] = deque()
+# A GPU may be nearly full, so no tensor of more values than this is ever copied whole.
+WHOLE, _PIECES, _LARGEST_PIECE = 1 << 16, 16, 1 << 23
 _SMALL = 1 << 14
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16: torch.int32}
 
@@ -24,16 +22,52 @@ def local(tensor: Any) -> Any:
     return tensor._values() if tensor.is_sparse else tensor
 
 
+def pieces(tensor: Any) -> Iterator[Any]:
+    """Yields a plain tensor's values in order, as flat tensors that are small enough to copy."""
+    return _cut(tensor, min(max(tensor.numel() // _PIECES // 4 * 4, WHOLE // 4), _LARGEST_PIECE))
+
+
+def _cut(tensor: Any, limit: int) -> Iterator[Any]:
+    if tensor.numel() <= limit:
+        yield tensor.contiguous().view(-1)
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(limit)
+    else:
+        rows = limit // (tensor.numel() // len(tensor))
+        # Four rows fill whole words, which `checksum` reads.
+        for part in tensor.split(rows // 4 * 4 or rows) if rows else tensor.unbind():
+            yield from _cut(part, limit)
+
+
+def sample(tensor: Any, count: int) -> Any:
+    """About `count` of this rank's values, and the same ones each time. It may be a view of them."""
+    tensor = local(tensor)
+    # An odd stride does not keep to one column of a matrix.
+    stride = tensor.numel() // count | 1
+    if tensor.numel() <= WHOLE or tensor.is_contiguous():
+        return tensor.reshape(-1)[::stride]
+    return tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
+
+
 def checksum(tensor: Any) -> Any:
     """Sums the bits as integers, so that the smallest change shows and the order of the sum does not matter."""
-    flat = local(tensor).contiguous().view(-1)
-    bits = flat.view(_AS_INTEGERS[flat.element_size()])
-    if bits.dtype is not torch.int32 and bits.numel() % 4 == 0 and bits.storage_offset() % 4 == 0:
-        bits = bits.view(torch.int32)
+    tensor = local(tensor)
+    if tensor.numel() > WHOLE and not tensor.is_contiguous():
+        return sum(_bits(each).sum(dtype=torch.int32) for each in pieces(tensor))
+    bits = _bits(tensor.contiguous().view(-1))
     if bits.numel() <= _SMALL:
         # Changes to a few values often cancel in a plain sum: the biases of two classes move by opposite amounts.
         bits = bits * _multipliers(bits.device)[: bits.numel()]
+    elif bits.dtype is not torch.int32:
+        # A sum converts all of its input first.
+        return sum(each.sum(dtype=torch.int32) for each in pieces(bits))
     return bits.sum(dtype=torch.int32)
+
+
+def _bits(flat: Any) -> Any:
+    bits = flat.view(_AS_INTEGERS[flat.element_size()])
+    fills_words = bits.dtype is not torch.int32 and bits.numel() % 4 == 0 and bits.storage_offset() % 4 == 0
+    return bits.view(torch.int32) if fills_words else bits
 
 
 @functools.cache
@@ -46,8 +80,15 @@ def max_abs(tensor: Any) -> Any:
     tensor = local(tensor)
     if not tensor.numel():
         return tensor.new_zeros((), dtype=torch.float32)
-    low, high = torch.aminmax(tensor.abs() if tensor.is_complex() else tensor)
+    if tensor.is_complex() or not tensor.is_contiguous():
+        return torch.linalg.vector_norm(tensor, math.inf).float()
+    low, high = torch.aminmax(tensor)
     return torch.maximum(-low, high).float()
+
+
+def magnitude(tensor: Any) -> Any:
+    """The sum of the absolute values."""
+    return sum(each.abs().sum(dtype=torch.float32) for each in pieces(local(tensor)))
 
 
 def norm(tensors: Sequence[Any]) -> Any:
@@ -63,7 +104,7 @@ def norm(tensors: Sequence[Any]) -> Any:
 
 
 def scalar(value: Any, copy: bool = False) -> Any:
-    """Prepares one number for `read_later`. A value that cannot be read fails here, in the hook that took it."""
+    """Prepares one number for `transfers`. A value that cannot be read fails here, in the hook that took it."""
     if type(value) is torch.Tensor and value.is_cpu:
         return float(value.item())
     if not torch.is_tensor(value):
@@ -78,29 +119,3 @@ def scalar(value: Any, copy: bool = False) -> Any:
 def require_supported(tensor: Any) -> None:
     if tensor.device.type not in ("cpu", "cuda", "meta"):
         raise NotImplementedError(f"reading from {tensor.device.type} would make the job wait")
-
-
-def read_later(hook: Hook, values: Sequence[Any], use: Callable[[list[float]], None]) -> None:
-    """Calls `use` with the values as floats: at once on a CPU, and otherwise when the GPU has computed them."""
-    on_gpu = [index for index, each in enumerate(values) if getattr(each, "is_cuda", False)]
-    if not on_gpu and not _pending:
-        use([float(value) for value in values])
-        return
-    ready = None
-    if on_gpu:
-        device = values[on_gpu[0]].device
-        stacked = torch.stack([values[index].to(device, torch.float64).reshape(()) for index in on_gpu])
-        copies = dict(zip(on_gpu, stacked.to("cpu", non_blocking=True)))
-        values = [copies.get(index, each) for index, each in enumerate(values)]
-        ready = torch.cuda.Event()
-        ready.record(torch.cuda.current_stream(device))
-    _pending.append((ready, lambda: hook.run(lambda: use([float(value) for value in values]))))
-    flush()
-
-
-def flush(wait: bool = False) -> None:
-    while _pending and (wait or _pending[0][0] is None or _pending[0][0].query()):
-        ready, deliver = _pending.popleft()
-        if ready is not None:
-            ready.synchronize()
-        deliver()

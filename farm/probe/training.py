@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import fingerprints, loop_calls, manual_updates, module_calls, opposed, parameters, replicas, tensors
+from . import fingerprints, loop_calls, manual_updates, module_calls, opposed, parameters, replicas, tensors, transfers
 from .hooks import Hook, failure_listeners, lost, send
 from .models import Model
 from .parameters import Group, ParameterWatch
@@ -167,7 +167,7 @@ class TrainingTracker:
                 values["loss_scale"], values["skipped"] = numbers[-2], float(numbers[-1] > 0)
             send("Metrics", source="probe", step=step, time=now, values=values)
 
-        tensors.read_later(_METRICS, [*losses, *norms, *scaling], send_all)
+        transfers.send_later(_METRICS, [*losses, *norms, *scaling], send_all)
 
     def _memory(self) -> dict[str, float]:
         if self._statm is None:
@@ -190,7 +190,7 @@ class TrainingTracker:
             self._reported_on_training = True
 
     def at_exit(self) -> None:
-        tensors.flush(wait=True)
+        transfers.flush(wait=True)
         if self.backwards >= (1 if self.has_optimizer else 64):
             self._send_unstepped()
         if latest := self._latest:

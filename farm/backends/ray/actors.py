@@ -50,7 +50,8 @@ class RayActor:
 
 def this_node() -> NodeInfo:
     """A runner calls this inside its actor, to learn where Ray has put it."""
-    devices = [str(each) for each in ray.get_gpu_ids()]
+    # Ray lists them in any order, and launchers give the first to the first rank.
+    devices = sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name))
     node = ray.get_runtime_context().get_node_id()
     return NodeInfo(node, ray.util.get_node_ip_address(), platform.machine(), devices)
 

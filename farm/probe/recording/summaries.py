@@ -42,7 +42,7 @@ def plain(tensor: Any) -> Any:
     if tensor.layout is not torch.strided or tensor.device.type not in ("cpu", "cuda") or not tensor.numel():
         return None
     # FSDP frees a parameter's storage between passes.
-    if not tensor.untyped_storage().size() or (tensor.numel() > _MAX_COPY and not tensor.is_contiguous()):
+    if not tensor.untyped_storage().size():
         return None
     tensor = tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -102,18 +102,31 @@ def _has_no_shape(tensor: Any) -> bool:
 
 
 def _measure(values: Any, private: bool) -> tuple[Any, ...]:
-    flat = values.reshape(-1)
-    count, checksum = flat.numel(), tensors.checksum(flat)
-    if count < _FEW and (private or not flat.is_floating_point()):
+    count, checksum = values.numel(), tensors.checksum(values)
+    if count < _FEW and (private or not values.is_floating_point()):
         return (checksum,)
-    flat = flat if flat.dtype in _FLOATS else flat.float()
-    signs = _signs(flat.device)
-    folded = flat[: count - count % _FOLD].view(-1, _FOLD).sum(0, dtype=torch.float32) if count > _FOLD else None
-    if folded is None:
-        folded, signs = flat, signs[:, :count]
-    elif count % _FOLD:
-        folded[: count % _FOLD] += flat[-(count % _FOLD) :]
-    return checksum, count, torch.linalg.vector_norm(flat, dtype=torch.float32), (signs * folded).sum(1)
+    if count <= tensors.WHOLE or (values.is_contiguous() and values.dtype in _FLOATS):
+        norm, folded = _fold(values.reshape(-1))
+    else:
+        norms, folded, start = [], torch.zeros(_FOLD, dtype=torch.float32, device=values.device), 0
+        for piece in tensors.pieces(values):
+            norm, part = _fold(piece)
+            folded += torch.nn.functional.pad(part, (0, _FOLD - len(part))).roll(start)
+            norms.append(norm)
+            start += len(piece)
+        norm = torch.linalg.vector_norm(torch.stack(norms))
+    return checksum, count, norm, (_signs(values.device)[:, :count] * folded).sum(1)
+
+
+def _fold(flat: Any) -> tuple[Any, Any]:
+    """Returns the norm, and the sums of the values that lie `_FOLD` apart."""
+    folded = flat = flat if flat.dtype in _FLOATS else flat.float()
+    if len(flat) > _FOLD:
+        rest = len(flat) % _FOLD
+        folded = flat[: len(flat) - rest].view(-1, _FOLD).sum(0, dtype=torch.float32)
+        if rest:
+            folded[:rest] += flat[-rest:]
+    return torch.linalg.vector_norm(flat, dtype=torch.float32), folded
 
 
 def _read(kind: str, checksum: Any = None, count: int = 0, norm: Any = None, sums: Any = None) -> list[Any]:
@@ -154,4 +167,4 @@ def share_ignored(tensor: Any, index: int) -> dict[str, float]:
 def not_finite(named: dict[str, Any]) -> list[str]:
     """The names of the tensors that hold a NaN or an infinity. This waits for the device."""
     values = {name: plain(each) for name, each in named.items() if each is not None}
-    return [name for name, each in values.items() if each is not None and not bool(each.isfinite().all())]
+    return [name for name, each in values.items() if each is not None and not math.isfinite(tensors.max_abs(each))]

@@ -253,4 +253,4 @@ def _sample(parameter: Any) -> Any:
     values = plain(parameter)
     if values is None or not values.is_floating_point():
         return None
-    return values.reshape(-1)[:: (values.numel() // _SAMPLE) | 1].float()
+    return tensors.sample(values, _SAMPLE).float()

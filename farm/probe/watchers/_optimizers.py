@@ -56,9 +56,7 @@ def spread(items: list[Any], count: int) -> list[Any]:
 
 def some_values(tensor: Any) -> Any:
     """A few hundred of this rank's values, and the same ones each time."""
-    flat = tensors.local(tensor).reshape(-1)
-    # An odd stride does not keep to one column of a matrix.
-    return flat[:: flat.numel() // 256 | 1]
+    return tensors.sample(tensor, 256)
 
 
 def is_flat(parameter: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import loop_calls, sources, tensors
+from .. import loop_calls, sources, transfers
 from ..hooks import Hook, send
 from ..training import Update, tracker
 from ._optimizers import is_flat, some_values, spread
@@ -39,7 +39,7 @@ class _Average:
                 name = str(dtype).removeprefix("torch.")
                 send("RoundedAway", dtype=name, share=stayed / behind, is_average=True, **fields)
 
-        tensors.read_later(_HOOK, counts, deliver)
+        transfers.read_later(_HOOK, counts, deliver)
 
 
 def _tensors_in(value: Any, depth: int = 1) -> list[list[Any]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import loader_calls, loop_calls, module_calls, sources, tensors
+from .. import loader_calls, loop_calls, module_calls, sources, tensors, transfers
 from ..hooks import Hook, send
 from ..training import tracker
 from ._epochs import epochs
@@ -39,7 +39,7 @@ class _TailWatch:
             if not any(sizes):
                 send("Misstep", kind="epoch-tail", **fields)
 
-        tensors.read_later(_HOOK, [tensors.max_abs(each) for each in spread(gradients, 16)], deliver)
+        transfers.read_later(_HOOK, [tensors.max_abs(each) for each in spread(gradients, 16)], deliver)
 
 
 def attach() -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import loop_calls, manual_updates, module_calls, sources, tensors
+from .. import loop_calls, manual_updates, module_calls, sources, tensors, transfers
 from ..hooks import Hook, send
 from ..topics import Topic
 from ..training import Update, tracker
@@ -127,7 +127,7 @@ class _GradientWatch:
                 ledger.settle(readings, flat)
             use(ledger, readings, numbers[len(norms) :])
 
-        tensors.read_later(_HOOK, [*_norms(list(present.values())), *others], deliver)
+        transfers.read_later(_HOOK, [*_norms(list(present.values())), *others], deliver)
 
     @property
     def _can_read(self) -> bool:
@@ -169,7 +169,7 @@ class _GradientWatch:
     def _on_zero_grad(self, _: Any) -> None:
         if self._can_read and (ledger := self._ledger):
             line = sources.user_line()
-            tensors.read_later(_HOOK, [], lambda _: ledger.note_zero_grad(line))
+            transfers.read_later(_HOOK, [], lambda _: ledger.note_zero_grad(line))
 
     def _on_clip(self, _: str, parameters: list[Any], limit: Any) -> None:
         if not self._can_read:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
 import torch
 
-from .. import loop_calls, tensors
+from .. import loop_calls, tensors, transfers
 from ..hooks import Hook, send
 from ..training import Update, tracker
 from . import _script
@@ -42,7 +43,8 @@ class _Followed:
 
     def results(self) -> list[Any]:
         """How many values had a gradient each time, how many of them stayed, and the least that could move any."""
-        least = tensors.local(self.parameter).abs().min().float() * torch.finfo(self._first.dtype).eps / 4
+        smallest = torch.linalg.vector_norm(tensors.local(self.parameter), -math.inf)
+        least = smallest.float() * torch.finfo(self._first.dtype).eps / 4
         return [self._pushed.sum(), (self._pushed & ~self._moved).sum(), least]
 
 
@@ -102,7 +104,7 @@ class _Trial:
                     **fields,
                 )
 
-        tensors.read_later(_HOOK, [value for each in followed for value in each.results()], deliver)
+        transfers.read_later(_HOOK, [value for each in followed for value in each.results()], deliver)
 
 
 def _halves_of(optimizer: Any) -> list[tuple[Any, dict[str, Any]]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ... import loader_calls, loop_calls, module_calls, sources, tensors
+from ... import loader_calls, loop_calls, module_calls, sources, transfers
 from ...hooks import Hook, send
 from ...training import tracker
 from . import epochs, hashes, naming, passes, splits
@@ -156,7 +156,7 @@ class _Overlap:
             evaluation.batches.append(hashes.hash_rows(copies))
 
         if on_gpu := [each.new_zeros(()) for each in features if each.is_cuda]:
-            tensors.read_later(HOOK, on_gpu, note)
+            transfers.read_later(HOOK, on_gpu, note)
         else:
             note()
 
@@ -199,7 +199,7 @@ class _Overlap:
         return described
 
     def at_exit(self) -> None:
-        tensors.flush(wait=True)
+        transfers.flush(wait=True)
         self.report()
 
 
