@@ -8,6 +8,7 @@ from pydantic import Field
 
 from farm.checks.base import Check, Settings
 from farm.events import Metrics
+from farm.events.probe import LossScaling
 from farm.model.context import Ending
 from farm.model.verdict import Finding
 from farm.series.names import Kind
@@ -58,7 +59,7 @@ class Finite(Check[FiniteSettings]):
     settings_model = FiniteSettings
     default_kinds = ("train", "resume")
     needs = ("steps", "loss", "grad_norm", "script_metrics")
-    events = (Metrics,)
+    events = (Metrics, LossScaling)
     order = 10
     looks_for = "a loss or a gradient norm"
 
@@ -92,7 +93,10 @@ class Finite(Check[FiniteSettings]):
             message = f"{gaps.name} is {show_number(value)} from step {gaps.first_step}; expected a finite reward"
             self.fail(message, code="not-finite", step=step, series=gaps.name, observed=value)
 
-    def on_event(self, event: Metrics) -> None:
+    def on_event(self, event: Metrics | LossScaling) -> None:
+        if isinstance(event, LossScaling):
+            self._scaling = self.settings.loss_scaling is not False
+            return
         values = event.values
         if self._scaling is None and "probe/backwards" in values and "probe/loss_scale" not in values:
             self._scaling = False

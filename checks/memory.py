@@ -14,7 +14,13 @@ from farm.model.context import MIN_RUNS
 from farm.series.stream import Listener, Series
 from farm.util.text import show_bytes
 
-_NAMES = {"probe/host_memory": "host memory", "probe/gpu_memory": "GPU memory"}
+_NAMES = {
+    "probe/host_memory": "host memory",
+    "probe/gpu_memory": "GPU memory",
+    "probe/gpu_memory_held": "GPU memory held between steps",
+}
+# The first release stored what is held between steps under the name that the peak has now.
+_STORED_AS = {"probe/gpu_memory": "probe/gpu_memory_peak", "probe/gpu_memory_held": "probe/gpu_memory"}
 _WARM_UP = 3
 _WINDOWS = 9
 _MIB = 1 << 20
@@ -64,6 +70,7 @@ class Memory(Check[MemorySettings]):
 
 
 def _key(name: str, rank: int) -> str:
+    name = _STORED_AS.get(name, name)
     return f"{name}@{rank}" if rank else name
 
 

@@ -2,11 +2,13 @@
 
 from farm.checks.base import Patterns, matches
 from farm.checks.rules import RuleCheck, RuleSettings
-from farm.events.probe import Replica, ReplicaBuffers
+from farm.events.probe import Parameters, Replica, ReplicaBuffers
 from farm.model.causes import Cause
+from farm.model.context import Ending
 from farm.util.text import plural, show_names
 
 _MAX_OPEN = 256
+_NO_REPLICAS = "no two ranks hold the same parameters: each has a shard or a stage of the model"
 
 
 class RankSyncSettings(RuleSettings):
@@ -21,23 +23,29 @@ class RankSync(RuleCheck[RankSyncSettings]):
     settings_model = RankSyncSettings
     default_kinds = ("train", "resume")
     needs = ("replicas", "replica_buffers")
-    events = (Replica, ReplicaBuffers)
+    events = (Replica, ReplicaBuffers, Parameters)
     order = 32
     looks_for = "the parameters of two replicas"
 
     def start(self) -> None:
         self._first: dict[tuple[str, int], Replica] = {}
         self._alike_at_start: set[int | None] = set()
-        self._sharded = False
+        self._sharded, self._unseen = False, ""
         self._first_buffers: dict[tuple[str, int], ReplicaBuffers] = {}
         self._apart: dict[int | None, tuple[ReplicaBuffers, list[str]]] = {}
         """For each rank, its latest buffers that were compared, and those of them that differed."""
 
-    def on_event(self, event: Replica | ReplicaBuffers) -> None:
-        if isinstance(event, Replica):
+    def on_event(self, event: Replica | ReplicaBuffers | Parameters) -> None:
+        if isinstance(event, Parameters):
+            self._unseen = (event.unseen or _NO_REPLICAS) if event.world > 1 else ""
+        elif isinstance(event, Replica):
             self._judge_weights(event)
         else:
             self._judge_buffers(event)
+
+    def finish(self, ending: Ending) -> None:
+        if not self.judged and ending.complete:
+            self.note = self.note or self._unseen
 
     def _differing(self, one: Replica | ReplicaBuffers, other: Replica | ReplicaBuffers) -> list[str]:
         unequal = (name for name, checksum in other.checksums.items() if one.checksums.get(name, checksum) != checksum)
@@ -47,7 +55,7 @@ class RankSync(RuleCheck[RankSyncSettings]):
         first = self._first.setdefault((replica.group, replica.update), replica)
         if len(self._first) > _MAX_OPEN:
             del self._first[next(iter(self._first))]
-        if first.rank == replica.rank:
+        if first.rank == replica.rank or not replica.checksums:
             return
         differing = self._differing(first, replica)
         if not replica.group:

@@ -47,10 +47,11 @@ class Weights(RuleCheck[WeightsSettings]):
 
     def start(self) -> None:
         self._latest: dict[int, Parameters] = {}
+        self._held: dict[int | None, set[str]] = {}
         self._model: dict[str, Any] | None = None
         self._unstepped: Unstepped | None = None
         self._by_hand: Unstepped | None = None
-        self._manual_note = ""
+        self._manual_note = self._unseen = ""
         self._planned_stops: list[str] = []
         self._past = [trace.facts[self.name] for trace in self.context.baseline.recent if self.name in trace.facts]
         self._idle: dict[str, Any] = {}
@@ -77,6 +78,11 @@ class Weights(RuleCheck[WeightsSettings]):
         return many and (logged >= 3 if self._losses() else event.cleared >= 20)
 
     def on_event(self, event: Parameters | Unstepped | StoppedTraining | RoundedAway) -> None:
+        if isinstance(event, Parameters) and event.unseen:
+            self._unseen = self.note = event.unseen
+            return
+        if self._unseen:
+            return
         self.judged += 1
         if isinstance(event, StoppedTraining):
             self._judge_stop(event)
@@ -94,6 +100,8 @@ class Weights(RuleCheck[WeightsSettings]):
                 self._fail_unstepped(event)
             return
         self._latest[event.rank or 0] = event
+        if event.held is not None:
+            self._held[event.rank] = set(event.held)
         if not event.rank and self._model is None and event.learning_updates:
             self._model = {"trainable": event.trainable, "frozen": event.frozen, "dtypes": event.dtypes}
             self._compare_model(event)
@@ -137,7 +145,8 @@ class Weights(RuleCheck[WeightsSettings]):
         return (self.stage.from_step or 0) + update
 
     def _compare_model(self, event: Parameters) -> None:
-        if not self._past:
+        # The first release found no parameters behind master weights.
+        if not self._past or not self._past[-1]["trainable"]:
             return
         past, step = self._past[-1], self._step(event.update)
         if (before := past["trainable"]) != event.trainable:
@@ -161,10 +170,14 @@ class Weights(RuleCheck[WeightsSettings]):
         ranks = list(self._latest.values()) if event.sharded else [event]
         if event.sharded and len(ranks) < event.world:
             return
+        ranks = [rank for rank in ranks if rank.group == event.group]
         updates = min(rank.learning_updates for rank in ranks)
 
         def everywhere(names_of: Callable[[Parameters], Iterable[str]]) -> list[str]:
-            common = set.intersection(*(set(names_of(rank)) for rank in ranks))
+            common = set(names_of(event))
+            for rank in ranks if common else ():
+                # A rank has no say on what only other ranks train, such as another stage of a pipeline.
+                common -= (common & self._held.get(rank.rank, common)).difference(names_of(rank))
             return [name for name in names_of(event) if name in common and not matches(name, self.settings.ignore)]
 
         idle = everywhere(lambda rank: rank.no_gradient)
@@ -253,7 +266,9 @@ class Weights(RuleCheck[WeightsSettings]):
             )
 
     def finish(self, ending: Ending) -> None:
-        if not ending.complete:
+        if self._unseen and not self.failed:
+            self.judged = 0
+        if not ending.complete or self._unseen:
             return
         if self._unstepped and (not self._latest or self._never_stepped_again(self._unstepped)):
             self._fail_unstepped(self._unstepped)

@@ -14,6 +14,12 @@ class Parameters(Event):
     world: int = 1
     sharded: bool = False
     """True if this rank holds only a shard, so that a parameter is idle only if every rank says so."""
+    group: str = ""
+    """Which ranks share these parameters' master weights among them, where a wrapper says so."""
+    held: list[str] | None = None
+    """The parameters of which this shard's optimizers hold a part. None if that is as before, or a very long list."""
+    unseen: str = ""
+    """Why no parameter can be watched, if that is so."""
     trainable: int = 0
     """The number of trainable values."""
     optimizers: int = 0
@@ -54,6 +60,11 @@ class Unstepped(Event):
     """The shapes of those among a sample of the parameters that have not changed."""
     losses: list[float] | None = None
     """The losses of the first passes, if all of the run's updates are of that kind."""
+
+
+@dataclass(slots=True, kw_only=True)
+class LossScaling(Event):
+    """The job scales its loss, and so may skip a step that overflows. Sent before that step can be logged."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -21,12 +21,15 @@ class ManualUpdates:
         # The tensors are kept alive, because the script may have let go of its model by the time that it exits.
         self._sample: list[tuple[Any, Any]] = []
         self._replaced = False
+        self.reached: set[int] = set()
+        """The ids of all the tensors that the sampled passes gave gradients to."""
         self.unmoved: list[list[int]] = []
         """The shapes of the sampled parameters that had not changed at the latest look."""
 
     def take_sample(self, roots: Any) -> None:
         """Remembers the checksums of some of the tensors that this backward pass gives gradients to."""
         leaves = [each for each in leaves_of(roots) if _is_readable(each)]
+        self.reached.update(map(id, leaves))
         parameters = [each for each in leaves if isinstance(each, torch.nn.Parameter)]
         # An update such as `w = w - lr * w.grad` makes new tensors, and leaves the old ones as they were.
         earlier = {id(each) for each, _ in self._sample}
@@ -35,7 +38,8 @@ class ManualUpdates:
         self._sample = [(each, tensors.checksum(each)) for each in leaves[:: len(leaves) // _SAMPLE + 1]]
 
     def forget(self) -> None:
-        self._sample, self._replaced = [], False
+        if self._sample:
+            self._sample, self._replaced, self.reached = [], False, set()
 
     def seen(self, has_optimizer: bool) -> bool:
         """Waits for the device."""

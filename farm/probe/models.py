@@ -1,5 +1,7 @@
 """Finds the models that optimizers train, and their parameters' names."""
 
+from __future__ import annotations
+
 import gc
 import re
 import weakref
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 
 from . import tensors
+from .masters import Masters, gradient_of, has_side_gradient
 
 _WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
 _built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -21,11 +24,13 @@ class Model:
     replica_group: str
     """A name for the ranks that a wrapper such as DDP keeps equal. Empty if there is no wrapper."""
     replicated: set[int]
-    """The ids of the parameters that the wrapper keeps equal."""
+    """The ids of the parameters that replicas must hold alike. Empty if that is all of them."""
     managed: bool = False
     """True if an engine keeps master weights, and takes `.grad` away before the step."""
     roots: list[Any] = field(default_factory=list)
     """Weak references to the outermost modules."""
+    masters: Masters | None = None
+    """How to reach the master weights and the gradients, if a torch optimizer steps on those of a managed model."""
 
     def __post_init__(self) -> None:
         self.trainable = {name: each for name, each in self.named.items() if each.requires_grad}
@@ -65,39 +70,62 @@ def named_parameters(roots: list[Any]) -> dict[str, Any]:
     return named
 
 
-def find_model(optimizer: Any, held: set[int]) -> Model:
-    """Gathers the outermost modules that own any parameter whose id is in `held`."""
-    roots = _roots_among(list(_built.values()), held)
+def find_model(optimizer: Any, optimizers: list[Any], reached: set[int]) -> Model:
+    """Gathers the outermost modules that own any parameter that these optimizers train."""
+    roots, masters = _roots_among(list(_built.values()), optimizers, reached)
     if not roots:
         # A model that was copied or unpickled was never built. This search takes a while, so it comes last.
-        roots = _roots_among([each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)], held)
+        modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+        roots, masters = _roots_among(modules, optimizers, reached)
     named = named_parameters(roots)
-    known = set(map(id, named.values()))
+    known = {*map(id, named.values()), *masters.stand_for}
     for number, group in enumerate(optimizer.param_groups):
         named.update({f"group{number}.parameter{i}": p for i, p in enumerate(group["params"]) if id(p) not in known})
     named = {name: each for name, each in named.items() if not torch.nn.parameter.is_lazy(each)}
     modules = [module for root in roots for module in root.modules()]
     flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
     sharded = flat or any(hasattr(each, "_local_tensor") or hasattr(each, "ds_tensor") for each in named.values())
-    return Model(named, sharded, *_replica_group(modules), roots=list(map(weakref.ref, roots)))
+    model = Model(named, sharded, *_replica_group(modules), roots=list(map(weakref.ref, roots)))
+    if not model.replica_group:
+        # Each rank of a pipeline may build the whole model, and then run only its own stage.
+        with_gradients = {id(each) for each in model.trainable.values() if gradient_of(each) is not None}
+        model.replicated = masters.held | reached | with_gradients
+    if masters.stand_for or any(map(has_side_gradient, model.trainable.values())):
+        model.managed, model.masters = True, masters
+    return model
 
 
-def _roots_among(modules: list[Any], held: set[int]) -> list[Any]:
+def _roots_among(modules: list[Any], optimizers: list[Any], reached: set[int]) -> tuple[list[Any], Masters]:
     modules = [module for module in modules if "_modules" in vars(module) and "_parameters" in vars(module)]
     children = {id(child) for module in modules for child in module._modules.values()}
-    outermost = (module for module in modules if id(module) not in children)
-    return [root for root in outermost if any(id(each) in held for each in torch.nn.Module.parameters(root))]
+    outermost = [module for module in modules if id(module) not in children]
+    masters = Masters(outermost, reached, world_size())
+    masters.pair(optimizers)
+    roots = [root for root in outermost if not masters.held.isdisjoint(map(id, torch.nn.Module.parameters(root)))]
+    return roots, masters
 
 
 def _replica_group(modules: list[Any]) -> tuple[str, set[int]]:
     wrappers = [module for module in modules if isinstance(module, torch.nn.parallel.DistributedDataParallel)]
     if not wrappers:
-        return "", set()
+        return _megatron_replica_group(modules)
     kept = {
         id(parameter)
         for wrapper in wrappers
         for name, parameter in wrapper.module.named_parameters()
         if name not in wrapper.parameters_to_ignore and wrapper.process_group is wrappers[0].process_group
     }
-    ranks = torch.distributed.get_process_group_ranks(wrappers[0].process_group)
-    return f"{min(ranks)}-{max(ranks)}", kept
+    return name_of_group(wrappers[0].process_group), kept
+
+
+def _megatron_replica_group(modules: list[Any]) -> tuple[str, set[int]]:
+    named_so = (each for each in modules if type(each).__name__ == "DistributedDataParallel")
+    wrappers = [each for each in named_so if "dp_cp_group" in vars(each)]
+    # Each rank has experts of its own.
+    kept = {id(each) for wrapper in wrappers for each in wrapper.parameters() if getattr(each, "allreduce", True)}
+    return name_of_group(wrappers[0].dp_cp_group) if wrappers else "", kept
+
+
+def name_of_group(group: Any) -> str:
+    ranks = torch.distributed.get_process_group_ranks(group)
+    return f"{min(ranks)}-{max(ranks)}"

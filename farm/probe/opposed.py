@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import tensors
+from . import tensors, transfers
 from .hooks import Hook, send
 from .parameters import Group
 
@@ -21,6 +21,7 @@ class OpposedWatch:
 
     def __init__(self) -> None:
         self._steps = self._turns = 0
+        self._found = False
         self._previous: tuple[Any, Any] | None = None
         """A parameter of the optimizer that stepped last, and the checksum of its gradient then."""
 
@@ -33,9 +34,13 @@ class OpposedWatch:
         if previous is not None and not any(each is previous[0] for each in own):
             self._turns += 1
             other, checksum = previous
-            reached = other.grad is not None and int(tensors.checksum(other.grad)) not in (0, int(checksum))
-            if reached or not other.requires_grad:
-                self._turns = _MAX_TURNS
-                send("OpposedOptimizers")
+            is_frozen, now = not other.requires_grad, 0 if other.grad is None else tensors.checksum(other.grad)
+            transfers.read_later(HOOK, [is_frozen, now, checksum], self._judge)
         sample = next((each for each in own if each.grad is not None and each.dim() > 1), None)
         self._previous = None if sample is None else (sample, tensors.checksum(sample.grad))
+
+    def _judge(self, numbers: list[float]) -> None:
+        is_frozen, now, then = numbers
+        if (is_frozen or now not in (0, then)) and not self._found:
+            self._turns, self._found = _MAX_TURNS, True
+            send("OpposedOptimizers")

@@ -16,8 +16,9 @@ def after_update(model: Model, update: int) -> None:
     """Update 0 gives the initial weights."""
     if (update > _FIRST_UPDATES and update % _INTERVAL) or world_size() == 1 or model.sharded:
         return
-    kept = {name: p for name, p in model.trainable.items() if not model.replica_group or id(p) in model.replicated}
-    send_checksums(HOOK, "Replica", kept, update=update, group=model.replica_group, world=world_size())
+    kept = {name: p for name, p in model.trainable.items() if not model.replicated or id(p) in model.replicated}
+    if kept:
+        send_checksums(HOOK, "Replica", kept, update=update, group=model.replica_group, world=world_size())
 
 
 def send_checksums(hook: Hook, event_type: str, named: dict[str, Any], **fields: Any) -> None:

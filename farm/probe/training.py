@@ -13,6 +13,7 @@ import torch
 
 from . import fingerprints, loop_calls, manual_updates, module_calls, opposed, parameters, replicas, tensors, transfers
 from .hooks import Hook, failure_listeners, lost, send
+from .masters import Masters, gradient_of
 from .models import Model
 from .parameters import Group, ParameterWatch
 from .stage import enable_stack_dumps
@@ -43,12 +44,23 @@ class Update:
     skipped: Any = False
     optimizer: Any = None
     """The optimizer that steps, if it is one of torch's."""
+    stepped: list[Any] | None = None
+    """The tensors that it holds, if their gradients are not the `.grad` of the groups' parameters."""
 
     @property
     def lr(self) -> float:
         return max((group.lr for group in self.groups), default=0.0)
 
+    def see_through(self, masters: Masters, may_have_changed: bool) -> None:
+        """Puts the model's parameters in place of the master weights that the optimizer holds."""
+        if may_have_changed:
+            masters.pair(self.optimizers)
+        self.stepped, self.held = [each for group in self.groups for each in group.parameters], masters.held
+        self.groups = [Group(masters.in_model(each.parameters), each.lr, each.adaptive) for each in self.groups]
+
     def gradient_norm(self) -> Any:
+        if self.stepped is not None:
+            return tensors.norm([each for each in map(gradient_of, self.stepped) if each is not None])
         return tensors.norm([p.grad for group in self.groups for p in group.parameters if p.grad is not None])
 
 
@@ -60,7 +72,7 @@ class TrainingTracker:
         self.model: Model | None = None
         self.has_optimizer = False
         self._manual_updates = manual_updates.ManualUpdates()
-        self.updates = self.backwards = self._discarded = 0
+        self.updates = self.backwards = self._discarded = self._most_backwards = 0
         self.step_seconds = 0.0
         self._watch: ParameterWatch
         self._opposed = opposed.OpposedWatch()
@@ -68,14 +80,25 @@ class TrainingTracker:
         self._finished_at: float | None = None
         self._statm: int | None = None
         self._latest: Update | None = None
-        self._reported_on_training = False
+        self._reported_on_training = self._scales_loss = False
         failure_listeners.append(self._withdraw_parameters)
 
     @property
     def sampled(self) -> bool:
-        """True if the probe may wait for the device at the coming update."""
+        """True if the probe takes a closer look at the coming update."""
         coming = self.updates + 1
         return coming <= _EARLY_UPDATES or coming % (8 if coming <= 64 else 64) == 0
+
+    @property
+    def reached(self) -> set[int]:
+        """Before the first update, the ids of the tensors that the first backward passes gave gradients to."""
+        return self._manual_updates.reached
+
+    def note_loss_scaling(self) -> None:
+        """The script may log an overflow before a GPU has given up that update's scale."""
+        if not self._scales_loss:
+            self._scales_loss = True
+            send("LossScaling")
 
     def note_backward(self, loss: Any, roots: Any = None) -> None:
         if not self.backwards and not self.updates:
@@ -87,14 +110,15 @@ class TrainingTracker:
         if self.updates and self.backwards == 1:
             parameters.HOOK.run(lambda: self._watch.idle_parts.see_backward(roots))
         # The first pass may clamp or initialise weights. Once there are updates, a few passes are only accumulation.
-        if self.backwards in ((12,) if self.updates else (1, 2)):
+        if self.backwards in ((max(12, self._most_backwards + 1),) if self.updates else (1, 2)):
             manual_updates.HOOK.run(self._manual_updates.take_sample, roots)
-        if self.backwards >= (64 if self.has_optimizer else 32) and math.log2(self.backwards).is_integer():
+        is_many = self.backwards >= (64 if self.has_optimizer else 32) and self.backwards > self._most_backwards
+        if is_many and math.log2(self.backwards).is_integer():
             self._send_unstepped()
 
     def note_discarded_gradients(self) -> None:
         self._discarded += 1
-        if self._discarded in (3, 20):
+        if self._discarded in (3, 20) and self.backwards > self._most_backwards:
             self._send_unstepped()
 
     def note_save(self, labels: list[int]) -> None:
@@ -126,6 +150,9 @@ class TrainingTracker:
         loop_calls.STEP.publish(update)
         parameters.HOOK.run(lambda: self._watch.see_gradients(update.groups, self.sampled))
         if update.leads:
+            # Master weights reach the model some time after the step, and at the latest for the next forward pass.
+            if update.stepped is not None and self.updates:
+                replicas.HOOK.run(replicas.after_update, self.model, self.updates)
             fingerprints.HOOK.run(
                 self.fingerprints.before_update, self.updates, self.model, update.optimizers, update.lr
             )
@@ -142,8 +169,12 @@ class TrainingTracker:
         parameters.HOOK.run(self._watch_parameters, update, sampled)
         opposed.HOOK.run(self._opposed.after_step, update.groups, len(update.optimizers), self.backwards)
         if update.leads:
-            replicas.HOOK.run(replicas.after_update, self.model, self.updates)
+            if update.stepped is None:
+                replicas.HOOK.run(replicas.after_update, self.model, self.updates)
             fingerprints.HOOK.run(self.fingerprints.after_update, self.updates, self.backwards)
+        # Most faults show in the early updates, and a job that is killed would take their readings with it.
+        transfers.flush(wait=self.updates <= _EARLY_UPDATES)
+        self._most_backwards = max(self._most_backwards, self.backwards)
         self._losses, self.backwards, self._discarded = [], 0, 0
         self._manual_updates.forget()
 
@@ -176,18 +207,29 @@ class TrainingTracker:
         # Mapped files are left out, because they grow as a dataset is read.
         memory = {"host_memory": float((int(resident) - int(shared)) * _PAGE)}
         if torch.cuda.is_initialized():
-            memory["gpu_memory"] = float(torch.cuda.memory_allocated())
+            first = next(iter(self.model.trainable.values()), None) if self.model else None
+            device = first.device if first is not None and first.is_cuda else None
+            # The peak is the script's own counter, so it is never reset. An earlier peak may then hide a leak.
+            memory["gpu_memory"] = float(torch.cuda.max_memory_allocated(device))
+            memory["gpu_memory_held"] = float(torch.cuda.memory_allocated(device))
         return memory
 
     def _watch_parameters(self, update: Update, sampled: bool) -> None:
-        # A fused optimizer records on the device whether it skipped, so that is read only at sampled updates.
-        learned = not (float(update.skipped) if sampled else update.skipped is True)
-        self._watch.learning_updates += update.leads and learned and update.lr > 0
-        if sampled and learned:
-            self._watch.see_movement(update.groups)
-        if sampled and update.leads:
-            self._watch.send_report(self.updates, update.optimizers, update.held)
+        is_learning = update.leads and update.skipped is not True and update.lr > 0
+        self._watch.learning_updates += is_learning
+        if sampled and self._watch.reported_at < math.inf:
+            self._watch.see_movement(update.groups, update.skipped, is_learning)
+            if update.leads:
+                self._report_parameters(update)
+
+    def _report_parameters(self, update: Update) -> None:
+        number = self.updates
+
+        def report(_: Any) -> None:
+            self._watch.send_report(number, update.optimizers, update.held)
             self._reported_on_training = True
+
+        transfers.read_later(parameters.HOOK, [], report)
 
     def at_exit(self) -> None:
         transfers.flush(wait=True)
@@ -197,7 +239,17 @@ class TrainingTracker:
             fingerprints.HOOK.run(self.fingerprints.before_update, self.updates, self.model, latest.optimizers, None)
             if parameters.HOOK.on and self._watch.reported_at < self.updates:
                 parameters.HOOK.run(self._watch.see_movement, latest.groups)
-                parameters.HOOK.run(self._watch.send_report, self.updates, latest.optimizers, latest.held)
+                parameters.HOOK.run(self._report_parameters, latest)
+                transfers.flush(wait=True)
 
 
 tracker = TrainingTracker()
+
+
+def call_engine(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes a call of which the torch adapter reports nothing."""
+    tracker.inside_engine += 1
+    try:
+        return original(*args, **kwargs)
+    finally:
+        tracker.inside_engine -= 1

@@ -29,11 +29,11 @@ class _Queue:
 
     def clear(self) -> None:
         self.waiting: deque[tuple[Any, Hook, Sequence[Any], Use]] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add(self, hook: Hook, values: Sequence[Any], use: Use) -> None:
         on_gpu = [index for index, each in enumerate(values) if getattr(each, "is_cuda", False)]
-        if not on_gpu and not self.waiting:
+        if not on_gpu and _sender is None:
             _use(use, values)
             return
         ready, copies = _begin_copy({index: values[index] for index in on_gpu}) if on_gpu else (None, {})
@@ -48,8 +48,8 @@ class _Queue:
                     if not wait:
                         return
                     ready.synchronize()
-                hook.run(_use, use, values)
                 self.waiting.popleft()
+                hook.run(_use, use, values)
 
 
 _readings, _outgoing = _Queue(), _Queue()
@@ -62,9 +62,9 @@ send_later = _outgoing.add
 
 
 def flush(wait: bool = False) -> None:
-    for queue in (_outgoing, _readings):
-        if queue.waiting:
-            queue.deliver(wait)
+    if _sender is not None:
+        _outgoing.deliver(wait)
+        _readings.deliver(wait)
 
 
 def _use(use: Use, values: Sequence[Any]) -> None:

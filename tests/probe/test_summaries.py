@@ -41,6 +41,12 @@ def test_layout_in_memory_changes_nothing():
     assert len(set(summarise(images, images.to(memory_format=torch.channels_last)))) == 1
 
 
+def test_a_large_tensor_is_summed_up_alike_in_pieces():
+    whole = draw(700, 300)
+    one, *others = summarise(whole, whole.T.contiguous().T, whole.double())
+    assert all(one.distance(each) < 1e-5 for each in others)
+
+
 def test_other_draws_vary_and_a_change_of_size_differs():
     now, doubled, moved, *trusted = summarise(
         draw(999), 2 * draw(999), draw(999) + 1, *(draw(999, seed=n) for n in (1, 2, 3))

@@ -51,6 +51,8 @@ class _StepObserver:
     def note_scaling(self, scaled: Any, optimizer: Any, loss: Any) -> None:
         if scaled is not loss and not torch.compiler.is_compiling():
             _torch_steps.observer.note_unscaled_loss(loss)
+            if hasattr(optimizer, "inner_optimizer"):
+                tracker.note_loss_scaling()
             self._loss_scale = (
                 tensors.scalar(optimizer.dynamic_scale.value, copy=True) if _is_dynamic(optimizer) else None
             )

@@ -9,12 +9,11 @@ import torch
 from .. import loop_calls
 from ..topics import Topic
 from ._torch_compile import LOOP, publish
-from ._torch_steps import SCALER
 
 _scheduler_depth = 0
 
 
-def _publish_first(topic: Topic, count: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def publish_first(topic: Topic, count: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Publishes a method's first `count` arguments before it runs."""
     publish(topic, *[*args, *kwargs.values()][:count])
     return original(*args, **kwargs)
@@ -43,15 +42,8 @@ def _scheduler_step(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any)
 
 
 def attach() -> None:
-    for path, topic, count in (
-        ("optim.Optimizer.zero_grad", loop_calls.ZERO_GRAD, 1),
-        ("nn.Module.zero_grad", loop_calls.ZERO_GRAD, 1),
-        (f"{SCALER}.scale", loop_calls.SCALE, 2),
-        (f"{SCALER}.get_scale", loop_calls.GET_SCALE, 1),
-        (f"{SCALER}.unscale_", loop_calls.UNSCALE, 2),
-        (f"{SCALER}.step", loop_calls.SCALER_STEP, 2),
-    ):
-        LOOP.wrap(torch, path, functools.partial(_publish_first, topic, count))
+    for path in ("optim.Optimizer.zero_grad", "nn.Module.zero_grad"):
+        LOOP.wrap(torch, path, functools.partial(publish_first, loop_calls.ZERO_GRAD, 1))
     LOOP.wrap(torch, "optim.Optimizer.__init__", functools.partial(_publish_new, loop_calls.NEW_OPTIMIZER))
     for kind in {each for each in vars(torch.optim.lr_scheduler).values() if isinstance(each, type)}:
         if "step" in vars(kind) and kind.__module__ == "torch.optim.lr_scheduler":

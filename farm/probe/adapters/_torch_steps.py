@@ -8,26 +8,22 @@ import weakref
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 
-from .. import loop_calls, models, tensors
+from .. import models, tensors
 from ..hooks import STEP_SIGNALS, Hook, lost
 from ..parameters import groups_of
-from ..training import LOSS, NORM, Update, tracker
+from ..training import LOSS, MODEL, NORM, Update, tracker
 from . import _torch_compile
-from ._torch_compile import LOOP
+from ._torch_optimizers import DummySteps, is_container
 
-_STEP = Hook("optimizer step", *STEP_SIGNALS)
-# A backward pass also marks earlier clipping as out of date.
-_BACKWARD = Hook("backward", "loss", "backwards", "grad_norm")
+STEP = Hook("optimizer step", *STEP_SIGNALS)
 # Without this the loss would be the scaled one, and a skipped step would be merged into the next.
-_SCALING = Hook("loss scaling", "loss", "backwards", "grad_norm", "fingerprints")
+SCALING = Hook("loss scaling", "loss", "backwards", "grad_norm", "fingerprints")
 # Without this the probe would measure gradients that are already clipped.
 CLIP = Hook("gradient clipping", "grad_norm")
 # Without this an optimizer that has yet to step would seem not to exist.
 _NEW_OPTIMIZER = Hook("optimizer creation", "parameters", "fingerprints")
 _ZERO_GRAD = Hook("zero_grad", "backwards")
-SCALER = "amp.GradScaler" if hasattr(torch.amp, "GradScaler") else "cuda.amp.GradScaler"
 
 # The probe's own gradient norm may take this share of a step, or this long, before it is taken less often.
 _NORM_SHARE, _NORM_SECONDS, _LONGEST_NORM_INTERVAL = 0.002, 0.0001, 16
@@ -48,6 +44,7 @@ class _StepObserver:
         self._leader: Any = lambda: None
         self._steps_since_leader = self._step_depth = self._backwards_at_zero_grad = 0
         self._in_closure = False
+        self._dummy_steps = DummySteps()
         self._update: Update | None = None
         self._held: set[int] | None = None
         self._clip_norms: list[Any] = []
@@ -65,26 +62,31 @@ class _StepObserver:
 
     def note_scaling(self, scaled: Any, scaler: Any, outputs: Any) -> None:
         if scaler.is_enabled() and torch.is_tensor(outputs) and not tracker.inside_engine:
-            self._unscaled_loss, self._loss_scale = outputs.detach(), scaler._scale.clone()
+            self._unscaled_loss = outputs.detach()
+            self.note_loss_scale(scaler._scale.clone())
+
+    def note_loss_scale(self, scale: Any) -> None:
+        self._loss_scale = scale
+        tracker.note_loss_scaling()
 
     def note_unscaled_loss(self, loss: Any) -> None:
         """For a framework that does its own loss scaling. The next backward pass is reported with this loss."""
         self._unscaled_loss = loss.detach()
 
-    def note_backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def note_backward(self, roots: Any, gradients: Any) -> None:
         if self.backward_depth or tracker.inside_engine or _is_capturing():
             return
         if not self._in_closure:
             # A step that raised an error never reached `after_step`.
             self._step_depth = 0
-        tracker.note_backward(LOSS.run(self._loss_of, *args, **kwargs), args[0] if args else kwargs.get("tensors"))
+        tracker.note_backward(LOSS.run(self._loss_of, roots, gradients), roots)
         self._unscaled_loss, self._clip_norms = None, []
 
-    def _loss_of(self, *args: Any, **kwargs: Any) -> Any:
-        roots = args[0] if args else kwargs.get("tensors")
-        gradients = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
+    def _loss_of(self, roots: Any, gradients: Any) -> Any:
         loss = roots[0] if isinstance(roots, (list, tuple)) and len(roots) == 1 else roots
         loss = loss if self._unscaled_loss is None else self._unscaled_loss
+        if isinstance(gradients, (list, tuple)):
+            gradients = next((each for each in gradients if each is not None), None)
         is_loss = torch.is_tensor(loss) and loss.numel() == 1 and gradients is None
         return tensors.scalar(loss, copy=True) if is_loss else None
 
@@ -101,12 +103,17 @@ class _StepObserver:
         """Returns new arguments for a step that has a closure, since its gradients exist only once that has run."""
         if tracker.inside_engine:
             return None
+        if is_container(optimizer):
+            self._optimizers.pop(id(optimizer), None)
+            return None
         self._step_depth += 1
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if self._step_depth > 1 or _is_capturing():
             return None
         if not callable(closure):
-            self._begin_update(optimizer)
+            has_gradients = tracker.backwards > self._backwards_at_zero_grad
+            if has_gradients or not self._dummy_steps.is_one(optimizer, bool(tracker.backwards or tracker.updates)):
+                self._begin_update(optimizer)
             return None
 
         def watched_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:
@@ -116,7 +123,7 @@ class _StepObserver:
             finally:
                 self._in_closure = False
             if self._update is None:
-                _torch_compile.run_untraced(_STEP, self._begin_update, optimizer)
+                _torch_compile.run_untraced(STEP, self._begin_update, optimizer)
             return loss
 
         if "closure" in kwargs:
@@ -126,24 +133,27 @@ class _StepObserver:
     def _begin_update(self, optimizer: Any) -> Update:
         if id(optimizer) not in self._optimizers:
             self.note_optimizer(None, optimizer)
+        is_new = id(optimizer) not in self._stepped
         self._stepped.add(id(optimizer))
         optimizers = [each for known in self._optimizers.copy().values() if (each := known()) is not None]
         if self._held is None or tracker.sampled:
             self._held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
         if tracker.model is None:
-            tracker.watch_model(models.find_model, optimizer, self._held)
+            tracker.watch_model(models.find_model, optimizer, optimizers, tracker.reached)
         self._steps_since_leader += 1
         if self._leader() is None or self._steps_since_leader > _LEAD_TIMEOUT + len(self._stepped):
             self._leader = weakref.ref(optimizer)
         update = self._update = Update(groups_of(optimizer), optimizers, self._held, leads=self._leader() is optimizer)
         update.optimizer = optimizer
+        if tracker.model is not None and tracker.model.masters is not None:
+            MODEL.run(update.see_through, tracker.model.masters, is_new or tracker.sampled)
         traced_norm, self.traced_norm = self.traced_norm, None
         if traced_norm is not None and not self._clip_norms:
             CLIP.run(self.note_clip, traced_norm)
         if update.leads:
             self._steps_since_leader = 0
             update.norms = self._clip_norms or NORM.run(self._measure_norm, optimizer, update)
-            update.loss_scale = self._loss_scale if _SCALING.on else None
+            update.loss_scale = self._loss_scale if SCALING.on else None
             if getattr(optimizer, "found_inf", None) is not None:
                 update.skipped = optimizer.found_inf
         tracker.before_step(update)
@@ -172,7 +182,7 @@ class _StepObserver:
             tracker.after_step(update)
 
     def note_skipped_step(self, optimizer: Any, *_: Any, **__: Any) -> None:
-        """Counts an update for a call of `GradScaler.step` that did not step the optimizer."""
+        """Counts an update for a call of a loss scaler's `step` that did not step the optimizer."""
         if (tracker.backwards or "backwards" in lost) and self._loss_scale is not None and not tracker.inside_engine:
             while id(optimizer) not in self._optimizers and hasattr(optimizer, "optimizer"):
                 optimizer = optimizer.optimizer
@@ -187,39 +197,15 @@ def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _torch_compile.run_untraced(_BACKWARD, observer.note_backward, args, kwargs)
-    # Activation checkpointing calls backward from inside backward.
-    observer.backward_depth += 1
-    try:
-        result = original(*args, **kwargs)
-    finally:
-        observer.backward_depth -= 1
-    if loop_calls.BACKWARD_DONE.listeners and not (observer.backward_depth or tracker.inside_engine):
-        _torch_compile.run_untraced(LOOP, loop_calls.BACKWARD_DONE.publish)
-    return result
-
-
-def _scaler_step(original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    finished_before = observer.finished_steps
-    result = original(scaler, *args, **kwargs)
-    if observer.finished_steps == finished_before:
-        _torch_compile.run_untraced(_STEP, observer.note_skipped_step, *args, **kwargs)
-    return result
-
-
 def _attach_to_steps() -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-    register_optimizer_step_pre_hook(lambda *call: _torch_compile.run_untraced(_STEP, observer.before_step, *call))
-    register_optimizer_step_post_hook(lambda *_: _torch_compile.run_untraced(_STEP, observer.after_step))
-    atexit.register(_STEP.run, tracker.at_exit)
+    register_optimizer_step_pre_hook(lambda *call: _torch_compile.run_untraced(STEP, observer.before_step, *call))
+    register_optimizer_step_post_hook(lambda *_: _torch_compile.run_untraced(STEP, observer.after_step))
+    atexit.register(STEP.run, tracker.at_exit)
 
 
 def attach() -> None:
-    _STEP.run(_attach_to_steps)
-    _BACKWARD.wrap(torch, "autograd.backward", _disable_dynamo(_backward, recursive=False))
+    STEP.run(_attach_to_steps)
     _NEW_OPTIMIZER.after(torch, "optim.Optimizer.__init__", observer.note_optimizer)
     _ZERO_GRAD.after(torch, "optim.Optimizer.zero_grad", observer.note_zero_grad)
-    _SCALING.after(torch, f"{SCALER}.scale", observer.note_scaling)
-    _SCALING.wrap(torch, f"{SCALER}.step", _scaler_step)

@@ -9,7 +9,7 @@ from .. import loads, models, tensors
 from ..hooks import STEP_SIGNALS, Hook, send
 from ..imports import when_imported
 from ..parameters import Group, groups_of
-from ..training import LOSS, NORM, Update, tracker
+from ..training import LOSS, NORM, Update, call_engine, tracker
 
 _STEP = Hook("DeepSpeed step", *STEP_SIGNALS)
 _BACKWARD = Hook("DeepSpeed backward", "loss", "backwards")
@@ -18,19 +18,13 @@ _LOAD = Hook("DeepSpeed load_checkpoint", "loads")
 _lead_engine: int | None = None
 
 
-def _call_engine(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    tracker.inside_engine += 1
-    try:
-        return original(*args, **kwargs)
-    finally:
-        tracker.inside_engine -= 1
-
-
 def _model_of(engine: Any) -> models.Model:
     named = models.named_parameters([engine.module])
-    whole = engine.mp_world_size == 1 and not getattr(engine, "pipeline_parallelism", False)
+    group = "all" if engine.mp_world_size == 1 else ""
+    if getattr(engine, "pipeline_parallelism", False):
+        group = models.name_of_group(engine.data_parallel_group)
     replicated = {id(each) for each in named.values() if getattr(each, "allreduce", True)}
-    return models.Model(named, engine.zero_optimization_stage() == 3, "all" if whole else "", replicated, managed=True)
+    return models.Model(named, engine.zero_optimization_stage() == 3, group, replicated, managed=True)
 
 
 def _note_engine(engine: Any) -> None:
@@ -38,6 +32,8 @@ def _note_engine(engine: Any) -> None:
     if _lead_engine is None:
         _lead_engine = id(engine)
         tracker.watch_model(_model_of, engine)
+        if engine.fp16_enabled():
+            tracker.note_loss_scaling()
 
 
 def _loss_of(engine: Any, loss: Any, *_: Any, scale_wrt_gas: bool = True, **__: Any) -> Any:
@@ -48,12 +44,21 @@ def _backward(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not tracker.inside_engine:
         _STEP.run(_note_engine, engine)
         _BACKWARD.run(tracker.note_backward, LOSS.run(_loss_of, engine, *args, **kwargs))
-    return _call_engine(original, engine, *args, **kwargs)
+    return call_engine(original, engine, *args, **kwargs)
 
 
-def _before_step(engine: Any) -> tuple[Update, int] | None:
-    if not engine.is_gradient_accumulation_boundary():
-        return None
+def _pipeline_loss_of(engine: Any) -> Any:
+    return _loss_of(engine, engine.loss) if engine.is_last_stage() else None
+
+
+def _pipeline_backward(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One micro-batch, although a stage with several outputs takes a backward pass for each."""
+    _STEP.run(_note_engine, engine)
+    _BACKWARD.run(tracker.note_backward, LOSS.run(_pipeline_loss_of, engine))
+    return call_engine(original, engine, *args, **kwargs)
+
+
+def _before_step(engine: Any) -> tuple[Update, int]:
     _note_engine(engine)
     outer = engine.optimizer
     inner = getattr(outer, "optimizer", outer)
@@ -86,7 +91,7 @@ def _after_step(engine: Any, update: Update, skipped_before: int) -> None:
 
 def _step(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
     begun = _STEP.run(_before_step, engine)
-    result = _call_engine(original, engine, *args, **kwargs)
+    result = call_engine(original, engine, *args, **kwargs)
     if begun:
         _STEP.run(_after_step, engine, *begun)
     return result
@@ -108,7 +113,9 @@ def _load_checkpoint(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -
 def _wrap_engine(module: Any) -> None:
     @functools.cache
     def wrap_training() -> None:
-        _STEP.wrap(module, "DeepSpeedEngine.step", _step)
+        _STEP.wrap(module, "DeepSpeedEngine.step", call_engine)
+        # Every update goes through this, whether the engine, the script or a pipeline's schedule decides on it.
+        _STEP.wrap(module, "DeepSpeedEngine._take_model_step", _step)
         _BACKWARD.wrap(module, "DeepSpeedEngine.backward", _backward)
 
     # Other libraries import DeepSpeed without using it. Such a job should not lose its steps to a failure here.
@@ -116,5 +123,17 @@ def _wrap_engine(module: Any) -> None:
     loads.HOOK.wrap(module, "DeepSpeedEngine.load_checkpoint", _load_checkpoint)
 
 
+def _wrap_pipeline(kind: Any) -> None:
+    _BACKWARD.wrap(kind, "_exec_backward_pass", _pipeline_backward)
+    # The schedule calls what this table holds, and never looks a method up.
+    kind._INSTRUCTION_MAP.update({key: getattr(kind, each.__name__) for key, each in kind._INSTRUCTION_MAP.items()})
+
+
+def _wait_for_pipeline(module: Any) -> None:
+    wrap = functools.cache(lambda: _wrap_pipeline(module.PipelineEngine))
+    _BACKWARD.after(module, "PipelineEngine.__init__", lambda *_, **__: wrap())
+
+
 def attach(_: Any) -> None:
+    when_imported("deepspeed.runtime.pipe.engine", _wait_for_pipeline)
     when_imported("deepspeed.runtime.engine", _wrap_engine)

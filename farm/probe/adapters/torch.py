@@ -8,7 +8,16 @@ from .. import loader_calls, loads, models, module_calls, saves, watchers
 from ..hooks import Hook
 from ..imports import when_imported
 from ..training import MODEL, tracker
-from . import _torch_clipping, _torch_compile, _torch_loop, _torch_saves, _torch_steps
+from . import (
+    _megatron,
+    _torch_backward,
+    _torch_clipping,
+    _torch_compile,
+    _torch_loop,
+    _torch_saves,
+    _torch_scaling,
+    _torch_steps,
+)
 
 _PLATEAU = Hook("ReduceLROnPlateau", "fingerprints")
 
@@ -23,6 +32,9 @@ def _note_plateau(*_: Any, **__: Any) -> None:
 
 def attach(_: Any) -> None:
     _torch_steps.attach()
+    _torch_backward.attach()
+    _torch_steps.SCALING.run(_torch_scaling.attach)
+    _megatron.attach()
     _torch_clipping.attach()
     _torch_compile.attach()
     saves.HOOK.run(_torch_saves.attach)

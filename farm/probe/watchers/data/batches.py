@@ -69,7 +69,7 @@ def _data_parallel_group(model: Model | None) -> str | None:
     """Names the ranks that should each have their own data. Empty with no wrapper, and None if that is not known."""
     if model is None or world_size() == 1:
         return None
-    if model.replica_group or not (model.sharded or model.managed):
+    if model.replica_group or not (model.sharded or (model.managed and model.masters is None)):
         return model.replica_group
     for root in filter(None, (each() for each in model.roots)):
         for module in root.modules():

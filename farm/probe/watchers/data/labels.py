@@ -9,7 +9,7 @@ from ... import loop_calls, sources
 from ...hooks import Hook, send
 from ...training import tracker
 from . import hashes, passes
-from .reading import reading
+from .reading import EARLY_UPDATES, reading
 
 HOOK = Hook("labels", "batches")
 _LOSSES = {
@@ -51,7 +51,7 @@ class _Labels:
         self._batches.append(each.samples if self._is_varied else [])
 
     def on_evaluation(self, each: passes.Pass) -> None:
-        if tracker.sampled or all(tensor.is_cpu for tensor in each.features):
+        if tracker.updates < EARLY_UPDATES or all(tensor.is_cpu for tensor in each.features):
             self._evaluated.update(hashes.hash_rows([hashes.excerpt(tensor[:_ENOUGH]) for tensor in each.features]))
         self._evaluations += 1
         if self._evaluations > _MAX_EVALUATIONS:
