@@ -2,7 +2,7 @@ PYTHON ?= python3
 FIELD_VENV ?= .venv-field
 BIN := .venv/bin
 
-.PHONY: setup demo test test-field lint
+.PHONY: setup demo test test-field test-gpu lint
 # An editable install has no bytecode, and where Python may write none, every actor would compile the farm again.
 setup: .venv/installed farm/checks farm/jobs
 	$(BIN)/python -m compileall -q farm checks jobs
@@ -31,6 +31,9 @@ $(FIELD_VENV)/installed: tests/field/requirements.txt
 
 test-field: setup $(FIELD_VENV)/installed
 	FIELD_VENV=$(FIELD_VENV) $(BIN)/python -m pytest tests/field $(ARGS)
+
+test-gpu: setup
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

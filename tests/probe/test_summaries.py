@@ -43,8 +43,8 @@ def test_layout_in_memory_changes_nothing():
 
 def test_a_large_tensor_is_summed_up_alike_in_pieces():
     whole = draw(700, 300)
-    one, *others = summarise(whole, whole.T.contiguous().T, whole.double())
-    assert all(one.distance(each) < 1e-5 for each in others)
+    one, other = summarise(whole, whole.T.contiguous().T)
+    assert one.hash == other.hash and one.distance(other) < 1e-5
 
 
 def test_other_draws_vary_and_a_change_of_size_differs():

@@ -1,4 +1,4 @@
-"""Trains on `cuda`, on a `stand-in` for it or on the `cpu`: train.py DEVICE CASE...
+"""Trains on `cuda` or on a `stand-in` for it: train.py DEVICE CASE...
 
 Each case runs in a fork that reports as a rank of its own, and writes what the meter saw to CASE.json. The recorder
 runs only in the first.
@@ -23,7 +23,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 KIND = sys.argv[1]
-DEVICE = {"stand-in": stand_in.DEVICE, "cuda": torch.device("cuda"), "cpu": torch.device("cpu")}[KIND]
+DEVICE = stand_in.DEVICE if KIND == "stand-in" else torch.device(KIND)
 # Both are odd, so that the values of a half-precision matrix fill no whole number of words.
 WORDS, WIDTH = 8191, 33
 
@@ -242,17 +242,18 @@ def run(case):
     if KIND == "stand-in":
         stand_in.on_wait = meter.note_wait
         stand_in.install()
-    elif KIND == "cuda":
+    else:
         meter.listen_to_cuda()
-    if case in ("language_model", "master_weights") and KIND != "cpu":
+    if case in ("language_model", "master_weights"):
         meter.install()
     globals()[case]()
     atexit._run_exitfuncs()
     Path(f"{case}.json").write_text(json.dumps(meter.state))
 
 
-# Optimizers import this on first use, which takes longer than all the training.
-importlib.import_module("torch._dynamo")
+# Optimizers import this on first use, which takes longer than all the training. It may begin CUDA, which no fork survives.
+if KIND != "cuda":
+    importlib.import_module("torch._dynamo")
 for rank, case in enumerate(sys.argv[2:]):
     if not (child := os.fork()):
         os.environ["RANK"] = str(rank)

@@ -20,7 +20,7 @@ CONFIG = {
 
 
 def write_losses(losses):
-    with open(f"{os.environ['FARM_CHANNEL']}/losses.json", "w") as file:
+    with open(f"{os.environ['FARM_CHANNEL']}/truth.json", "w") as file:
         json.dump(losses, file)
 
 
@@ -57,4 +57,4 @@ def unmanaged(variant=""):
 
 
 cases = {name: functools.partial(globals()[name.split("-")[0]], *name.split("-")[1:]) for name in sys.argv[1:]}
-run(cases, lambda name: 4 if name == "pipeline-replicas" else 2)
+run(cases, lambda name: {"pipeline-replicas": 4, "unmanaged": 1}.get(name, 2))

@@ -77,7 +77,7 @@ def pipeline(variant=""):
         scheduler.step()
         sums.append(float(sum(losses)))
     if dist.get_rank():
-        with open(f"{os.environ['FARM_CHANNEL']}/losses.json", "w") as file:
+        with open(f"{os.environ['FARM_CHANNEL']}/truth.json", "w") as file:
             json.dump(sums, file)
 
 
@@ -103,4 +103,7 @@ def case_of(name):
     )
 
 
-run({name: case_of(name) for name in sys.argv[1:]}, lambda name: 1 if name.startswith("sgd") or "clips" in name else 2)
+run(
+    {name: case_of(name) for name in sys.argv[1:]},
+    lambda name: 2 if name.startswith("pipeline") or name == "sharded_scaler" else 1,
+)
