@@ -6,7 +6,17 @@ from tests.field.test_frameworks import PYTHON
 from tests.helpers.judging import findings, report, said
 from tests.helpers.stacks import EVERY, STEPS, Cases, assert_followed, assert_quiet, assert_steps_seen
 
-MIXED = ["linked", "views", "flat", "main_grad", "decoupled", "detached-dead", "shards-dead", "flat-dead", "shards-left_out"]
+MIXED = [
+    "linked",
+    "views",
+    "flat",
+    "main_grad",
+    "decoupled",
+    "detached-dead",
+    "shards-dead",
+    "flat-dead",
+    "shards-left_out",
+]
 MEGATRON = ["bf16", "distributed-loads", "distributed-fp32", "pp-fp16", "tp-dp-distributed"]
 
 

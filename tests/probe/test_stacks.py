@@ -6,11 +6,12 @@ from tests.helpers.judging import report, said
 from tests.helpers.stacks import Cases, assert_followed, assert_quiet, assert_steps_seen
 
 MIXED = ["detached", "shards", "detached-left_out", "decoupled-dead", "linked-not_copied"]
+OTHERS = ["detached-unsynced", "linked-cut_off", "unrelated"]
 
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    return Cases(tmp_path_factory.mktemp("mixed"), "mixed_precision.py", *MIXED, "detached-unsynced", "unrelated")
+    return Cases(tmp_path_factory.mktemp("mixed"), "mixed_precision.py", *MIXED, *OTHERS)
 
 
 @pytest.mark.parametrize("case", MIXED)
@@ -20,6 +21,11 @@ def test_master_weights_main_grad_and_a_custom_backward_are_followed(mixed, case
 
 def test_replicas_that_drift_behind_master_weights_fail(mixed):
     assert "different weights after step 1" in said(mixed.judge("detached-unsynced"), "rank_sync")
+
+
+def test_a_master_that_stops_getting_its_gradient_is_a_warning(mixed):
+    (warning,) = mixed.judge("linked-cut_off").warnings
+    assert (warning.code, warning.observed) == ("stopped-training", ["body.bias"])
 
 
 def test_a_check_that_saw_no_parameter_is_not_run_and_says_why(mixed):

@@ -51,9 +51,7 @@ class _Trained:
             return False
         if self._layout != _layout_of(update) or any(each.requires_grad for each in self._frozen_sample):
             return True
-        if _is_managed():
-            return not all(each.requires_grad for each in self._sample)
-        return any(each.grad is None or not each.requires_grad for each in self._sample)
+        return not all(each.requires_grad for each in self._sample) or _lacks_gradient(self._sample)
 
     def scan(self, update: Update) -> None:
         self._scans += 1
@@ -155,8 +153,13 @@ class _StopWatch:
         return trained
 
 
-def _is_managed() -> bool:
-    return tracker.model is not None and tracker.model.managed
+def _lacks_gradient(parameters: list[Any]) -> bool:
+    """True if any of them does. An engine takes them all away before its step."""
+    model = tracker.model
+    if model is None or not model.managed:
+        return any(each.grad is None for each in parameters)
+    masters = model.masters
+    return masters is not None and any(masters.shows_gradient(x) and masters.gradient_of(x) is None for x in parameters)
 
 
 def _reason_of(parameter: Any, lr: float | None, highest_lr: float) -> str:
@@ -165,7 +168,7 @@ def _reason_of(parameter: Any, lr: float | None, highest_lr: float) -> str:
         return "dropped" if parameter.requires_grad and parameter.grad is not None else "retired"
     if not parameter.requires_grad:
         return "frozen"
-    if not _is_managed() and parameter.grad is None:
+    if _lacks_gradient([parameter]):
         return "no-gradient"
     return "zero-lr" if highest_lr and not lr else ""
 

@@ -82,6 +82,8 @@ def train(way, fault=""):
                 dist.all_reduce(gradients[each])
         for each, master in held.items():
             setattr(master, "decoupled_grad" if way == "decoupled" else "grad", part_of(gradients[each], each))
+        if fault == "cut_off" and step >= 3:
+            held[model.body.bias].grad = None
         if way == "flat":
             torch.cat([each.grad.flatten() for each in held.values()], out=flat.grad)
         optimizer.step()
