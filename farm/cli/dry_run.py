@@ -12,7 +12,7 @@ def print_plan(plan: Plan) -> None:
     for job in plan.jobs:
         values = {name: f"<{name}>" for name in NODE_NAMES} | {"job.name": job.name}
         values |= {f"matrix.{name}": value for name, value in job.matrix.items()}
-        lines.append(f"\n{job.name}")
+        lines.append(f"\n{job.name}" + (f", in the image {job.container}" if job.container else ""))
         for stage in job.stages:
             original = Trace() if stage.resumes else None
             checks = choose_checks(

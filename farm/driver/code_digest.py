@@ -4,7 +4,8 @@ import hashlib
 from itertools import islice
 from pathlib import Path
 
-from farm.driver.shipping import repository_of, source_paths
+from farm.driver.shipping import source_paths
+from farm.model.paths import repository_of
 
 # Jobs may write logs and results beside their code, so only these files count.
 _SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".cfg", ".gin", ".json", ".cu", ".cpp")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from farm.model.paths import is_generated
+from farm.model.paths import is_generated, repository_of
 from farm.runner.archives import pack
 from farm.util.errors import InputError
 from farm.util.text import decode_text, show_bytes
@@ -30,10 +30,6 @@ def _ignored(path: Path, rules: Rules) -> bool:
         if (ignored := spec.check_file(path.relative_to(base).as_posix() + slash).include) is not None:
             return ignored
     return False
-
-
-def repository_of(folder: Path) -> Path:
-    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
 
 
 def source_paths(folder: Path) -> Iterator[Path]:

@@ -42,6 +42,10 @@ def is_generated(path: Path) -> bool:
     return any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", "driver.lock"))
 
 
+def repository_of(folder: Path) -> Path:
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+
+
 def slug(name: str) -> str:
     """Turns a name into a folder name that no other name gets, even on a file system that ignores case."""
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:60]

@@ -69,6 +69,8 @@ class JobPlan:
     """Each stage comes after the stages that it needs."""
     matrix: dict[str, str] = field(default_factory=dict)
     setup: str | None = None
+    container: str | None = None
+    mounts: tuple[str, ...] = ()
     python: str | None = None
     packages: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 import glob
 import os
 import pickle
+import shlex
 import socket
 import sys
 from collections.abc import Sequence
@@ -16,9 +17,10 @@ from farm.events import Event, Notice
 from farm.readers.follower import FileFollower
 from farm.runner import archives
 from farm.runner.channel_reader import ChannelReader
+from farm.runner.container import Container
 from farm.runner.disk_watch import DiskWatch
 from farm.runner.execution import EventSources, Execution
-from farm.runner.interpreters import choose_interpreter, first_on_path, installed_packages
+from farm.runner.interpreters import choose_interpreter, first_on_path, installed_packages, versions_in
 from farm.runner.masking import Masker
 from farm.runner.messages import Actor, AttemptSpec, Listing, NodeInfo, Outcome, Prepared
 from farm.runner.output import Log
@@ -28,13 +30,19 @@ from farm.runner.sender import Sender
 from farm.runner.stop_control import StopControl
 from farm.runner.variables import Env, holders_of_secrets, inherited, placeholders, rank_variables, stage_variables
 from farm.runner.workspace import Workspace, once
-from farm.suite.template import render_command, render_text
+from farm.suite.template import literal, render_command, render_text
 from farm.util.disks import TEMPORARY
 from farm.util.errors import FarmError
+from farm.util.excerpts import lines_around
 from farm.util.text import show_names
 
 if TYPE_CHECKING:
     from farm.artifacts.inspection import Inspection
+
+# This runs in an image, which may have any Python or none. Where two folders have a package, the later line counts.
+_LIST_PACKAGES = """import glob, sys
+for folder in reversed(sys.path[1:]):
+    for each in glob.glob(folder + "/*.dist-info"): print(each)"""
 
 
 class EndedEarly(Exception):
@@ -60,6 +68,7 @@ class Attempt:
         self.cleanup.callback(self._log.close)
         self._node = node
         self._python = Path(sys.executable)
+        self._container: Container | None = None
         self._values: dict[str, str] = {}
         self._setup_notes: list[str] = []
         self._inspection: Inspection | None = None
@@ -72,7 +81,7 @@ class Attempt:
         self.cleanup.enter_context(lock)
         address = self._node.address if spec.stage.resources.nodes > 1 else "127.0.0.1"
         self._values = placeholders(spec, workspace, address, port)
-        self._set_up()
+        packages = self._set_up_container() if spec.job.container else self._set_up_node()
         self.before = archives.list_folder(workspace.job_dir)
         return Prepared(
             address=address,
@@ -80,40 +89,78 @@ class Attempt:
             port=port,
             devices=self._node.devices,
             gpu_files=len(glob.glob("/dev/nvidia[0-9]*")),
-            packages=installed_packages(self._python, inherited(spec)),
+            packages=packages,
             listing=self.before,
         )
 
-    def _set_up(self) -> None:
-        job, base = self.spec.job, inherited(self.spec)
+    def _set_up_node(self) -> dict[str, str]:
+        """Returns the versions of the job's packages."""
+        base = inherited(self.spec)
+        self._python = choose_interpreter(self.spec.job, self.workspace, base.get("PATH", os.defpath), self._pip)
+        self._run_setup()
+        return installed_packages(self._python, base)
 
-        def build(script: str) -> bool:
-            outcome = self._execute("pip", script, base, [{}], None)
-            if outcome.how in ("cancelled", "timeout", "lost", "error"):
-                raise EndedEarly(outcome)
-            return outcome.how == "finished"
+    def _set_up_container(self) -> dict[str, str]:
+        """Returns the image's digest, and the versions of the packages in it."""
+        job, workspace = self.spec.job, self.workspace
+        container = Container(self.spec, workspace, self._processes, self._resolve, bool(self._node.devices))
+        image = container.fetch_image(self._pull)
+        # What these commands wrote into the image would be lost without a word. This way pip installs under HOME.
+        self._container, container.read_only = container, True
+        with once(workspace.marker("packages")) as needed:
+            install = shlex.join(["python", "-m", "pip", "install", "--no-input", *job.packages])
+            if needed and job.packages and not self._pip(install):
+                raise FarmError(f"{' '.join(job.packages)} could not be installed in {job.container}; see the log")
+        self._run_setup()
+        with once(saved := workspace.marker("versions")) as needed:
+            if needed:
+                listing = workspace.channel / "versions"
+                listing.touch()
+                self._pip(f"python -c {shlex.quote(_LIST_PACKAGES)} >{listing} 2>/dev/null")
+                saved.write_bytes(listing.read_bytes())
+        container.read_only = False
+        folders = map(Path, saved.read_text(errors="replace").splitlines())
+        return versions_in(folders) | {"container image": image}
 
-        self._python = choose_interpreter(job, self.workspace, base.get("PATH", os.defpath), build)
-        if job.setup:
+    def _pull(self, script: str) -> str:
+        """Returns what went wrong, or an empty string."""
+        outcome = self._execute("the pull", script, inherited(self.spec), [{}], None)
+        if outcome.how in ("cancelled", "lost", "error"):
+            raise EndedEarly(outcome)
+        said = lines_around(self.workspace.stage_folder.log(self.spec.node_rank), None)
+        return outcome.message and "\n".join([outcome.message, *(said if outcome.how == "crashed" else ())])
+
+    def _pip(self, script: str) -> bool:
+        env = self._render("")[1] if self._container else inherited(self.spec)
+        env.pop(channel.FOLDER_VARIABLE, None)
+        outcome = self._execute("pip", script, env, [{}], None)
+        if outcome.how in ("cancelled", "timeout", "lost", "error"):
+            raise EndedEarly(outcome)
+        return outcome.how == "finished"
+
+    def _run_setup(self) -> None:
+        if setup := self.spec.job.setup:
             with once(self.workspace.marker("setup")) as needed:
-                script, env = self._render(job.setup)
+                script, env = self._render(setup)
                 del env[channel.FOLDER_VARIABLE]
                 if needed and (outcome := self._execute("`setup`", script, env, [{}], None)).how != "finished":
                     raise EndedEarly(outcome)
 
     def _render(self, command: str) -> tuple[str, Env]:
         script, variables = render_command(command, self._values)
-        path = first_on_path(self._python, self.workspace)
+        path = [] if self._container else first_on_path(self._python, self.workspace)
         return script, stage_variables(self.spec, self.workspace, self._values, self._node.devices, path) | variables
 
     def _execute(self, name: str, script: str, env: Env, ranks: list[Env], sources: EventSources | None) -> Outcome:
-        execution = Execution(self.spec, self._processes, self.control, self._log, sources, self.disks)
+        execution = Execution(self.spec, self._processes, self.control, self._log, sources, self.disks, self._container)
         outcome = execution.run(name, script, env, self.workspace.cwd, ranks)
         if name == "`setup`":
             self._setup_notes = execution.notes
         return outcome
 
     def _resolve(self, path: str) -> Path:
+        if self.spec.job.container and path.startswith("~/"):
+            path = self.spec.stage.env.get("HOME", literal(str(self.workspace.home))) + path[1:]
         return self.workspace.cwd / os.path.expanduser(render_text(path, self._values))
 
     def _glob(self, pattern: str) -> str:

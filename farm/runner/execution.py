@@ -5,7 +5,7 @@ import os
 import select
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from farm import channel
 from farm.events import Event, Metrics, Notice, Tick
 from farm.readers.follower import FileFollower
 from farm.runner.channel_reader import ChannelReader
+from farm.runner.container import Container
 from farm.runner.crashes import describe_crash, without_late_steps
 from farm.runner.disk_watch import DiskWatch
 from farm.runner.load import LoadMeter, oom_kills
@@ -58,7 +59,9 @@ class Execution:
         log: Log,
         sources: EventSources | None,
         disks: DiskWatch,
+        container: Container | None = None,
     ) -> None:
+        self._container = container
         self._spec, self._processes, self._control, self._log, self._sources = spec, processes, control, log, sources
         self._pipes: list[Pipe] = []
         self._poll = select.poll()
@@ -79,11 +82,12 @@ class Execution:
 
     def run(self, name: str, script: str, env: dict[str, str], cwd: Path, ranks: list[dict[str, str]]) -> Outcome:
         """Starts one copy of the script for each of `ranks`. Messages call it `name`."""
-        with self._clock.running():
+        with self._container.running() if self._container else nullcontext(), self._clock.running():
             self._start_and_watch(script, env, cwd, ranks)
         if not self._spec.node_rank and (pauses := self._clock.long_pauses()):
             self._put([Notice(message=f"{pauses}, which does not count toward stalls, timeouts or step times")])
-        return self._outcome(name, ranks)
+        outcome = self._outcome(name, ranks)
+        return self._container.blame(outcome, self._crashed) if self._container else outcome
 
     def _start_and_watch(self, script: str, env: dict[str, str], cwd: Path, ranks: list[dict[str, str]]) -> None:
         processes, control = self._processes, self._control
@@ -94,7 +98,7 @@ class Execution:
                 if needs_tracing(script, cwd):
                     self._traces[index] = Trace(script)
                     variables = variables | self._traces[index].variables(env)
-                descriptor = processes.start(script, env | variables, cwd)
+                descriptor = (self._container or processes).start(script, env | variables, cwd)
                 self._pipes.append(Pipe(descriptor, self._log, self._spec, rank))
                 control.running = True
             if self._sources:

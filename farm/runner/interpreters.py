@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
@@ -102,5 +102,9 @@ def installed_packages(python: Path, env: Mapping[str, str] = os.environ) -> dic
     path = _import_path(python, tuple(env.items()))
     # Ray puts its own copies of a few packages on the path. Where two folders have a package, the earlier one counts.
     folders = [folder for folder in reversed(path) if folder and "thirdparty_files" not in folder]
-    entries = (each.stem.partition("-") for folder in folders for each in Path(folder).glob("*.dist-info"))
+    return versions_in(each for folder in folders for each in Path(folder).glob("*.dist-info"))
+
+
+def versions_in(metadata_folders: Iterable[Path]) -> dict[str, str]:
+    entries = (each.stem.partition("-") for each in metadata_folders)
     return {name.lower().replace("_", "-"): version for name, _, version in entries}

@@ -40,6 +40,8 @@ class Processes:
         # The janitor ends the commands before it removes their folders, even if the supervisor is killed as well.
         self._lifetime = ExitStack()
         self._mark = self._lifetime.enter_context(marked_processes(MARK_VARIABLE))
+        self.mark = f"{MARK_VARIABLE}={self._mark}"
+        self._contained = False
         self._bash = shutil.which("bash") or "/bin/bash"
         self._started: list[int] = []
         self.exits: dict[int, int] = {}
@@ -55,9 +57,15 @@ class Processes:
 
     def start(self, script: str, env: dict[str, str], cwd: Path) -> int:
         """Starts a script, and returns the pipe that carries its stdout and stderr."""
-        argv = [self._bash, "-o", "pipefail", "-c", script]
-        message = json.dumps({"argv": argv, "env": env | {MARK_VARIABLE: self._mark}, "cwd": str(cwd)}).encode()
-        output, theirs = os.pipe()
+        return self.start_bash(["-o", "pipefail", "-c", script], env | {MARK_VARIABLE: self._mark}, cwd, os.pipe())
+
+    def start_bash(
+        self, arguments: list[str], env: dict[str, str], cwd: Path, pipe: tuple[int, int], contained: bool = False
+    ) -> int:
+        """With `contained`, bash starts an engine, and the command's own processes are those that have `mark`."""
+        (output, theirs), self._contained = pipe, contained
+        request = {"argv": [self._bash, *arguments], "env": env, "cwd": str(cwd)}
+        message = json.dumps(request | {"container_mark": self.mark if contained else None}).encode()
         try:
             socket.send_fds(self.connection, [message], [theirs])
             count = len(self._started)
@@ -99,8 +107,10 @@ class Processes:
             self.receive()
 
     def pids(self) -> list[int]:
+        if self._contained:
+            return sorted(supervisor.in_containers(self.mark)[1])
         return supervisor.descendants(self._supervisor)
 
     def _kill_orphans(self) -> None:
         self.empty = True
-        kill_marked(f"{MARK_VARIABLE}={self._mark}")
+        kill_marked(self.mark)

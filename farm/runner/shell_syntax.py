@@ -66,9 +66,14 @@ def nested_script(command: str, cwd: Path) -> str | None:
         target = next((word for word in arguments if not word.startswith("-")), "") if is_shell else first
         if is_shell and any(re.fullmatch(r"-[a-z]*c", word) for word in arguments[:2]):
             return target
-        text = read_script(cwd / target)
+        text = read_script(path_for(cwd, target))
         return text if is_shell or not text or re.match(r"#!.*sh\b", text) else None
     return None
+
+
+def path_for(cwd: Path, name: str) -> Path:
+    """If `cwd` is a process's, under /proc, an absolute name starts at that process's root, which may be an image."""
+    return cwd.with_name("root") / name.lstrip("/") if cwd.match("/proc/*/cwd") and name[:1] == "/" else cwd / name
 
 
 def read_script(path: Path) -> str:

@@ -13,13 +13,18 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import psutil
 
 MAX_MESSAGE = 1 << 20
+CONTAINER_SCRIPT = os.path.join(os.path.dirname(__file__), "container.sh")
 _SET_CHILD_SUBREAPER = 36
+_CONTAINER_POLL_SECONDS = 0.05
+# An engine has this long to remove a container whose processes have been killed.
+_ENGINE_SECONDS = 30
 
 
 def descendants(pid: int) -> list[int]:
@@ -28,12 +33,33 @@ def descendants(pid: int) -> list[int]:
     return []
 
 
+def in_containers(mark: str) -> tuple[set[int], set[int]]:
+    """The first process of each container that has this NAME=VALUE, and the others. Docker's are not descendants."""
+    first, others = set(), set()
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error), open(f"/proc/{pid}/environ", "rb") as environment:
+            if mark.encode() in environment.read().split(b"\0"):
+                others.add(pid)
+                if CONTAINER_SCRIPT in psutil.Process(pid).cmdline()[:2]:
+                    first.add(pid)
+                    others.update(descendants(pid))
+    return first, others - first
+
+
+def _kill(pids: Iterable[int]) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
 class Supervisor:
     def __init__(self, connection: socket.socket) -> None:
         self._connection: socket.socket | None = connection
         self._commands: set[int] = set()
         self._busy = False
         self._kill_at: float | None = None
+        self._container_mark: str | None = None
+        self._killing_since: float | None = None
         self._wakeup, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -44,19 +70,32 @@ class Supervisor:
         self._send(supervisor=os.getpid())
         while self._connection is not None or self._busy:
             wait = None if self._kill_at is None else max(self._kill_at - time.monotonic(), 0)
+            if self._container_mark and not self._commands:
+                wait = min(_CONTAINER_POLL_SECONDS, wait or _CONTAINER_POLL_SECONDS)
             watched: list[Any] = [self._wakeup, self._connection] if self._connection else [self._wakeup]
             ready = select.select(watched, [], [], wait)[0]
             if self._wakeup in ready:
                 os.read(self._wakeup, 4096)
             if self._connection in ready:
                 self._receive()
+            if self._container_mark and not self._commands:
+                # A container ends once nothing that its command started is left.
+                first, others = in_containers(self._container_mark)
+                _kill(() if others else first)
             if self._kill_at is not None and time.monotonic() >= self._kill_at:
-                for pid in descendants(os.getpid()):
-                    with suppress(OSError):
-                        os.kill(pid, signal.SIGKILL)
+                _kill(self._to_kill())
                 # This is repeated, since a process may fork while the list is being read.
                 self._kill_at = time.monotonic() + 0.02
             self._reap()
+
+    def _to_kill(self) -> list[int]:
+        """An engine is spared for a while, since it would leave its container behind."""
+        if not self._container_mark:
+            return descendants(os.getpid())
+        self._killing_since = self._killing_since or time.monotonic()
+        first, others = in_containers(self._container_mark)
+        is_overdue = time.monotonic() > self._killing_since + _ENGINE_SECONDS
+        return [*others, *first, *(descendants(os.getpid()) if is_overdue else ())]
 
     def _receive(self) -> None:
         assert self._connection is not None
@@ -77,6 +116,13 @@ class Supervisor:
             self._kill_at = min(deadline, self._kill_at or deadline)
 
     def _terminate(self) -> None:
+        if self._container_mark:
+            # An engine would pass the signal on, and many trainers take a second one as an order not to save.
+            for pid in in_containers(self._container_mark)[1]:
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGTERM)
+                    os.kill(pid, signal.SIGCONT)
+            return
         # The commands' process groups are signalled first, since that needs no search.
         for pid in self._commands:
             with suppress(OSError):
@@ -104,7 +150,7 @@ class Supervisor:
             self._send(refused=str(error))
         else:
             self._commands.add(pid)
-            self._busy = True
+            self._busy, self._container_mark = True, request["container_mark"]
             self._send(started=pid)
         finally:
             os.close(output)
@@ -115,7 +161,7 @@ class Supervisor:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
-                self._busy, self._kill_at = False, None
+                self._busy, self._kill_at, self._container_mark, self._killing_since = False, None, None, None
                 self._send(empty=True)
                 return
             if not pid:

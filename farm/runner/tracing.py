@@ -11,7 +11,7 @@ import psutil
 
 from farm.runner.crashes import crashed_programs, final_error
 from farm.runner.output import Pipe
-from farm.runner.shell_syntax import Program, Source, nested_script, program_of, read_script
+from farm.runner.shell_syntax import Program, Source, nested_script, path_for, program_of, read_script
 from farm.util.cleanup import temporary_folder
 
 # Output that passes through `tee` arrives a moment after its program has ended.
@@ -290,7 +290,7 @@ class Trace(ScriptTrace):
         file, _, text = read_script(self._folder / name).partition("\n")
         if text:
             file = "the `bash -c` script"
-        elif not (text := read_script(_folder_of(shell) / file)):
+        elif not (text := read_script(path_for(_folder_of(shell), file))):
             file, text = "the here-document", caller.parts[-1].partition("\n")[2]
         caller.nested = self._scripts[name] = ScriptTrace(text, file)
         return caller.nested

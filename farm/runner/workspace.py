@@ -37,6 +37,8 @@ class Workspace:
         self._run = self.scratch / "jobs" / (spec.run if spec.local else f"{spec.run}.{node[:8]}")
         self._job = self._run / slug(spec.job.name)
         self.job_dir = self._job / f"dir{spec.generation or ''}"
+        # These two stand in for the node's own in the job's containers.
+        self.home, self.tmp = (self._job / f"{name}{spec.generation or ''}" for name in ("home", "tmp"))
         self._markers = self._job / f"marks{spec.generation or ''}"
         self.root = spec.local.folder if spec.local else self._run / ".suite"
         self.cwd = self.root / spec.subfolder

@@ -96,6 +96,8 @@ class _Planner:
                 stages=plan_stages(job, defaults, (*key_path, "stages"), self._sources),
                 matrix=matrix,
                 setup=job.setup or defaults.setup,
+                container=(job if "container" in job.model_fields_set else defaults).container or None,
+                mounts=tuple(dict.fromkeys(defaults.mounts + job.mounts)),
                 python=(job if "python" in job.model_fields_set else defaults).python or None,
                 packages=tuple((job if "packages" in job.model_fields_set else defaults).packages),
                 secrets=tuple(dict.fromkeys(defaults.secrets + job.secrets)),

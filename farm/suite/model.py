@@ -27,6 +27,13 @@ def _variable(name: str) -> str:
     return name
 
 
+def _image(name: str) -> str:
+    # An engine would take a leading dash for an option.
+    if not re.fullmatch(r"(\w[\w.:/@+-]*|[^\x00-]([^\x00]*)\.sif)?", name, re.ASCII):
+        raise ValueError(f"{name!r} is not the name of an image, such as pytorch/pytorch:latest, or a .sif file")
+    return name
+
+
 def _pip_arguments(written: Any) -> Any:
     if isinstance(written, str):
         return shlex.split(written)
@@ -146,6 +153,10 @@ class Stage(Shared):
 class Defaults(Shared):
     setup: Text | None = None
     """A command that runs once on each node, before the job's first stage there."""
+    container: Annotated[str, AfterValidator(_image)] | None = None
+    """The image in which `setup` and the stages run, with Podman, Docker or Apptainer. Empty for none."""
+    mounts: Texts = []
+    """Further paths of the node that the container sees. One that ends in `:ro` is read-only."""
     python: str | None = None
     """The Python interpreter: a path, or a name on the node's PATH."""
     packages: Annotated[list[Text], BeforeValidator(_pip_arguments, json_schema_input_type=list[str] | str)] = []
