@@ -22,18 +22,22 @@ class NoSuchRun(InputError):
     """No run folder has this name, though the history may know it."""
 
 
-def _id_in(folder: RunFolder) -> str | None:
-    for file in (folder.remote, folder.result):
+def _ids_in(folder: RunFolder) -> Iterator[str]:
+    """The run's own id, and the one that it was submitted under. They differ for a repeat."""
+    for file in (folder.result, folder.remote):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads(file.read_bytes())["run"])
-    return None
+            yield str(json.loads(file.read_bytes())["run"])
+
+
+def _id_in(folder: RunFolder) -> str | None:
+    return next(_ids_in(folder), None)
 
 
 def _listed(prefix: str = "") -> Iterator[RunFolder]:
     """The runs under the farm's home, newest first, without those whose --out folder a later run has taken."""
     entries = [each for each in (farm_home() / "runs").glob("*") if each.name.startswith(prefix)]
     for entry in sorted(entries, key=lambda each: (each.name[:15], each.lstat().st_mtime_ns), reverse=True):
-        if _id_in(folder := RunFolder(entry.resolve())) == entry.name:
+        if entry.name in _ids_in(folder := RunFolder(entry.resolve())):
             yield folder
 
 

@@ -84,8 +84,6 @@ def plan_for(suite: Path, select: Sequence[str], options: Options, rerun_failed:
         raise InputError(f"--repeat must be at least 1, not {options.repeat}")
     if options.address and (options.num_cpus, options.num_gpus) != (None, None):
         raise InputError("--num-cpus and --num-gpus size the embedded Ray, so they do not go with --address")
-    if options.is_remote and (options.bisect_budget is not None or options.repeat > 1):
-        raise InputError("--bisect and --repeat do not work with --address http://...")
     plan = load_plan(suite, select=select, cpu=options.cpu)
     hide_secrets(plan, options)
     if rerun_failed:
@@ -104,6 +102,8 @@ def run_plan(plan: Plan, options: Options) -> RunResult:
 
         def begin_next() -> None:
             current.close()
+            if runs:
+                options.before_repeat(runs[-1].folder)
             # The earlier repeats are there to make the baseline, so only the last one can be asked to have it.
             required = options.require_baseline and len(runs) + 1 == options.repeat
             runs.append(current.enter_context(open_run(plan, replace(options, require_baseline=required), history)))

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from typer import Exit
@@ -16,19 +16,22 @@ def head(action: str, run: str) -> None:
     """Run a submitted sweep, stop it, or print its folder."""
     from farm.model.paths import RunFolder, node_scratch
     from farm.remote.head import EXIT_STATUS, folder_as_text, receive
+    from farm.util.cleanup import temporary_folder
 
     home = Path(os.environ.get("FARM_HOME") or node_scratch()).absolute()
     os.environ["FARM_HOME"] = str(home)
     folder, received = RunFolder.for_run(run), home / "jobs" / f"{run}.shipped"
+    stop_request = received / ".stop-requested"
 
     def sweep() -> int:
-        plan, options = receive(run, received / "suite")
-        os.chdir(plan.folder)
-        return run_in_terminal(plan, options).exit_status
+        with temporary_folder() as repository:
+            plan, options = receive(run, received / "suite", repository)
+            os.chdir(plan.folder)
+            return run_in_terminal(plan, replace(options, stop_request=stop_request)).exit_status
 
     if action == "stop":
-        with suppress(FileNotFoundError):
-            folder.stop_request.touch()
+        received.mkdir(parents=True, exist_ok=True)
+        stop_request.touch()
     elif action == "fetch":
         print_own(folder_as_text(folder.path))
     else:

@@ -48,13 +48,15 @@ def logs(
     from farm.api.run_lookup import FoundRun
 
     found, heading = FoundRun(run, address), ""
-    offsets: dict[Path, int] = {}
+    # The next repeat may write its logs in the same folder.
+    offsets: dict[tuple[str, Path], int] = {}
     while True:
         running = found.refresh()
         if found.remote and not found.folder.result.exists():
             found.remote.follow(print_now)
             return
-        stages = [(each.name, own.name) for each, own in found.folder.read_result().all_stages()]
+        result = found.folder.read_result()
+        stages = [(each.name, own.name) for each, own in result.all_stages()]
         chosen = [names for names in stages if job in (None, names[0]) and stage in (None, names[1])]
         if not chosen:
             advice = did_you_mean(stage or job or "", {name for names in stages for name in names})
@@ -63,13 +65,13 @@ def logs(
             files = found.folder.stage(*names).path.glob("log*.txt")
             for log in sorted(files, key=lambda each: (len(each.name), each.name)):
                 with log.open("rb") as file:
-                    file.seek(offsets.get(log, 0))
+                    file.seek(offsets.get((result.run, log), 0))
                     while chunk := file.read(1 << 20):
                         title = f"==> {' / '.join(names)} ({log.name}) <=="
                         if title != heading and (len(chosen) > 1 or "node" in log.name):
                             say(heading := title)
                         sys.stdout.buffer.write(chunk)
-                    offsets[log] = file.tell()
+                    offsets[result.run, log] = file.tell()
         sys.stdout.flush()
         if not (follow and running):
             return

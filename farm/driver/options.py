@@ -32,6 +32,12 @@ class Options:
     commit: str | None = None
     """The commit of a folder that was copied without its repository."""
     dirty: bool = False
+    folder_in_repository: Path | None = None
+    """For such a copy, the suite's folder in a repository that has the commits to bisect."""
+    stop_request: Path | None = None
+    """For a submitted run, a file that stops it by appearing. Unlike the run folder's, it outlasts each repeat."""
+    before_repeat: Callable[[RunFolder], None] = lambda folder: None
+    """Is given the folder of a run that has ended, before the next repeat begins."""
     display: Callable[[RunResult, RunFolder], Observer] = lambda result, folder: Observer()
     """Makes what shows a run to the user. By default nothing is shown."""
     say: Callable[[str], None] = lambda text: None

@@ -57,21 +57,26 @@ class Run:
 
     async def sweep(self, cluster: Cluster, baselines: BaselineProvider) -> None:
         sweep = Sweep(cluster, self.plan, self.options, self.folder, self.result, baselines, self.publisher.observers)
-        watching = asyncio.create_task(self._watch_for_stop_requests(cluster))
-        try:
-            with self.options.interruption.calling(sweep.cancel):
-                await sweep.run()
-        finally:
-            watching.cancel()
+        group = _ConcurrencyGroup(cluster, self.plan.concurrency, self.result.run) if self.plan.concurrency else None
+        with self.stoppable(group), self.options.interruption.calling(sweep.cancel):
+            await sweep.run()
         self.result.interrupted = bool(self.options.interruption.reason)
         self.result.update_status()
 
-    async def _watch_for_stop_requests(self, cluster: Cluster) -> None:
-        interruption, name = self.options.interruption, self.plan.concurrency
-        group = _ConcurrencyGroup(cluster, name, self.result.run) if name else None
+    @contextmanager
+    def stoppable(self, group: "_ConcurrencyGroup | None" = None) -> Iterator[None]:
+        """While the block runs, `farm stop` interrupts the run, and so does a newer run of the group."""
+        watching = asyncio.create_task(self._watch_for_stop_requests(group))
+        try:
+            yield
+        finally:
+            watching.cancel()
+
+    async def _watch_for_stop_requests(self, group: "_ConcurrencyGroup | None") -> None:
+        interruption = self.options.interruption
         while not interruption.reason:
             await asyncio.sleep(_POLL_SECONDS)
-            if self.folder.stop_request.exists():
+            if any(file and file.exists() for file in (self.folder.stop_request, self.options.stop_request)):
                 interruption.request("stopped by `farm stop`")
             elif group and (successor := await asyncio.to_thread(group.successor)):
                 interruption.request(f"superseded by run {successor}")
@@ -110,7 +115,7 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
     result.recorded = history is not None and options.record
     folder = RunFolder.for_run(result.run, options.out)
     # A submitted run's folder is new, but may hold its own first result, with the kept jobs.
-    if not options.run_id:
+    if not (options.run_id or options.stop_request):
         end_dead_run(folder, history.url if history else None)
     if history:
         end_dead_runs(history)

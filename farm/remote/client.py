@@ -6,8 +6,10 @@ import io
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,21 +20,24 @@ from farm.driver.reruns import keep_jobs
 from farm.driver.runs import pending_result
 from farm.driver.secrets import require_secrets, secret_names
 from farm.driver.shipping import pack_folder
-from farm.model.paths import RunFolder
+from farm.model.paths import RunFolder, slug
 from farm.model.plan import Plan
 from farm.model.result import RunResult, new_run_id
+from farm.remote.commits import pack_commits
 from farm.remote.head import (
     ARCHIVE_PREFIX,
+    COMMITS_ARCHIVE,
     EXIT_STATUS,
     FORWARDED_OPTIONS,
     KEPT_ARCHIVE,
+    REPEATS,
     SUBMISSION_VARIABLE,
     SUITE_ARCHIVE,
 )
 from farm.runner.archives import pack, unpack
 from farm.util.cleanup import temporary_folder
 from farm.util.errors import FarmError, InputError
-from farm.util.git import commit_of
+from farm.util.git import commit_of, git
 
 _POLL_SECONDS = 0.5
 _OUTAGE_SECONDS = 120
@@ -69,6 +74,9 @@ class RemoteRun:
         with own_folder(remote.folder, run, plan.kept_jobs), temporary_folder() as staging:
             # The folder travels as one file, because Ray puts a job's files on every worker's import path.
             (staging / SUITE_ARCHIVE).write_bytes(pack_folder(plan.folder))
+            if options.bisect_budget and commit:
+                pack_commits(plan.folder, staging / COMMITS_ARCHIVE)
+                submission["subfolder"] = git(plan.folder, "rev-parse", "--show-prefix")
             if plan.kept_jobs:
                 remote._send_kept_jobs(plan, staging / KEPT_ARCHIVE)
             # Ray expands `$NAME` in a job's variables, so each dollar sign travels as JSON's escape for it.
@@ -131,16 +139,39 @@ class RemoteRun:
         (self.folder.path / EXIT_STATUS).unlink(missing_ok=True)
         lines = self._ask("fetch").splitlines()
         text = "".join(line.removeprefix(ARCHIVE_PREFIX) for line in lines if line.startswith(ARCHIVE_PREFIX))
-        unpack(io.BytesIO(gzip.decompress(base64.b64decode(text))), self.folder.path)
+        archive, earlier = gzip.decompress(base64.b64decode(text)), self._fetched_result()
+        unpack(io.BytesIO(archive), self.folder.path)
+        if (latest := self._fetched_result()) and latest.run != self.run:
+            if earlier and earlier.run != latest.run:
+                # The logs of an earlier repeat must not pass for this one's.
+                for job in latest.own_jobs():
+                    shutil.rmtree(self.folder.stages / slug(job), ignore_errors=True)
+                unpack(io.BytesIO(archive), self.folder.path)
+            self._list_repeats(latest.run)
         if ended:
             self.folder.fetched.touch()
+
+    def _fetched_result(self) -> RunResult | None:
+        return self.folder.read_result() if self.folder.result.exists() else None
+
+    def _list_repeats(self, latest: str) -> None:
+        """Puts each repeat under the farm's home by its own id, where a run on this machine would have it."""
+        for repeat in list((self.folder.path / REPEATS).glob("*")):
+            if (listed := RunFolder.for_run(repeat.name).path).is_symlink():
+                listed.unlink()
+            shutil.copytree(repeat, listed, dirs_exist_ok=True)
+            shutil.rmtree(repeat)
+        with suppress(OSError):
+            (self.folder.path / REPEATS).rmdir()
+        with suppress(FileExistsError):
+            RunFolder.for_run(latest).path.symlink_to(self.folder.path)
 
     def result(self) -> RunResult:
         """The result of a run that has ended and been fetched. If the driver failed, its error is raised here."""
         if not (self.folder.path / EXIT_STATUS).exists():
             raise FarmError(f"the driver of run {self.run} died on the head before it had a verdict")
         status = int((self.folder.path / EXIT_STATUS).read_text())
-        result = self.folder.read_result() if self.folder.result.exists() else None
+        result = self._fetched_result()
         if result and result.ended and result.exit_status == status:
             return result
         last_line = self._client.output(self._job).strip().rpartition("\n")[2].removeprefix("farm: ")

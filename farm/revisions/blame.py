@@ -74,6 +74,7 @@ async def bisect_new_failures(cluster: Cluster, run: Run, history: "History") ->
         budget, stop.request, f"its budget of {show_duration(budget)} ran out"
     )
     options = replace(run.options, interruption=stop)
+    suite = replace(run.plan, folder=options.folder_in_repository or run.plan.folder)
 
     async def bisect(job: JobPlan, good: str | None, bad: str | None) -> tuple[str | None, str]:
         if since := earlier.failing_since(job.name):
@@ -82,12 +83,15 @@ async def bisect_new_failures(cluster: Cluster, run: Run, history: "History") ->
             raise InputError(stop.reason or "no good commit is on record")
         if good == bad:
             raise InputError("the commit is that of the last good run")
-        folder = run.folder.trials / slug(job.name)
-        with Trials(cluster, options, Repository(run.plan.folder), run.plan, folder) as trials:
-            found = await Bisector(trials, run.plan, job, BaselineProvider(history=history)).run(good, bad)
+        repository = Repository(suite.folder)
+        if options.folder_in_repository and not repository.has(good):
+            raise InputError(f"the good commit {good[:10]} is not among those that were submitted; use `farm bisect`")
+        with Trials(cluster, options, repository, suite, run.folder.trials / slug(job.name)) as trials:
+            bisector = Bisector(trials, suite, job, BaselineProvider(history=history))
+            found = await bisector.run(repository.resolve(good), bad)
         return found.first_bad, "; ".join([f"bisected: {found.message}", *map(describe_cause, found.causes[:1])])
 
-    with run.options.interruption.calling(stop.request):
+    with run.stoppable(), run.options.interruption.calling(stop.request):
         jobs = result.own_jobs()
         for plan in run.plan.jobs:
             job = jobs[plan.name]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from farm.util.errors import InputError
-from farm.util.git import git
+from farm.util.git import git, submodule_names
 
 
 class Repository:
@@ -27,6 +27,11 @@ class Repository:
             return git(self.root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
         except InputError:
             raise InputError(f"{self.root} has no commit {revision!r}{self._shallow_advice()}") from None
+
+    def has(self, revision: str) -> bool:
+        with suppress(InputError):
+            return bool(self.resolve(revision))
+        return False
 
     def between(self, good: str, bad: str) -> dict[str, list[str]]:
         """Each commit that `bad` has and `good` lacks, with its parents. Parents come first."""
@@ -78,11 +83,7 @@ def _copy(source: Path, commit: str, target: Path) -> None:
     commit = git(source, "rev-parse", commit)
     git(source, "clone", "--quiet", "--shared", "--no-checkout", "--", ".", str(target))
     git(target, "-c", "core.hooksPath=/dev/null", "checkout", "--quiet", "--detach", commit)
-    names = {}
-    with suppress(InputError):
-        for entry in git(target, "config", "-z", "--file", ".gitmodules", "--get-regexp", r"\.path$").split("\0")[:-1]:
-            key, _, path = entry.partition("\n")
-            names[path] = key.removeprefix("submodule.").removesuffix(".path")
+    names = submodule_names(target)
     for entry in git(target, "ls-files", "--stage", "-z").split("\0"):
         details, _, path = entry.partition("\t")
         if details.startswith("160000") and path in names:

@@ -24,6 +24,16 @@ def git(folder: Path, *arguments: str) -> str:
     return os.fsdecode(done.stdout).rstrip("\n")
 
 
+def submodule_names(root: Path) -> dict[str, str]:
+    """The name of each submodule in a checkout, by its path."""
+    names = {}
+    with suppress(InputError):
+        for entry in git(root, "config", "-z", "--file", ".gitmodules", "--get-regexp", r"\.path$").split("\0")[:-1]:
+            key, _, path = entry.partition("\n")
+            names[path] = key.removeprefix("submodule.").removesuffix(".path")
+    return names
+
+
 def commit_of(folder: Path) -> tuple[str | None, bool]:
     """Returns the current commit, or None outside a repository, and whether tracked files have changed since."""
     with suppress(InputError):

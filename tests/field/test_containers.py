@@ -80,7 +80,7 @@ def test_what_a_command_sees_inside(podman, write, fake, tmp_path, tmp_path_fact
     given = {"TOKEN": token, "OTHER": "another-secret", "PLAIN": "a b", "BOTH": "node", "CERTS": str(hidden)}
     found = run(
         podman.env | given | {"PYTHONPATH": str(hidden)},
-        variables=job("python dump.py", secrets=["TOKEN"], env={"my.name": "$x"}, resources={"gpus": 2}),
+        variables=job("env && python dump.py", secrets=["TOKEN"], env={"my.name": "$x"}, resources={"gpus": 2}),
         folders=job(
             f"cat {data}/*/file link/file; ! touch {data}/*/file 2>&- && test ! -e {hidden} && echo [1] >{outputs}/o.json",
             "infer",
@@ -96,7 +96,8 @@ def test_what_a_command_sees_inside(podman, write, fake, tmp_path, tmp_path_fact
     )
     assert {name: each["says"] for name, each in found.items() if each["status"] != "passed"} == {}
     seen = json.loads(Path("variables.json").read_text())
-    assert [seen[name] for name in ("TOKEN", "PLAIN", "BOTH", "my.name")] == [token, "a b", "image", "$x"]
+    assert [seen[name] for name in ("TOKEN", "PLAIN", "BOTH")] == [token, "a b", "image"]
+    assert "my.name=$x" in found["variables"]["log"].splitlines()
     assert sorted(seen["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"]
     assert seen["PYTHONPATH"].endswith("/boot:/opt/own") and not {"OTHER", "CERTS"} & seen.keys()
     assert found["folders"]["log"] == "data data "

@@ -66,6 +66,8 @@ def _check_address(address: str) -> None:
     host, _, port = address.rpartition(":")
     if address == "auto":
         return
+    if address.startswith(("http://", "https://")):
+        raise InputError("only `farm run` goes through the jobs API; run this on a node, with --address auto")
     if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"--address takes auto, HOST:PORT of a Ray head, or http://HOST:8265; not {address!r}")
     try:
