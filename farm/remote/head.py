@@ -23,8 +23,16 @@ COMMITS_ARCHIVE = "commits.zip"
 REPEATS = "farm-repeats"
 """The subfolder of a submitted run's folder that holds the folders of its earlier repeats."""
 ARCHIVE_PREFIX = "farm-archive:"
-FORWARDED_OPTIONS = ("cpu", "fail_fast", "strict", "record", "require_baseline", "wait_for_nodes")
-FORWARDED_OPTIONS += ("repeat", "bisect_budget")
+FORWARDED_OPTIONS = (
+    "cpu",
+    "fail_fast",
+    "strict",
+    "record",
+    "require_baseline",
+    "wait_for_nodes",
+    "repeat",
+    "bisect_budget",
+)
 _LINE = 1 << 16
 
 

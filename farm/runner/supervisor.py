@@ -113,15 +113,18 @@ class Supervisor:
             deadline = time.monotonic() + request["grace"]
             if self._kill_at is None:
                 self._terminate()
-            self._kill_at = min(deadline, self._kill_at or deadline)
+            self._kill_at = deadline if self._kill_at is None else min(deadline, self._kill_at)
 
     def _terminate(self) -> None:
         if self._container_mark:
             # An engine would pass the signal on, and many trainers take a second one as an order not to save.
-            for pid in in_containers(self._container_mark)[1]:
+            others = in_containers(self._container_mark)[1]
+            for pid in others:
                 with suppress(OSError):
                     os.kill(pid, signal.SIGTERM)
                     os.kill(pid, signal.SIGCONT)
+            # A command that has yet to start would miss the signal, and has nothing to save.
+            self._kill_at = None if others else 0.0
             return
         # The commands' process groups are signalled first, since that needs no search.
         for pid in self._commands:

@@ -5,13 +5,13 @@ import os
 import shutil
 import subprocess
 import zipfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.backends.local_cluster import free_port
+from tests.backends.local_cluster import LocalCluster, free_port
 from tests.helpers.commands import farm, marked, result_in, start_farm, wait_for
 from tests.helpers.podman import PACKAGES, own_podman
 from tests.revisions.repository import Repository
@@ -166,6 +166,27 @@ def test_compare_runs_each_revisions_copy_with_its_data(podman, fake, tmp_path):
     (repository.path / "flags").write_text("shift=1.2")
     done = farm("compare", "repo/ci/s.yaml", "HEAD", "--out", "out", env=podman.env)
     assert done.returncode == 1 and "above-band" in stages()["j"]["says"], done.stdout
+
+
+def test_a_stage_on_two_nodes(podman, fake, monkeypatch):
+    for name, value in podman.env.items():
+        monkeypatch.setenv(name, value)
+    command = "echo $container $RANK >${{ job.dir }}/$RANK; python fake.py"
+    both = job(command, "train", {"resources": {"gpus": 1, "nodes": 2}})
+    both["stages"].append({"kind": "command", "run": "cat ${{ job.dir }}/*"})
+    with closing(LocalCluster(workers=2)) as cluster:
+        done = farm("run", suite_of(j=both), "--out", "out", "--address", cluster.address, env=cluster.env)
+    assert (done.returncode, stages()["j"]["log"]) == (0, "podman 0\npodman 1\n"), done.stdout
+
+
+def test_a_stop_while_the_container_starts_does_not_wait_for_the_grace(podman, write, tmp_path):
+    slow = f'#!/bin/sh\n[ $1 = run ] && touch {tmp_path}/starting && sleep 3\nexec {shutil.which("podman")} "$@"'
+    write("bin/podman", slow).chmod(0o755)
+    suite = suite_of(j=job("true", container="localhost/bare", setup="sleep 6000", grace="1h"))
+    driver = start_farm("run", suite, "--out", "out", env=podman.env | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})
+    wait_for(Path("starting").exists)
+    driver.terminate()
+    assert (driver.wait(), podman.containers()) == (130, [])
 
 
 @contextmanager

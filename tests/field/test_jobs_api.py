@@ -27,6 +27,8 @@ def test_repeats_seed_a_baseline_and_a_bisection_names_the_commit(cluster, tmp_p
     suite = "jobs: [{name: j, stages: [{kind: train, run: python fake.py $(cat flags data), checks: {speed: false}}]}]"
     repository.commit({"ci/s.yaml": suite, "ci/fake.py": (PROGRAMS / "fake.py").read_text(), "ci/flags": ""})
     (repository.path / "ci/data").write_text("steps=40")
+    # The data stays untracked, and the trials must get it all the same.
+    (repository.path / ".git/info/exclude").write_text("data\n")
     done = submit(cluster, "repo/ci/s.yaml", "--repeat", 4, "--require-baseline")
     assert done.returncode == 0, done.stdout + done.stderr
     runs = {result_in(folder)["run"]: result_in(folder) for folder in Path("home/runs").iterdir()}
