@@ -99,6 +99,8 @@ class Check(Generic[SettingsT]):
     """The parts of training in which a difference from trusted runs could explain its findings. None means all."""
     judges_cost: ClassVar[bool] = False
     """True if it judges time or memory, which a change can cost although it leaves every number as it was."""
+    awaits_checkpoint: bool = False
+    """True if the stage should run on after a finding of `baseline`, since its checkpoint will show the cause."""
     looks_for: str = "anything to judge"
     """Ends the sentence "the stage never gave ...", for a check that the suite names and that judged nothing."""
 

@@ -1,7 +1,7 @@
 """A resumed run goes on from its checkpoint and follows the run that it resumes."""
 
 from dataclasses import replace
-from math import isclose
+from math import inf, isclose
 from typing import Any
 
 from pydantic import Field
@@ -12,9 +12,11 @@ from farm.checks.resume_causes import cause_of, explain, infer_from_curve
 from farm.checks.resume_counts import Counts
 from farm.checks.resume_curves import SMOOTHING, Comparison, Landing, Pair
 from farm.checks.resume_pairing import Pairing
+from farm.checks.resume_saved import compare_checkpoints
 from farm.checks.resume_start import Start, start_after_update, start_by_curve, start_without_original
 from farm.checks.resume_state import Checkpoints, Restored, are_other_weights, was_exact
 from farm.events import Tick
+from farm.events.artifacts import Snapshot
 from farm.events.probe import Fingerprint
 from farm.model.causes import Cause
 from farm.model.context import Ending, Trace
@@ -56,7 +58,7 @@ class Resume(Check[ResumeSettings]):
     consequences = dict.fromkeys(("state-not-restored", "wrong-start", "differs-from-original"), _CURVE_CODES)
     kinds = default_kinds = ("resume",)
     needs = ("steps", "loss", "fingerprints", "held_state", "saves", "script_metrics")
-    events = (Fingerprint, Tick)
+    events = (Fingerprint, Tick, Snapshot)
     order = 15
     looks_for = "a step or a value to compare with the run that it resumes"
 
@@ -76,6 +78,11 @@ class Resume(Check[ResumeSettings]):
         self._landed: set[Kind] = set()
         self._eval_mismatch: tuple[Comparison, Pair] | None = None
         self._exact: bool | None = None
+        self._saved_before = [Snapshot(**each) for each in self._original.facts.get("snapshots", [])]
+        self._saved: list[Snapshot] = []
+        self._symptom: tuple[str, str, FindingFields] | None = None
+        """The message, code and fields of a finding that waits for the checkpoints to show its cause."""
+        self.awaits_checkpoint = self._holds_symptoms = bool(self._saved_before) and self.stage.exit_after is None
 
     @property
     def _compares_losses(self) -> bool:
@@ -85,8 +92,10 @@ class Resume(Check[ResumeSettings]):
         is_main = series.leads or series.name in self._original.leads.values()
         return (lambda *_: self._advance(ended=False)) if is_main and series.kind in _KINDS else None
 
-    def on_event(self, event: Fingerprint | Tick) -> None:
-        if isinstance(event, Tick):
+    def on_event(self, event: Fingerprint | Tick | Snapshot) -> None:
+        if isinstance(event, Snapshot):
+            self._saved += [event] if event.arrays else []
+        elif isinstance(event, Tick):
             if self._start is None and (self._fingerprint or self._pairs.has_two_steps()):
                 self._ticks += 1
                 self._advance(ended=False)
@@ -98,8 +107,10 @@ class Resume(Check[ResumeSettings]):
             if self._start is None and self._found:
                 # Another check stopped the stage first, and what was not restored may be the reason.
                 self._align()
+            self._judge_checkpoints()
             return
         self._advance(ended=True)
+        self._judge_checkpoints()
         if ending.how == "finished":
             self._judge_counts()
         if self.stream.clock.step is None:
@@ -112,7 +123,10 @@ class Resume(Check[ResumeSettings]):
         return {"exact": self._exact}
 
     def fail(self, message: str, *, code: str = "failed", **fields: Unpack[FindingFields]) -> None:
-        super().fail(message, code=code, **self._with_cause(code, fields))
+        if self._holds_symptoms and code in ("differs-from-original", "worse-than-original", "schedule-restarted"):
+            self._symptom = self._symptom or (message, code, fields)
+        else:
+            super().fail(message, code=code, **self._with_cause(code, fields))
 
     def warn(self, message: str, *, code: str = "warning", **fields: Unpack[FindingFields]) -> None:
         super().warn(message, code=code, **self._with_cause(code, fields))
@@ -121,6 +135,28 @@ class Resume(Check[ResumeSettings]):
         series = self.stream.series.get(fields.get("series") or "")
         cause = fields.get("cause") or cause_of(code, series.kind if series else Kind.LOSS, self._state)
         return fields | {"cause": replace(cause, step=self._origin + 1)}
+
+    def _judge_checkpoints(self) -> None:
+        self._holds_symptoms, settings = False, self.settings
+        found = compare_checkpoints(
+            self._saved_before, self._saved, self.stage.from_step, settings.tolerance, settings.ignore
+        )
+        if found:
+            self.judged += 1
+            must_match = self._compares_losses and settings.exact is not False and not self._symptom
+            # Kernels that do not repeat exactly move the weights further than they move the loss.
+            may_be_noise = bool(self._exact and not settings.exact)
+            if fault := found.fault(settings.tolerance if must_match else inf, may_be_noise):
+                report = self.fail if fault.is_certain else self.warn
+                cause = Cause(part="state", where=fault.where)
+                report(fault.message, code=fault.code, step=self._origin + 1, observed=fault.names, cause=cause)
+        if self._saved_before and self._saved and not self.note:
+            self.note = found.summary if found else "its checkpoints were not compared: no step was saved by both runs"
+        elif self._saved_before and not self.note:
+            self.note = "it left no checkpoint to compare with the original's"
+        if self._symptom and not self.failed:
+            message, code, fields = self._symptom
+            self.fail(f"{message}; {found.summary}" if found else message, code=code, **fields)
 
     def _advance(self, ended: bool) -> None:
         if self._start is None:

@@ -38,4 +38,6 @@ def infer_from_curve(comparison: Comparison, pair: Pair) -> str:
     if abs(pair.value - comparison.original.values[0]) < abs(pair.value - pair.expected):
         return "the weights were not restored"
     advice = "if other batches are expected, set `resume: {exact: false}`"
-    return f"the data order, the RNG or some weights were not restored; {advice}"
+    # The optimizer shows from the second step on, which a sparse log may be the first to print.
+    optimizer = "the optimizer, " if comparison.original.at(pair.step + comparison.shift - 1) is None else ""
+    return f"{optimizer}the data order, the RNG or some weights were not restored; {advice}"

@@ -10,8 +10,10 @@ from pydantic import Field
 from farm.checks.base import Patterns, matches
 from farm.checks.rules import RuleCheck, RuleSettings
 from farm.checks.weights_midway import STOPS, describe_rounding, describe_stop
+from farm.checks.weights_saved import find_movement
+from farm.events.artifacts import Snapshot
 from farm.events.loop import RoundedAway, StoppedTraining
-from farm.events.probe import Parameters, Unstepped
+from farm.events.probe import Optimized, Parameters, Unstepped
 from farm.model.causes import Cause
 from farm.model.context import MIN_RUNS, Ending
 from farm.series.names import Kind
@@ -41,7 +43,7 @@ class Weights(RuleCheck[WeightsSettings]):
     history_codes = ("*-changed",)
     default_kinds = ("train", "resume")
     needs = ("steps", "backwards", "parameters", "midway")
-    events = (Parameters, Unstepped, StoppedTraining, RoundedAway)
+    events = (Parameters, Unstepped, StoppedTraining, RoundedAway, Optimized, Snapshot)
     order = 35
     looks_for = "an optimizer step that the probe could see"
 
@@ -57,6 +59,7 @@ class Weights(RuleCheck[WeightsSettings]):
         self._idle: dict[str, Any] = {}
         """What had no gradient at the latest report, for later runs to compare with."""
         self._most_backwards, self._losses_at_update = 1.0, 0
+        self._from_jax: list[Optimized | Snapshot] = []
 
     def follow(self, series: Series) -> Listener | None:
         def note_update(step: int, backwards: float) -> None:
@@ -77,7 +80,10 @@ class Weights(RuleCheck[WeightsSettings]):
         many = event.backwards >= max(16, 4 * self._most_backwards)
         return many and (logged >= 3 if self._losses() else event.cleared >= 20)
 
-    def on_event(self, event: Parameters | Unstepped | StoppedTraining | RoundedAway) -> None:
+    def on_event(self, event: Parameters | Unstepped | StoppedTraining | RoundedAway | Optimized | Snapshot) -> None:
+        if isinstance(event, Optimized | Snapshot):
+            self._from_jax.append(event)
+            return
         if isinstance(event, Parameters) and event.unseen:
             self._unseen = self.note = event.unseen
             return
@@ -270,6 +276,8 @@ class Weights(RuleCheck[WeightsSettings]):
             self.judged = 0
         if not ending.complete or self._unseen:
             return
+        if self._from_jax and not self.judged:
+            self._judge_checkpoints()
         if self._unstepped and (not self._latest or self._never_stepped_again(self._unstepped)):
             self._fail_unstepped(self._unstepped)
         for event in self._latest.values():
@@ -288,6 +296,20 @@ class Weights(RuleCheck[WeightsSettings]):
         if self._planned_stops:
             planned = f"{show_names(self._planned_stops, 3)} stopped training, as the script seems to intend"
             self.note = f"{self.note}; {planned}" if self.note else planned
+
+    def _judge_checkpoints(self) -> None:
+        step = self.stream.clock.step or 0
+        found = find_movement(self._from_jax, step, self.settings.ignore)
+        self.note = found.note
+        # With one checkpoint, the optimizer's state can show a fault, but not that there is none.
+        self.judged += 0 if found.unjudged else len(found.trainable)
+        if found.model and found.trainable:
+            self._model = found.model
+            self._compare_model(Parameters(update=step - self._step(0), **found.model))
+        for code, names, said, is_certain in found.faults():
+            message = f"{said} (if that is meant, freeze them or list them under `weights: {{ignore: [...]}}`)"
+            cause = Cause(part="backward" if names[0] in found.no_gradient else "optimizer", where=_place_of(names))
+            (self.fail if is_certain else self.warn)(message, code=code, step=step, observed=names, cause=cause)
 
     def _never_stepped_again(self, event: Unstepped) -> bool:
         """Judges the event again at the end, because the log lines of its steps may have arrived after it."""

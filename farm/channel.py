@@ -20,7 +20,7 @@ EXIT_AFTER_VARIABLE = "FARM_EXIT_AFTER"
 FROM_STEP_VARIABLE = "FARM_FROM_STEP"
 # The files in the channel's folder.
 EVENTS_FILE, WAKEUP_PIPE, STOP_FILE, POLLS_STOP_FILE = "events", "bell", "stop", "cooperates"
-STACKS_FOLDER, ISOLATION_ERROR_FILE = "stacks", "refusal"
+STACKS_FOLDER, ISOLATION_ERROR_FILE, SAVES_FILE = "stacks", "refusal", "saves"
 # This goes down the pipe, which needs no room on the disk, if an event could not be written.
 LOST_EVENT = b"?"
 # A real-time signal, which no trainer or launcher uses.

@@ -30,6 +30,7 @@ from farm.artifacts.distributed_folder import is_distributed, read_distributed
 from farm.artifacts.gguf_file import read_gguf
 from farm.artifacts.megatron_folder import read_megatron
 from farm.artifacts.numpy_file import read_numpy
+from farm.artifacts.orbax_folder import read_orbax
 from farm.artifacts.other_formats import read_hdf5, read_json, read_msgpack, read_pickle, read_protobuf, read_unknown
 from farm.artifacts.safetensors_file import read_safetensors_checkpoint
 from farm.artifacts.shards import RANK_IN_NAME, expect_whole, join_ranks, name_without_rank
@@ -42,7 +43,7 @@ FILE_FORMATS = (
     read_safetensors_checkpoint, read_torch_checkpoint, read_numpy, read_hdf5, read_gguf, read_pickle, read_protobuf,
     read_msgpack, read_json,
 )  # fmt: skip
-FOLDER_FORMATS = (read_deepspeed, read_distributed, read_megatron)
+FOLDER_FORMATS = (read_orbax, read_deepspeed, read_distributed, read_megatron)
 # Settings, logs and tokenizers. A folder or an archive that holds nothing else has no model.
 _NOT_A_MODEL = re.compile(
     r"(?<!^model)\.(json|txt)$|\.(jsonl|md|ya?ml|toml|log|out|err|wandb|csv|py|sh|jinja|html|png|jpg|lock|tmp)$"

@@ -5,14 +5,16 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from farm.artifacts import saves
 from farm.artifacts.checkpoints import read_checkpoint
 from farm.artifacts.contents import Contents
 from farm.artifacts.outputs import read_output, summarise
+from farm.artifacts.snapshots import JobReader, compare_snapshots, describe, worth_reading
 from farm.artifacts.tensors import Damaged, Tensor, compare, is_finite
 from farm.checks.base import ArtifactRequest
 from farm.checks.registry import choose_checks
 from farm.events import Event
-from farm.events.artifacts import Checkpoint, Difference, Output
+from farm.events.artifacts import Checkpoint, Difference, Output, Snapshot
 from farm.model.context import Context
 from farm.util.cleanup import temporary_folder
 
@@ -38,14 +40,24 @@ class Inspection:
         self._requests = {request.what: request for request in reversed(requests) if request}
         paths = [path for name in self._stage.outputs for path in self._files(name)]
         if self._stage.checkpoint and self._stage.kind != "infer":
-            paths += self._glob(self._stage.checkpoint)
+            paths += self._saves(self._stage.checkpoint)
         self._before = {path: _version(path) for path in paths}
+        self.checkpoint: Path | None = None
+        """The stage's final checkpoint, once `inspect` has found it."""
+        self._snapshots: dict[Path, Snapshot] = {}
+        self._numbers: list[int] = []
 
     def _glob(self, pattern: str) -> list[Path]:
         return [path for path in map(Path, glob.glob(self._as_glob(pattern))) if path.exists()]
 
     def _newest(self, pattern: str) -> Path:
-        return max(self._glob(pattern), key=lambda each: each.stat().st_mtime_ns, default=self._resolve(pattern))
+        found = saves.choices(self._glob(pattern))
+        return saves.latest([each for each in found if not self._is_stale(each)] or found) or self._resolve(pattern)
+
+    def _saves(self, pattern: str) -> list[Path]:
+        """All that may be the final checkpoint, and the numbered checkpoints beside those."""
+        found = saves.choices(self._glob(pattern))
+        return list(dict.fromkeys([*found, *saves.beside(found or [self._resolve(pattern)])]))
 
     def _files(self, pattern: str) -> list[Path]:
         found = sorted(self._glob(pattern))
@@ -55,12 +67,13 @@ class Inspection:
     def _is_stale(self, path: Path) -> bool:
         return self._before.get(path) == _version(path)
 
-    def inspect(self, repeat: Callable[[], str]) -> list[Event]:
+    def inspect(self, repeat: Callable[[], str], reader: JobReader | None = None) -> list[Event]:
         """`repeat` runs the command again, and returns what went wrong or an empty string."""
-        events: list[Event] = []
+        self.checkpoint = self._newest(self._stage.checkpoint) if self._stage.checkpoint else None
+        events = self._read_saves(reader) if reader and self._stage.trains else []
         checkpoint, inference = self._requests.get("checkpoint"), self._requests.get("outputs")
-        if checkpoint and self._stage.checkpoint:
-            events += self._checkpoint(self._newest(self._stage.checkpoint), checkpoint)
+        if checkpoint and self.checkpoint:
+            events += self._checkpoint(self.checkpoint, checkpoint, reader)
         if inference:
             for index, name in enumerate(self._stage.outputs):
                 events += self._output(name, inference.references[index : index + 1], inference.tolerance)
@@ -68,8 +81,26 @@ class Inspection:
                 events += self._repeat(repeat, inference.tolerance)
         return events
 
-    def _checkpoint(self, path: Path, request: ArtifactRequest) -> list[Event]:
+    def _new_saves(self) -> list[Path]:
+        pattern = self._stage.checkpoint
+        return [each for each in self._saves(pattern) if not self._is_stale(each)] if pattern else []
+
+    def _read_saves(self, reader: JobReader) -> list[Event]:
+        """Summarises a few of the stage's checkpoints, for `weights` and `resume`."""
+        seen = reader.saved
+        found = [each for each in (*self._new_saves(), *seen) if each.exists() and reader.can_read(each)]
+        final = self.checkpoint if self.checkpoint in found else saves.latest(found[-1:])
+        series = saves.longest_series(found, final)
+        self._numbers = [saves.number_of(each) or 0 for each in saves.longest_series([*found, *seen], final)]
+        self._snapshots = reader.read([*worth_reading(series, self._stage.resumed_at), *filter(None, [final])])
+        if final:
+            self._snapshots[final].is_final = "best" not in final.name
+        return list(self._snapshots.values())
+
+    def _checkpoint(self, path: Path, request: ArtifactRequest, reader: JobReader | None) -> list[Event]:
         event = Checkpoint(path=str(path))
+        if unfinished := saves.find_half_written(self._new_saves()):
+            return [Checkpoint(path=str(unfinished[0]), problem=f"is half-written ({unfinished[1]})")]
         if not path.exists() or self._is_stale(path):
             event.problem, event.absent = _STALE if path.exists() else "does not exist", True
             return [event]
@@ -88,9 +119,20 @@ class Inspection:
             if not is_finite(tensor, allow_minus_infinity="mask" in name)
         ]
         source = request.references[0] if request.references else self._stage.source_checkpoint
-        if not source:
+        original = self._newest(source) if source else None
+        if reader and contents.opaque:
+            self._snapshots |= reader.read(each for each in (path, original) if each and each not in self._snapshots)
+            if snapshot := self._snapshots.get(path):
+                describe(snapshot, event, self._numbers)
+            if damaged := next((each for each in self._snapshots.values() if each.damaged), None):
+                return [Checkpoint(path=damaged.path, problem=f"is damaged or cut short ({damaged.damaged})")]
+        if not original:
             return [event]
-        return [event, self._compare_with_source(contents, self._newest(source), request.tolerance)]
+        difference = Difference(of="checkpoint", against=str(original))
+        both = self._snapshots.get(path), self._snapshots.get(original)
+        if both[0] and both[1] and compare_snapshots(both[0], both[1], request.tolerance, difference):
+            return [event, difference]
+        return [event, self._compare_with_source(contents, original, request.tolerance)]
 
     def _compare_with_source(self, converted: Contents, source: Path, tolerance: float) -> Difference:
         difference = Difference(of="checkpoint", against=str(source))

@@ -1,6 +1,7 @@
 """What was found in the checkpoints and outputs that a stage left."""
 
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from farm.events.core import Event
 
@@ -36,6 +37,39 @@ class Checkpoint(Event):
     """The step that the checkpoint itself records."""
     unchecked: list[str] = field(default_factory=list)
     """Each part whose values were not read, with what was checked of it."""
+
+
+class ArraySummary(TypedDict):
+    shape: list[int]
+    dtype: str
+    digest: int
+    """A checksum of its bytes."""
+    signs: int
+    """A checksum of its values' signs."""
+    norm: float
+    sample: list[float]
+    """Up to 16 values, from places that depend only on its size."""
+    non_finite: list[str]
+    """Which of `nan`, `inf` and `-inf` it holds. They count as 0 in the other fields."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Snapshot(Event):
+    """The arrays in one of a JAX or Keras stage's checkpoints. A stage's snapshots come in order, once it has ended."""
+
+    path: str
+    format: str = "orbax"
+    number: int | None = None
+    """The step or the epoch in its name."""
+    is_final: bool = False
+    ended_at: int | None = None
+    """For the final checkpoint, the stage's last step. The judge fills it in."""
+    arrays: dict[str, ArraySummary] = field(default_factory=dict)
+    frozen: list[str] | None = None
+    """The Keras layers that are not trainable, if the file says which those are."""
+    damaged: str = ""
+    missing: str = ""
+    """The library that is needed to read it, if the job's environment lacks that."""
 
 
 @dataclass(slots=True, kw_only=True)

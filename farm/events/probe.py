@@ -47,6 +47,15 @@ class Parameters(Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class Optimized(Event):
+    """The parameters that an optax optimizer was given."""
+
+    names: list[str]
+    frozen: bool = False
+    """True if it is `set_to_zero`, with which a script freezes parameters on purpose."""
+
+
+@dataclass(slots=True, kw_only=True)
 class Unstepped(Event):
     """Counts backward passes since the last optimizer step. Sent at exit, and when there are unusually many."""
 

@@ -9,6 +9,7 @@ from farm.checks.base import Check
 from farm.checks.registry import builtin_checks, choose_checks, needs_of
 from farm.checks.resume_state import Checkpoints
 from farm.events import Event, Metrics, Notice, Stacks, Tick
+from farm.events.artifacts import Snapshot
 from farm.events.probe import Fingerprint, HookFailed, Link
 from farm.judging import waivers
 from farm.judging.causes.finder import CauseFinder
@@ -52,6 +53,7 @@ class Judge:
         self._causes = CauseFinder(context.baseline)
         self._links: dict[str, str] = {}
         self._fingerprints: list[dict[str, Any]] = []
+        self._snapshots: list[dict[str, Any]] = []
         self.checks = [
             each.check(each.settings, context, self.stream, each.asked, self._record) for each in chosen.values()
         ]
@@ -63,6 +65,12 @@ class Judge:
     @property
     def exit_after(self) -> int | None:
         return self._length.exit_after
+
+    @property
+    def must_stop(self) -> bool:
+        """A curve that leaves its band is only a symptom, so it waits for a check that can name the cause."""
+        waits = any(each.awaits_checkpoint for each in self.checks)
+        return any(not waits or each.check != "baseline" for each in self.findings)
 
     @property
     def last_look(self) -> str | None:
@@ -100,6 +108,9 @@ class Judge:
             self.stream.lose(event.signals)
         elif isinstance(event, Link):
             self._links[event.name] = event.url
+        elif isinstance(event, Snapshot):
+            event.ended_at = self.stream.clock.reached if event.is_final else None
+            self._snapshots += [asdict(event)] if self.stage.is_resumed and event.arrays else []
         elif isinstance(event, Fingerprint) and not event.rank and len(self._fingerprints) < MAX_FINGERPRINTS:
             if not self._fingerprints and self._original:
                 self._place_resumed_run(event, self._original)
@@ -160,6 +171,8 @@ class Judge:
         for each in self.checks:
             if _is_active(each):
                 each.finish(ending)
+        if any(each.awaits_checkpoint for each in self.checks):
+            self.findings.sort(key=lambda each: each.check == "baseline")
         if ending.complete:
             self._fail_on_missing_data()
         self._notify_of_ties()
@@ -168,6 +181,8 @@ class Judge:
         facts = {each.name: fact for each in self.checks if (fact := each.remember()) is not None}
         if self._fingerprints:
             facts["fingerprints"] = self._fingerprints
+        elif self._snapshots:
+            facts["snapshots"] = self._snapshots
         facts |= self._waivers.facts(ending)
         reports = [_report(each) for each in self.checks]
         for report in reports:

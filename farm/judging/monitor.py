@@ -147,7 +147,7 @@ def _instruction(stage: _Stage) -> str | None:
     judge = stage.judge
     if judge is None or stage.error:
         return "stop"
-    if judge.findings:
+    if judge.must_stop:
         return "stall" if judge.findings[0].stall else judge.last_look or "stop"
     if judge.reached_bound:
         return "overrun" if judge.stream.clock.steps_run > (judge.exit_after or 0) + _OVERRUN else "bound"

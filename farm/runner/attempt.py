@@ -72,6 +72,7 @@ class Attempt:
         self._values: dict[str, str] = {}
         self._setup_notes: list[str] = []
         self._inspection: Inspection | None = None
+        self._context = b""
 
     def prepare(self) -> Prepared:
         spec, workspace = self.spec, self.workspace
@@ -187,12 +188,9 @@ class Attempt:
             globs = [self._glob(pattern) for pattern in spec.stage.metrics]
             named = named_metrics(pickle.loads(context))
             files = FileFollower(globs, step_name=info.series.get("step"), from_step=info.from_step, named=named)
+        self._context = context
         if not spec.node_rank and (info.checkpoint or info.outputs):
-            # The import is late because numpy would slow down every runner's start.
-            from farm.artifacts.inspection import Inspection
-
-            ranks = (spec.stage.processes or 1) * spec.stage.resources.nodes
-            self._inspection = Inspection(pickle.loads(context), self._resolve, self._glob, ranks)
+            self._begin_inspection()
         if withheld := holders_of_secrets(self.spec):
             message = f"the job did not get {show_names(withheld)}, where there is a secret that it does not list"
             self._put([Notice(time=0.0, message=message)])
@@ -216,6 +214,13 @@ class Attempt:
             raise FarmError(error.read_text(errors="replace").splitlines()[0])
         return outcome
 
+    def _begin_inspection(self) -> None:
+        # The import is late because numpy would slow down every runner's start.
+        from farm.artifacts.inspection import Inspection
+
+        ranks = (self.spec.stage.processes or 1) * self.spec.stage.resources.nodes
+        self._inspection = Inspection(pickle.loads(self._context), self._resolve, self._glob, ranks)
+
     def _watch_other_disks(self, env: Env) -> None:
         stage, info = self.spec.stage, self.spec.stage.info
         checkpoint = info.checkpoint if info.kind != "infer" else None
@@ -231,13 +236,28 @@ class Attempt:
     def conclude(self) -> Outcome:
         """Inspects and stores the stage's files. Called on the first node, once the command has succeeded on all."""
         stored, checkpoint = None, self.spec.stage.info.checkpoint
+        checkpoint = checkpoint and str(self._resolve(checkpoint))
+        # The probe may have seen checkpoints that the suite does not name.
+        if not self._inspection and (self.workspace.channel / channel.SAVES_FILE).exists():
+            self._begin_inspection()
         if self._inspection and "stop" not in self.control.requests:
-            self._put(self._inspection.inspect(self._repeat))
+            from farm.artifacts.snapshots import JobReader
+
+            self._put(self._inspection.inspect(self._repeat, JobReader(self.workspace.channel, self._run_reader)))
+            checkpoint = checkpoint and str(self._inspection.checkpoint)
         size = self._sender.drain()
         if self.spec.storage and "stop" not in self.control.requests:
             stored = self.workspace.store(archives.changed_since(self.workspace.job_dir, self.before))
-        checkpoint = checkpoint and str(self._resolve(checkpoint))
         return Outcome(how="finished", event_bytes=size, stored=stored, checkpoint=checkpoint)
+
+    def _run_reader(self, script: str) -> str:
+        """Runs a script where the stage ran. Returns what went wrong, or an empty string."""
+        env = self._render("")[1]
+        del env[channel.FOLDER_VARIABLE]
+        outcome = self._execute("the checkpoint's reader", script, env, [{}], None)
+        if outcome.how in ("cancelled", "lost", "error"):
+            raise EndedEarly(outcome)
+        return outcome.message
 
     def _repeat(self) -> str:
         """Runs the command again. Returns what went wrong, or an empty string."""

@@ -69,6 +69,9 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
     if resources.nodes > 1:
         env |= {"PET_NNODES": str(resources.nodes), "PET_NODE_RANK": str(spec.node_rank)}
         env["PET_MASTER_ADDR"] = values["stage.master_addr"]
+    if 0 < resources.gpus < 1 or (resources.gpus and (stage.processes or 1) > 1):
+        # JAX takes three quarters of each GPU that it sees as it starts, and TensorFlow, for its data, nearly all.
+        env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"} | env
     if stage.seed is not None:
         # The order of a set of strings, and so of many a vocabulary, depends on it.
         env["PYTHONHASHSEED"] = str(stage.seed)

@@ -56,8 +56,15 @@ def test_runners_are_reused_and_fractions_share_a_gpu(run_suite):
               - kind: command
                 run: touch here-${{ matrix.n }}; until test $(ls here-* | wc -l) = 5; do sleep 0.05; done
                 timeout: 60s
+          - name: jax
+            matrix: {gpus: [0.5, 1]}
+            resources: {gpus: "${{ matrix.gpus }}"}
+            stages:
+              - {kind: command, run: 'echo "[$XLA_PYTHON_CLIENT_PREALLOCATE]"'}
+              - {kind: command, name: own, run: 'echo "[$XLA_PYTHON_CLIENT_PREALLOCATE]"', env: {XLA_PYTHON_CLIENT_PREALLOCATE: "1"}}
     """)
     assert ran.result.status == "passed"
+    assert [ran.log(f"jax[gpus={name}").strip() for name in ("0.5]", "1]", "0.5]/own")] == ["[false]", "[]", "[1]"]
     assert len({ran.log(f"j[n={n}]") for n in (1, 2, 3)}) == 1
 
 

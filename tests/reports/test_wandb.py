@@ -18,7 +18,7 @@ SUITE = """
         stages:
           - kind: train
             run: python fake.py; mkdir ${{ job.dir }}/step-30; echo weights > ${{ job.dir }}/step-30/a; ln -s step-30 ${{ job.dir }}/final
-            checkpoint: ${{ job.dir }}/final
+            checkpoint: ${{ job.dir }}/fin*
             checks: {checkpoint: false}
 """
 
