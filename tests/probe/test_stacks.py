@@ -6,7 +6,7 @@ from tests.helpers.judging import report, said
 from tests.helpers.stacks import Cases, assert_followed, assert_quiet, assert_steps_seen
 
 MIXED = ["detached", "shards", "detached-left_out", "decoupled-dead", "linked-not_copied"]
-OTHERS = ["detached-unsynced", "linked-cut_off", "unrelated"]
+OTHERS = ["detached-unsynced", "linked-cut_off", "linked-freed", "unrelated"]
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,11 @@ def test_replicas_that_drift_behind_master_weights_fail(mixed):
 def test_a_master_that_stops_getting_its_gradient_is_a_warning(mixed):
     (warning,) = mixed.judge("linked-cut_off").warnings
     assert (warning.code, warning.observed) == ("stopped-training", ["body.bias"])
+
+
+def test_a_loss_whose_memory_was_freed_is_not_read(mixed):
+    assert not said(mixed.judge("linked-freed"), "finite")
+    assert mixed.series("linked-freed", "backwards") == [2] * 8
 
 
 def test_a_check_that_saw_no_parameter_is_not_run_and_says_why(mixed):

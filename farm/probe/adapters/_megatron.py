@@ -1,19 +1,35 @@
-"""Tells the torch adapter what only Megatron's optimizers know: the loss scale, skipped steps and the whole norm."""
+"""Tells the torch adapter what only Megatron knows: the loss and its scale, skipped steps and the norm."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
 from .. import tensors
 from ..imports import when_imported
-from ..training import call_engine
+from ..training import LOSS, call_engine
 from ._torch_steps import CLIP, SCALING, STEP, observer
+
+_freed_losses = WeakIdKeyDictionary()
+
+
+def _keep_loss(output: Any, *_: Any, **__: Any) -> None:
+    if torch.is_tensor(output) and output.numel() == 1:
+        _freed_losses.setdefault(output, output.detach())
+
+
+def _deallocate(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A pipeline frees each stage's output before its backward pass, and the last stage's is the loss."""
+    LOSS.run(_keep_loss, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def _note_loss(_: Any, optimizer: Any, loss: Any) -> None:
     # Auxiliary losses learn the scale by having a constant scaled.
     if loss.requires_grad:
-        observer.note_unscaled_loss(loss)
+        observer.note_unscaled_loss(_freed_losses.get(loss, loss))
         _note_scale(optimizer)
 
 
@@ -60,7 +76,12 @@ def _attach_to_offloading(module: Any) -> None:
     STEP.wrap(module, "HybridDeviceOptimizer.dummy_step", call_engine)
 
 
+def _attach_to_schedules(module: Any) -> None:
+    LOSS.wrap(module, "deallocate_output_tensor", _deallocate)
+
+
 def attach() -> None:
     """`megatron` is a namespace package, whose import runs no code that the probe could wait for."""
+    when_imported("megatron.core.pipeline_parallel.schedules", _attach_to_schedules)
     when_imported("megatron.core.optimizer.optimizer", _attach_to_optimizers)
     when_imported("megatron.core.optimizer.cpu_offloading.hybrid_optimizer", _attach_to_offloading)

@@ -48,8 +48,8 @@ def _attach_to_engine() -> None:
             # `torch.autograd.grad` comes this way too, and is no pass of training.
             if not given.get("accumulate_grad"):
                 return run(*args, **kwargs)
-            # The engine has no default for a loss's own gradient, so it is always given one.
-            gradients = [each for each in given.get("grad_tensors", ()) if each is not None and each.numel() > 1]
+            # A loss is given a gradient too. A freed output has one value, of garbage, but it has a dimension.
+            gradients = [each for each in given.get("grad_tensors", ()) if each is not None and each.dim()]
             return _backward(lambda *_: run(*args, **kwargs), given.get("tensors"), gradients)
 
     code = Engine.run_backward.__code__

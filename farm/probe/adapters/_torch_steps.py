@@ -84,8 +84,9 @@ class _StepObserver:
 
     def _loss_of(self, roots: Any, gradients: Any) -> Any:
         loss = roots[0] if isinstance(roots, (list, tuple)) and len(roots) == 1 else roots
-        loss = loss if self._unscaled_loss is None else self._unscaled_loss
-        if isinstance(gradients, (list, tuple)):
+        if self._unscaled_loss is not None:
+            loss, gradients = self._unscaled_loss, None
+        elif isinstance(gradients, (list, tuple)):
             gradients = next((each for each in gradients if each is not None), None)
         is_loss = torch.is_tensor(loss) and loss.numel() == 1 and gradients is None
         return tensors.scalar(loss, copy=True) if is_loss else None

@@ -73,7 +73,11 @@ def train(way, fault=""):
     for step in range(STEPS):
         for micro in range(MICRO_BATCHES):
             x = batch(MICRO_BATCHES * step + micro, dist.get_rank(), model.head.weight.dtype)
-            custom_backward(loss_of(model, x) / MICRO_BATCHES)
+            loss = loss_of(model, x) / MICRO_BATCHES
+            if fault == "freed":
+                # A pipeline frees its outputs, the loss among them, and leaves whatever the memory held.
+                loss.data = torch.full((1,), torch.nan)
+            custom_backward(loss)
         gradients = {}
         for each in everything:
             gradient = getattr(each, "main_grad", each.grad)
