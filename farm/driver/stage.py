@@ -212,7 +212,12 @@ class StageRun:
         prepared = await attempt.prepare()
         if isinstance(prepared, Outcome):
             await attempt.fetch()
-            return _failed_setup(prepared, key)
+            judged = _failed_setup(prepared, key)
+            if judged and prepared.packages:
+                # A new image may be what broke `setup`. Its packages were not listed, so they count as unchanged.
+                good = judged.lookup.last_good = (await sweep.in_store(sweep.baselines.look_up, key)).last_good
+                judged.packages = (good.packages if good else {}) | prepared.packages
+            return judged
         if not all(each.clean for each in prepared):
             self._end_attempt("cancelled", "an earlier attempt changed the job's files")
             raise StartOver

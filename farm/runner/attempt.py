@@ -105,14 +105,17 @@ class Attempt:
         """Returns the image's digest, and the versions of the packages in it."""
         job, workspace = self.spec.job, self.workspace
         container = Container(self.spec, workspace, self._processes, self._resolve, bool(self._node.devices))
-        image = container.fetch_image(self._pull)
+        image = {"container image": container.fetch_image(self._pull)}
         # What these commands wrote into the image would be lost without a word. This way pip installs under HOME.
         self._container, container.read_only = container, True
         with once(workspace.marker("packages")) as needed:
             install = shlex.join(["python", "-m", "pip", "install", "--no-input", *job.packages])
             if needed and job.packages and not self._pip(install):
                 raise FarmError(f"{' '.join(job.packages)} could not be installed in {job.container}; see the log")
-        self._run_setup()
+        try:
+            self._run_setup()
+        except EndedEarly as ended:
+            raise EndedEarly(replace(ended.outcome, packages=image)) from None
         with once(saved := workspace.marker("versions")) as needed:
             if needed:
                 listing = workspace.channel / "versions"
@@ -121,7 +124,7 @@ class Attempt:
                 saved.write_bytes(listing.read_bytes())
         container.read_only = False
         folders = map(Path, saved.read_text(errors="replace").splitlines())
-        return versions_in(folders) | {"container image": image}
+        return versions_in(folders) | image
 
     def _pull(self, script: str) -> str:
         """Returns what went wrong, or an empty string."""

@@ -97,6 +97,8 @@ class Outcome:
     checkpoint: str | None = None
     stored: str | None = None
     """The name of the archive that the stage left in `storage`."""
+    packages: dict[str, str] = field(default_factory=dict)
+    """For a `setup` that failed in a container, the image, in the form of `Prepared.packages`."""
 
 
 @dataclass(frozen=True, kw_only=True)

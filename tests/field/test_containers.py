@@ -152,9 +152,11 @@ def test_a_changed_digest_and_its_packages_are_among_the_changes(podman, fake):
     for version, nan in ((1, 0), (2, 9)):
         files = {f"/opt/own/library-{version}.dist-info/METADATA": ""}
         digests.append(podman.make_image("localhost/moving", files, python=True, NAN=nan, PYTHONPATH="/opt/own"))
-        stage = run(podman.env, j=job("python fake.py", "train", container="localhost/moving"))["j"]
+        trains = job("python fake.py", "train", container="localhost/moving")
+        stage, setup = run(podman.env, j=trains, setup=trains | {"setup": "test $NAN = 0"}).values()
     old, new = (f"localhost/moving@{digest}" for digest in digests)
     assert (stage["status"], stage["changes"]) == ("regressed", [f"container image {old} -> {new}", "library 1 -> 2"])
+    assert (setup["status"], setup["changes"]) == ("crashed", [f"container image {old} -> {new}"])
 
 
 def test_compare_runs_each_revisions_copy_with_its_data(podman, fake, tmp_path):
