@@ -17,7 +17,7 @@ os.environ.update(QUIET_RAY, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
 os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_MACHINE_INFO="true")
 # See fewer_collections.pth.
 os.environ.setdefault("TESTS_FEWER_COLLECTIONS", "1")
-for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "FARM_HISTORY", "RAY_ADDRESS", "WANDB_API_KEY"):
+for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "FARM_HISTORY", "RAY_ADDRESS", "WANDB_API_KEY", "SLURM_JOB_ID"):
     os.environ.pop(name, None)
 PROGRAMS = Path(__file__).with_name("programs")
 SLOWEST = (

@@ -60,6 +60,8 @@ class Cluster(Protocol):
     own_node: str
     environment: dict[str, str]
     """The user's environment variables, from before the farm changed any for Ray."""
+    shares_folder: bool
+    """True if every node sees the suite's own folder."""
 
     @property
     def monitor(self) -> Actor: ...

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from farm.driver.allocation import Allocation
 from farm.driver.interruption import Interruption
 from farm.model.paths import RunFolder
 from farm.model.result import RunResult
@@ -43,6 +44,7 @@ class Options:
     say: Callable[[str], None] = lambda text: None
     """Takes the progress messages of a comparison or a bisection."""
     interruption: Interruption = field(default_factory=Interruption)
+    allocation: Allocation | None = field(default_factory=Allocation.current)
 
     @property
     def is_remote(self) -> bool:

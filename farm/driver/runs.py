@@ -139,12 +139,18 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
             result.interrupted = True
             raise
         except Exception as error:
+            # Slurm's signal ends Ray too, so whatever failed meanwhile is not the cause.
+            if options.allocation and (options.interruption.reason or options.allocation.why_ending()):
+                result.interrupted = True
+                raise KeyboardInterrupt from error
             said = describe_error(error, {"the run folder": folder.path})
             reason = said if isinstance(error, FarmError | OSError) else f"internal error: {error!r}"
             log.info("the run cannot go on: %s", reason)
             result.close_unfinished("error", KNOWN.text(reason))
             raise
         finally:
+            if result.interrupted and options.allocation and (why := options.allocation.why_ending()):
+                result.notices.append(f"the run did not finish: {why}")
             result.close_unfinished("cancelled" if result.interrupted else "error", "the run ended before it")
             result.ended = time.time()
             result.update_status()

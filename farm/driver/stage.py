@@ -175,8 +175,14 @@ class StageRun:
             sweep.watched[attempt.key] = self.result
             if self.cancelled:
                 attempt.cancel()
-            judged = await self._run_and_judge(attempt)
+            ended = await self._run_and_judge(attempt)
+            if ended and (ended.stands_despite_signals or not await sweep.is_evicted()):
+                judged = ended
             return judged
+        except FarmError:
+            if await sweep.is_evicted():
+                return None
+            raise
         finally:
             self._attempt = None
             if attempt:

@@ -29,6 +29,12 @@ class JudgedAttempt:
     def failed(self) -> bool:
         return self.verdict.status in ("regressed", "crashed")
 
+    @property
+    def stands_despite_signals(self) -> bool:
+        """True if no signal from outside can have made the verdict, because the farm itself ended the command."""
+        stalled = any(finding.stall for finding in self.verdict.findings)
+        return self.outcome.how in ("stopped", "cancelled", "lost") and not stalled
+
 
 def add_source_changes(judged: JudgedAttempt, folder: Path) -> None:
     """Asks git for the change behind each cause. This blocks, so the driver calls it in a thread."""

@@ -31,6 +31,8 @@ T = TypeVar("T")
 _PROGRESS_SECONDS = 0.5
 # The cluster may be gone, so a cancelled sweep waits only this much longer than its stages' grace.
 _CANCEL_SECONDS = 10.0
+# A signal that Slurm sends to a whole job may reach a stage this much sooner than the driver hears of it.
+_SIGNAL_SECONDS = 0.3
 
 
 class Sweep:
@@ -73,7 +75,7 @@ class Sweep:
         try:
             while not (work.done() or overdue.done() or self.cluster.failure()):
                 await asyncio.wait([work, overdue], timeout=_PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            if (failure := self.cluster.failure()) and not self.cancellation:
+            if (failure := self.cluster.failure()) and not (self.cancellation or await self.is_evicted()):
                 for each in runnable:
                     each.abandon(failure)
             elif work.done():
@@ -91,6 +93,20 @@ class Sweep:
         self._cancelled.set()
         for job in self._jobs:
             job.cancel()
+
+    async def is_evicted(self) -> bool:
+        """True if Slurm is ending the allocation, which cancels the sweep.
+
+        Slurm signals the stages' own processes too, and they may die, or save and exit, before the driver is told.
+        """
+        allocation, interruption = self.options.allocation, self.options.interruption
+        if allocation is None:
+            return False
+        await asyncio.sleep(_SIGNAL_SECONDS)
+        if reason := interruption.reason or await asyncio.to_thread(allocation.why_ending):
+            interruption.request(reason)
+            self.cancel(reason)
+        return bool(reason)
 
     async def _overdue(self) -> None:
         await self._cancelled.wait()
@@ -137,8 +153,8 @@ class Sweep:
         plan, cluster = self.plan, self.cluster
         root = plan.copy_of.root if plan.copy_of else plan.folder
         local = LocalPaths(folder=root, home=farm_home(), stage_folder=folder.path, environment=cluster.environment)
-        fetch_suite = None
-        if any(node != cluster.own_node for node in group.nodes):
+        fetch_suite, shared = None, cluster.shares_folder and not plan.copy_of
+        if not shared and any(node != cluster.own_node for node in group.nodes):
             if self._packing is None:
                 self._packing = asyncio.create_task(asyncio.to_thread(lambda: cluster.share(pack_folder(root))))
             fetch_suite = await asyncio.shield(self._packing)
@@ -152,6 +168,7 @@ class Sweep:
                 node_rank=rank,
                 local=local if node == cluster.own_node else None,
                 fetch_suite=fetch_suite,
+                shared_folder=root if shared else None,
                 subfolder=str(plan.folder.relative_to(root)),
                 original=str(plan.copy_of.original) if plan.copy_of else None,
                 secrets={name: cluster.environment[name] for name in job.plan.secrets},

@@ -69,6 +69,8 @@ class AttemptSpec:
     local: LocalPaths | None
     fetch_suite: Callable[[], bytes] | None = None
     """On other nodes than the driver's, this gives the suite's folder as a tar archive."""
+    shared_folder: Path | None = None
+    """The suite's own folder, if the other nodes see it and need no archive."""
     subfolder: str = "."
     """The folder in which commands run, relative to the archive or to a repository's copy."""
     original: str | None = None

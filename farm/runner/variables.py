@@ -16,6 +16,8 @@ from farm.util.environment import QUIET_RAY
 Env = dict[str, str]
 BOOT_FOLDER = Path(farm.__file__).with_name("probe") / "boot"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "CROSS_RANK")
+# Lightning, Accelerate and JAX would take the ranks of a Slurm job, or of its MPI plugin, for their own.
+_SCHEDULER_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_")
 
 
 def inherited(spec: AttemptSpec) -> Env:
@@ -38,7 +40,7 @@ def holders_of_secrets(spec: AttemptSpec) -> list[str]:
 def _candidates(spec: AttemptSpec) -> Env:
     source = spec.local.environment if spec.local else os.environ
     names = {*_RANK_VARIABLES, *spec.hidden.names}
-    prefixes = ("RAY_", "FARM_", "TORCHELASTIC_")
+    prefixes = ("RAY_", "FARM_", "TORCHELASTIC_", *_SCHEDULER_PREFIXES)
     return {name: value for name, value in source.items() if not name.startswith(prefixes) and name not in names}
 
 

@@ -40,7 +40,7 @@ class Workspace:
         # These two stand in for the node's own in the job's containers.
         self.home, self.tmp = (self._job / f"{name}{spec.generation or ''}" for name in ("home", "tmp"))
         self._markers = self._job / f"marks{spec.generation or ''}"
-        self.root = spec.local.folder if spec.local else self._run / ".suite"
+        self.root = spec.local.folder if spec.local else spec.shared_folder or self._run / ".suite"
         self.cwd = self.root / spec.subfolder
         stage_folder = spec.local.stage_folder if spec.local else self._job / "stages" / slug(spec.key)
         self.stage_folder = StageFolder(stage_folder)

@@ -63,4 +63,6 @@ def _serve() -> None:
 
 # Ray kills the children of a dead actor, so the work is done by a grandchild.
 if __name__ == "__main__" and os.fork() == 0:
+    # Slurm ends a job by signalling all of its processes at once, the owner among them.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _serve()

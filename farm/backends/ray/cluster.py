@@ -31,17 +31,18 @@ def start_monitor() -> RayActor:
 
 
 class RayCluster:
-    def __init__(self, options: Options, environment: dict[str, str]) -> None:
+    def __init__(self, options: Options, environment: dict[str, str], shares_folder: bool) -> None:
         self._health = HealthWatch(_GCS_RESTART_SECONDS if options.address else 0)
         try:
             self.monitor = ask_ray(start_monitor)
             types = ask_ray(node_types) if options.address else []
-            self.pool = RayPool(options.wait_for_nodes, types, embedded=not options.address)
+            job = options.allocation.job if options.allocation and not options.address else None
+            self.pool = RayPool(options.wait_for_nodes, types, embedded=not options.address, job=job)
         except BaseException:
             self._health.close()
             raise
         self.own_node: str = ray.get_runtime_context().get_node_id()
-        self.environment = environment
+        self.environment, self.shares_folder = environment, shares_folder
 
     def close(self) -> None:
         with closing(self._health):

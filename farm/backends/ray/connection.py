@@ -7,11 +7,13 @@ import secrets
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
-from farm.backends.ray.embedded import TIMEOUTS, start_embedded
+from farm.backends.ray.embedded import OBJECT_STORE_BYTES, TIMEOUTS, start_embedded
+from farm.backends.ray.slurm_step import SlurmStep
+from farm.driver.allocation import Allocation
 from farm.driver.options import Options
 from farm.model.plan import Plan
 from farm.util.environment import QUIET_RAY, changed_environment
@@ -27,23 +29,31 @@ _EMBEDDED = QUIET_RAY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN, "RA
 _ALWAYS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 # Ray would end the driver, with the status of a regression, after a minute without its GCS. See health.py.
 _ALWAYS["RAY_gcs_rpc_server_reconnect_timeout_s"] = "1000000"
-_OBJECT_STORE_BYTES = 512 << 20
 
 
 @contextmanager
-def connected(options: Options, plan: Plan) -> Iterator[None]:
-    """If this process is already connected to a Ray, that one is used and left running."""
+def connected(options: Options, plan: Plan) -> Iterator[bool]:
+    """If this process is already connected to a Ray, that one is used and left running.
+
+    Yields True if the other nodes are known to see the suite's folder, and so need no copy of it.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         log.info("using the Ray that this process is already connected to")
-        yield
+        yield False
         return
     if sys.platform != "linux":
         raise FarmError("stages run on Linux only; from here, use `farm check` or --address http://...")
     if options.address:
         _check_address(options.address)
     with ExitStack() as stack:
+        step, shared = None, False
+        # `farm watch` and `farm init` have no suite, and run their command as it would run without them.
+        allocation = options.allocation if plan.path and not options.address else None
+        if allocation and allocation.other_nodes:
+            step = stack.enter_context(closing(SlurmStep(allocation, options.interruption)))
         timeouts = {name: os.environ.get(name, value) for name, value in TIMEOUTS.items()}
-        stack.enter_context(changed_environment(_ALWAYS | ({} if options.address else _EMBEDDED | timeouts)))
+        settings = _ALWAYS | ({} if options.address else _EMBEDDED | timeouts)
+        stack.enter_context(changed_environment(settings))
         # Ray sets these when it is imported, and the first would take over the calling program's `breakpoint()`.
         stack.enter_context(changed_environment({}, also_restore=("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")))
         import ray
@@ -57,8 +67,13 @@ def connected(options: Options, plan: Plan) -> Iterator[None]:
                 reason = shorten(" ".join(str(error).split()), 400)
                 raise FarmError(f"cannot join the Ray at {options.address}: {reason}") from None
         else:
-            stack.enter_context(_embed(options, plan))
-        yield
+            stack.enter_context(_embed(options, plan, allocation, step.own_address() if step else None))
+        if step and plan.path:
+            # The nodes leave before the head does.
+            stack.callback(step.close)
+            gcs = ray.get_runtime_context().gcs_address
+            shared = step.join(gcs, settings, _chosen_sizes(options), plan.folder / plan.path.name)
+        yield shared
 
 
 def _check_address(address: str) -> None:
@@ -87,12 +102,23 @@ def _init(**settings: Any) -> None:
     ray.init(job_config=JobConfig(), logging_level=logging.ERROR, log_to_driver=False, **settings)
 
 
-def _embed(options: Options, plan: Plan) -> ExitStack:
+def _chosen_sizes(options: Options) -> dict[str, int | None]:
+    sizes = {"num_cpus": options.num_cpus, "num_gpus": options.num_gpus}
+    return {name: size for name, size in sizes.items() if size is not None}
+
+
+def _embed(options: Options, plan: Plan, own: Allocation | None, address: str | None) -> ExitStack:
     cpus = options.num_cpus
     if cpus is None and options.num_gpus:
         # Every stage also holds CPUs, so without enough of them some logical GPUs would stand idle.
         stages = [stage.resources for job in plan.jobs for stage in job.stages if stage.resources.gpus]
         needed = max((math.ceil(each.cpus * (options.num_gpus // each.gpus)) for each in stages), default=0)
         cpus = needed if needed > len(os.sched_getaffinity(0)) else None
-    sizes = {"num_cpus": cpus, "num_gpus": options.num_gpus, "object_store_memory": _OBJECT_STORE_BYTES}
-    return start_embedded(partial(_init, address="local", include_dashboard=False, **sizes), options.interruption)
+    sizes = {"num_cpus": cpus, "num_gpus": options.num_gpus, "object_store_memory": OBJECT_STORE_BYTES}
+    if own and own.node:
+        sizes |= {"num_cpus": own.cpus or cpus, "num_gpus": own.gpus, "_memory": own.memory} | _chosen_sizes(options)
+    elif own:
+        # No stage may run on a login node.
+        sizes |= {"num_cpus": 0, "num_gpus": 0}
+    init = partial(_init, address="local", include_dashboard=False, **sizes)
+    return start_embedded(init, options.interruption, address)

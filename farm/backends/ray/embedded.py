@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 TRIES = 3
 RAY_PARENT = Path("/tmp")
 """Where Ray's folder goes, whatever TMPDIR says: Ray's socket paths leave only 40 bytes for that folder's path."""
+OBJECT_STORE_BYTES = 512 << 20
 _RAYLET_SECONDS = 120
 TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "90",
@@ -46,11 +47,14 @@ def quiet_home(folder: Path) -> str:
     return str(folder)
 
 
-def start_embedded(init: Callable[..., None], interruption: Interruption) -> ExitStack:
-    """Calls `init` until Ray is up. Closing the result stops Ray, and leaves none of its processes or files."""
+def start_embedded(init: Callable[..., None], interruption: Interruption, address: str | None = None) -> ExitStack:
+    """Calls `init` until Ray is up. Closing the result stops Ray, and leaves none of its processes or files.
+
+    Ray listens on loopback, unless it is given the `address` at which other nodes reach this one.
+    """
     for number in range(1, TRIES + 1):
         with ExitStack() as stack:
-            start = _Start(stack, interruption)
+            start = _Start(stack, interruption, address)
             try:
                 start.run(init)
                 return stack.pop_all()
@@ -69,8 +73,8 @@ def start_embedded(init: Callable[..., None], interruption: Interruption) -> Exi
 class _Start:
     """One try. All that it makes is put on `stack`."""
 
-    def __init__(self, stack: ExitStack, interruption: Interruption) -> None:
-        self._stack, self._interruption = stack, interruption
+    def __init__(self, stack: ExitStack, interruption: Interruption, address: str | None) -> None:
+        self._stack, self._interruption, self._address = stack, interruption, address
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._folder = stack.enter_context(temporary_folder(parent=str(RAY_PARENT)))
         stack.callback(self._reap)
@@ -86,10 +90,11 @@ class _Start:
         self._stack.callback(ray.shutdown)
         # The autoscaler, log forwarding and the dashboard are not used here, and each would be a process to start.
         settings = {**self._ports, "no_monitor": True, "include_log_monitor": False}
+        listening = {"node_ip_address": self._address} if self._address else {}
         with (
             # PYTHONUSERBASE keeps packages that were installed with --user in reach while HOME is changed.
             changed_environment({"HOME": quiet_home(self._folder), "PYTHONUSERBASE": site.getuserbase()}),
-            _wrapped(parameter, "RayParams", lambda original, **given: original(**given | settings)),
+            _wrapped(parameter, "RayParams", lambda original, **given: original(**given | settings | listening)),
             _wrapped(services, "start_ray_process", self._start_process),
             _wrapped(services, "start_api_server", lambda *_, **__: (None, None)),
             _wrapped(services, "get_node", self._await_raylet),
@@ -101,7 +106,7 @@ class _Start:
         """The kernel gives a bound port to nobody else, but an agent that asks for it by number may listen on it."""
         holder = self._stack.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+        holder.bind(("" if self._address else "127.0.0.1", 0))
         return int(holder.getsockname()[1])
 
     def _start_process(self, original: Callable[..., Any], command: list[str], kind: str, **settings: Any) -> Any:

@@ -36,8 +36,9 @@ class _Waiter:
 
 
 class RayPool:
-    def __init__(self, wait_for_nodes: float | None, types: list[NodeType], embedded: bool) -> None:
-        self._types, self._embedded = types, embedded
+    def __init__(self, wait_for_nodes: float | None, types: list[NodeType], embedded: bool, job: str | None) -> None:
+        """`job` is the Slurm job whose allocation the nodes are."""
+        self._types, self._embedded, self._job = types, embedded, job
         self._wait_for_nodes = wait_for_nodes
         self.nodes = {node.id: node for node in list_nodes(types)}
         for node in self.nodes.values():
@@ -72,7 +73,9 @@ class RayPool:
         """What the nodes lack for the shape. If some have died, that is the cause, and no flag would help."""
         if (lack := shortage(shape, nodes)) is None:
             return None
-        return f"{lack}; {lost}" if (lost := lost_nodes()) else shortage(shape, nodes, self._embedded)
+        if lost := lost_nodes():
+            return f"{lack}; {lost}"
+        return f"{lack} in Slurm job {self._job}" if self._job else shortage(shape, nodes, self._embedded)
 
     def slots(self, shape: Resources) -> int:
         amounts = bundle(shape)

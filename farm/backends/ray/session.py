@@ -18,16 +18,16 @@ T = TypeVar("T")
 def run_on_ray(plan: Plan, options: Options, work: Callable[[Cluster], Awaitable[T]]) -> T:
     environment = dict(os.environ)
 
-    async def with_cluster() -> T:
+    async def with_cluster(shares_folder: bool) -> T:
         # Ray reads some settings when it is imported, so nothing may import it before `connected` has made them.
         from farm.backends.ray.cluster import RayCluster
 
-        with closing(RayCluster(options, environment)) as cluster:
+        with closing(RayCluster(options, environment, shares_folder)) as cluster:
             return await work(cluster)
 
     def session() -> T:
-        with connected(options, plan):
-            return asyncio.run(with_cluster())
+        with connected(options, plan) as shares_folder:
+            return asyncio.run(with_cluster(shares_folder))
 
     # Off the main thread, Ray and asyncio leave the caller's signal handlers and event loop alone.
     with ThreadPoolExecutor(1) as thread:
