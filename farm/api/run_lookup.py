@@ -16,6 +16,7 @@ from farm.util.errors import InputError
 
 if TYPE_CHECKING:
     from farm.remote.client import RemoteRun
+    from farm.remote.slurm import SlurmRun
 
 
 class NoSuchRun(InputError):
@@ -24,7 +25,7 @@ class NoSuchRun(InputError):
 
 def _ids_in(folder: RunFolder) -> Iterator[str]:
     """The run's own id, and the one that it was submitted under. They differ for a repeat."""
-    for file in (folder.result, folder.remote):
+    for file in (folder.result, folder.remote, folder.slurm):
         with suppress(OSError, ValueError, KeyError, TypeError):
             yield str(json.loads(file.read_bytes())["run"])
 
@@ -93,6 +94,11 @@ class FoundRun:
             folder = RunFolder.for_run(run)
         self.folder = folder
         self.remote: RemoteRun | None = None
+        self.slurm: SlurmRun | None = None
+        if folder.slurm.exists():
+            from farm.remote import slurm
+
+            self.slurm = slurm.SlurmRun(folder)
         was_submitted = folder.remote.exists() or (address and not folder.result.exists())
         if was_submitted and not (folder.result.exists() and folder.fetched.exists()):
             # The client brings the whole driver with it, which a run on this machine does not need.
@@ -105,12 +111,13 @@ class FoundRun:
             self.remote.remember()
 
     def is_running(self) -> bool:
-        return not self.remote.has_ended() if self.remote else has_driver(self.folder)
+        submitted = self.remote or self.slurm
+        return not submitted.has_ended() if submitted else has_driver(self.folder)
 
     def refresh(self) -> bool:
         """Brings a remote run's folder up to date, and returns True if the run is still going."""
         if self.remote is None:
-            return has_driver(self.folder)
+            return self.is_running()
         self.remote.fetch()
         return not self.folder.fetched.exists()
 
@@ -119,10 +126,15 @@ class FoundRun:
         if not running:
             end_dead_run(self.folder)
         result = self.folder.read_result()
+        if running and self.slurm:
+            # Between two repeats, and while the job ends, result.json already has a run's verdict.
+            result.status = "running"
+            result.notices.append(self.slurm.describe())
         # The folder may be a copy, or read-only.
         if not running and is_unfinished(result):
             mark_dead(result, self.folder.result.stat().st_mtime)
         return result
 
     def request_stop(self) -> None:
-        self.remote.stop() if self.remote else self.folder.stop_request.touch()
+        submitted = self.remote or self.slurm
+        submitted.stop() if submitted else self.folder.stop_request.touch()

@@ -1,7 +1,8 @@
-"""`farm head`, a hidden command that a remote run's client starts on the cluster's head."""
+"""`farm head`, a hidden command that a remote run's client starts on the cluster's head, or in a Slurm job."""
 
 import os
 import shutil
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +13,27 @@ from farm.cli.run import run_in_terminal
 from farm.cli.terminal import exit_status_of
 
 
+def _batch_job(path: Path) -> int:
+    from farm.model.paths import RunFolder, SlurmJobFiles, write_atomically
+    from farm.remote.slurm_job import receive
+
+    folder, job = RunFolder(path), os.environ["SLURM_JOB_ID"]
+    # sbatch's --signal=B:USR1 warns of the time limit.
+    for warning in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(warning, lambda *_: signal.raise_signal(signal.SIGTERM))
+    status = exit_status_of(lambda: run_in_terminal(*receive(folder, job)).exit_status)
+    write_atomically(SlurmJobFiles(folder, job).exit_status, str(status).encode())
+    return status
+
+
 def head(action: str, run: str) -> None:
     """Run a submitted sweep, stop it, or print its folder."""
     from farm.model.paths import RunFolder, node_scratch
     from farm.remote.head import EXIT_STATUS, folder_as_text, receive
     from farm.util.cleanup import temporary_folder
 
+    if action == "slurm":
+        raise Exit(_batch_job(Path(run)))
     home = Path(os.environ.get("FARM_HOME") or node_scratch()).absolute()
     os.environ["FARM_HOME"] = str(home)
     folder, received = RunFolder.for_run(run), home / "jobs" / f"{run}.shipped"

@@ -1,6 +1,7 @@
 """`farm run`, `farm watch` and `farm demo`."""
 
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -9,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from farm.cli import arguments
-from farm.cli.terminal import reported_to_github, say, stopping_on_signals
+from farm.cli.terminal import print_summary, reported_to_github, say, stopping_on_signals
 from farm.util.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from farm.model.plan import Plan
     from farm.model.result import RunResult
     from farm.remote.client import RemoteRun
+    from farm.remote.slurm import SlurmRun
 
 print_now = partial(print, end="", flush=True)
 
@@ -41,7 +43,7 @@ def run_in_terminal(
         return reported_to_github(lambda: (work or run_plan)(plan, shown))
 
 
-def _follow(remote: "RemoteRun") -> "RunResult":
+def _wait_for(remote: "RemoteRun | SlurmRun") -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         remote.follow(print_now)
@@ -49,6 +51,29 @@ def _follow(remote: "RemoteRun") -> "RunResult":
         print("stopping the remote run; interrupt again to leave it", file=sys.stderr)
         remote.stop()
         remote.follow(print_now)
+
+
+def _run_in_slurm(plan: "Plan", options: "Options", wanted: list[str], detach: bool) -> int:
+    from farm.remote.slurm import SlurmRun
+
+    submitted = SlurmRun.submit(plan, options, wanted)
+    print(f"submitted as Slurm job {submitted.job}, with {shlex.join(wanted)}", flush=True)
+    if detach:
+        print(f"follow it with `farm status`, `farm logs` and `farm stop`\n{submitted.run}")
+        return 0
+
+    def follow() -> "RunResult":
+        _wait_for(submitted)
+        result = submitted.result()
+        if not submitted.is_reported():
+            print_summary(result, submitted.folder.path)
+        return result
+
+    return reported_to_github(follow).exit_status
+
+
+def _follow(remote: "RemoteRun") -> "RunResult":
+    _wait_for(remote)
     remote.fetch()
     print(f"the run folder was brought to {remote.folder.path}")
     return remote.result()
@@ -56,9 +81,14 @@ def _follow(remote: "RemoteRun") -> "RunResult":
 
 def run(
     suite: arguments.Suite,
+    sbatch_options: Annotated[
+        list[str] | None, Argument(metavar="[-- SBATCH OPTIONS]", help="For --slurm.", show_default=False)
+    ] = None,
     out: arguments.Out = None,
     select: arguments.Select = None,
     address: arguments.Address = None,
+    slurm: Annotated[bool, Option("--slurm", help="Run in a new Slurm allocation.")] = False,
+    nodes: Annotated[int | None, Option(min=1, metavar="N", help="For --slurm. Default: the most a stage has.")] = None,
     num_cpus: arguments.NumCpus = None,
     num_gpus: arguments.NumGpus = None,
     cpu: arguments.Cpu = False,
@@ -70,7 +100,7 @@ def run(
     repeat: Annotated[int, Option(min=1, metavar="N", help="Run N times, to seed a baseline.")] = 1,
     rerun_failed: Annotated[bool, Option("--rerun-failed", help="Only jobs that did not pass last time.")] = False,
     wait_for_nodes: Annotated[str | None, Option(metavar="TIME", help="How long to wait for nodes that fit.")] = None,
-    detach: Annotated[bool, Option("--detach", help="With an http address: submit, and return.")] = False,
+    detach: Annotated[bool, Option("--detach", help="With --slurm or an http address: submit, and return.")] = False,
     bisect: Annotated[bool, Option("--bisect", help="Find the commit behind each new failure.")] = False,
     bisect_budget: Annotated[str, Option(metavar="TIME", help="How long --bisect may take in all.")] = "30m",
     strict: arguments.Strict = False,
@@ -81,6 +111,7 @@ def run(
     from farm.cli.dry_run import print_plan
     from farm.driver.options import Options
     from farm.remote.client import RemoteRun
+    from farm.remote.sbatch import request
 
     options = Options(
         out=out,
@@ -97,11 +128,23 @@ def run(
         repeat=repeat,
         bisect_budget=arguments.seconds("--bisect-budget", bisect_budget) if bisect else None,
     )
-    if detach and not options.is_remote:
-        raise InputError("--detach needs --address http://...")
+    if slurm and address:
+        raise InputError("--slurm starts a Ray of its own, so it does not go with --address")
+    if not slurm and (nodes or sbatch_options):
+        extra = (
+            "--nodes needs" if nodes else f"a run takes one suite, and {shlex.join(sbatch_options or ())} would need"
+        )
+        raise InputError(f"{extra} --slurm")
+    if detach and not (slurm or options.is_remote):
+        raise InputError("--detach needs --address http://... or --slurm")
     plan = plan_for(suite, select or (), options, rerun_failed)
+    wanted = request(plan, options, nodes, sbatch_options or ()) if slurm else []
     if dry_run:
         print_plan(plan)
+        if slurm:
+            print(f"\nsbatch would be asked for {shlex.join(wanted)}")
+    elif slurm:
+        raise Exit(_run_in_slurm(plan, options, wanted, detach))
     elif not options.is_remote:
         raise Exit(run_in_terminal(plan, options).exit_status)
     elif detach:
@@ -157,7 +200,8 @@ def demo(out: arguments.Out = None, verbose: arguments.Verbose = False) -> None:
     from farm.api.sweeps import plan_for
     from farm.driver.options import Options
 
-    options = Options(out=out, cpu=not visible_gpus(), use_history=False, num_cpus=max(len(os.sched_getaffinity(0)), 3))
+    options = Options(out=out, use_history=False, num_cpus=max(len(os.sched_getaffinity(0)), 3))
+    options = replace(options, cpu=not (options.allocation.gpus if options.allocation else visible_gpus()))
     result = run_in_terminal(plan_for(Path(farm.jobs.__file__).with_name("demo.yaml"), (), options), options)
     *healthy, planted = sorted(result.jobs, key=lambda job: job.name == "planted-fault")
     stage = planted.stages[0]

@@ -1,6 +1,7 @@
 """The Slurm allocation that this process runs in, and what Slurm says of a job."""
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,11 +26,12 @@ def without_allocation(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name in _CLIENT_SETTINGS or not name.startswith(prefixes)}
 
 
-def ask_slurm(*words: str) -> subprocess.CompletedProcess[str]:
+def ask_slurm(*words: str, cluster: str = "") -> subprocess.CompletedProcess[str]:
     # A user's defaults for these commands are filters, which could hide the job.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    command = [*words, f"--clusters={cluster}"] if cluster else words
     try:
-        return subprocess.run(words, env=env, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise FarmError(f"Slurm's {words[0]} failed: {getattr(error, 'strerror', 'it did not answer')}") from None
 
@@ -42,9 +44,9 @@ class JobState:
     reason: str = ""
 
     @classmethod
-    def of(cls, job: str, *options: str) -> "JobState":
+    def of(cls, job: str, cluster: str = "") -> "JobState":
         columns = "--Format=JobID:30,State:30,PreemptTime:30,Reason:200"
-        done = ask_slurm("squeue", "--noheader", "--all", "--states=all", f"--jobs={job}", columns, *options)
+        done = ask_slurm("squeue", "--noheader", "--all", "--states=all", f"--jobs={job}", columns, cluster=cluster)
         if done.returncode and "Invalid job id" not in done.stderr:
             raise FarmError(f"Slurm's squeue failed: {done.stderr.strip()}")
         return cls.parse(job, done.stdout)
@@ -72,6 +74,22 @@ class JobState:
         return _ENDINGS.get(self.name, "")
 
 
+@dataclass(frozen=True)
+class NodeShare:
+    gpus: int
+    memory: int | None
+
+
+def parse_shares(job: str, details: str) -> list[tuple[str, NodeShare]]:
+    """Reads what `scontrol --details show job` says that the job has on each range of nodes."""
+    own = next((each for each in re.split(r"(?m)^(?=JobId=)", details) if each.startswith(f"JobId={job} ")), "")
+    shares = []
+    for nodes, megabytes, gres in re.findall(r"(?m)^ +Nodes=(\S+) .* Mem=(\d+) GRES=(.*)", own):
+        counts = re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)?(\d+)(?![^(,])", gres)
+        shares.append((nodes, NodeShare(sum(map(int, counts)), int(megabytes) << 20 or None)))
+    return shares
+
+
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
     job: str
@@ -93,7 +111,7 @@ class Allocation:
             return len([each for each in env.get(name, "").split(",") if each.strip()])
 
         node, cpus = env.get("SLURMD_NODENAME"), number("SLURM_CPUS_ON_NODE")
-        nodes = number("SLURM_JOB_NUM_NODES")
+        nodes = number("SLURM_JOB_NUM_NODES") or number("SLURM_STEP_NUM_NODES")
         # A shell that came by ssh may be told the job's id, and nothing of what the job has.
         if not (env.get("SLURM_JOB_ID") and nodes):
             return None
@@ -113,8 +131,21 @@ class Allocation:
         )
 
     @property
-    def other_nodes(self) -> int:
-        return self.nodes - bool(self.node)
+    def has_other_nodes(self) -> bool:
+        return self.nodes > 1 or not self.node
+
+    def other_nodes(self) -> dict[NodeShare, list[str]]:
+        """Their names, by what the job has on them."""
+        done = ask_slurm("scontrol", "--details", "show", "job", self.job)
+        groups: dict[NodeShare, list[str]] = {}
+        for nodes, share in parse_shares(self.job, done.stdout):
+            for name in ask_slurm("scontrol", "show", "hostnames", nodes).stdout.split():
+                if name != self.node:
+                    groups.setdefault(share, []).append(name)
+        if not groups:
+            said = done.stderr.strip() or "it has none"
+            raise FarmError(f"cannot find the nodes of Slurm job {self.job}, which SLURM_JOB_ID names: {said}")
+        return groups
 
     def why_ending(self) -> str:
         """Says why Slurm is taking the allocation away, or returns an empty string."""

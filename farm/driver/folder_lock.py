@@ -1,6 +1,7 @@
 """A driver locks its run folder, which also shows other commands that it is alive."""
 
 import fcntl
+import json
 import os
 import shutil
 import socket
@@ -9,17 +10,22 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from farm.model.paths import RunFolder, make_home, slug
+from farm.driver.allocation import JobState
+from farm.model.paths import RunFolder, SlurmJobFiles, make_home, slug
 from farm.util.disks import NO_ROOM, describe_error
-from farm.util.errors import DiskFull, InputError
+from farm.util.errors import DiskFull, FarmError, InputError
 
 
 @contextmanager
-def own_folder(folder: RunFolder, run: str, kept_jobs: Collection[str] = ()) -> Iterator[None]:
+def own_folder(folder: RunFolder, run: str, kept_jobs: Collection[str] = (), slurm_job: str = "") -> Iterator[None]:
     """Locks the folder, and removes what an earlier run left in it. The user's own files are never touched.
 
     The files of `kept_jobs` stay. So does result.json then, until the new one replaces it: a kill must lose nothing.
+    So do the files of `slurm_job`, if the folder was submitted as that job.
     """
+    is_submitted = bool(slurm_job) and _submission(folder).get("job") == slurm_job
+    if not is_submitted:
+        refuse_if_queued(folder)
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         was_a_run = folder.lock.exists()
@@ -44,7 +50,11 @@ def own_folder(folder: RunFolder, run: str, kept_jobs: Collection[str] = ()) -> 
             os.write(lock.fileno(), _place(folder))
         for file in (folder.junit, folder.report, folder.stop_request, folder.remote, folder.fetched):
             file.unlink(missing_ok=True)
-        if not kept_jobs:
+        for file in () if is_submitted else folder.path.glob(SlurmJobFiles.PATTERN):
+            if file != SlurmJobFiles(folder, slurm_job).log:
+                file.unlink()
+        # A submitted run has a result from the first, which `farm status` may be reading.
+        if not (kept_jobs or is_submitted):
             folder.result.unlink(missing_ok=True)
         kept = set(map(slug, kept_jobs))
         for part in (folder.stages, folder.trials):
@@ -57,6 +67,22 @@ def own_folder(folder: RunFolder, run: str, kept_jobs: Collection[str] = ()) -> 
             (make_home() / "runs").mkdir(exist_ok=True)
             listed.symlink_to(folder.path)
         yield
+
+
+def _submission(folder: RunFolder) -> dict[str, str]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads(folder.slurm.read_bytes()))
+    return {}
+
+
+def refuse_if_queued(folder: RunFolder) -> None:
+    """A Slurm job holds no lock while it waits, and perhaps none that this machine sees while it runs."""
+    submission, is_over = _submission(folder), True
+    if (job := submission.get("job")) and not SlurmJobFiles(folder, job).exit_status.exists():
+        with suppress(FarmError):
+            is_over = JobState.of(job, submission["cluster"]).is_over
+    if not is_over:
+        raise InputError(f"Slurm job {job} is using {folder.path}")
 
 
 def has_driver(folder: RunFolder) -> bool:

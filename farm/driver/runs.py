@@ -100,8 +100,8 @@ class _ConcurrencyGroup:
 
 
 @contextmanager
-def _taking_over(folder: RunFolder, result: RunResult, plan: Plan) -> Iterator[None]:
-    with own_folder(folder, result.run, plan.kept_jobs):
+def _taking_over(folder: RunFolder, result: RunResult, plan: Plan, options: Options) -> Iterator[None]:
+    with own_folder(folder, result.run, plan.kept_jobs, options.allocation.job if options.allocation else ""):
         keep_jobs(result, folder, plan.kept_jobs)
         yield
 
@@ -120,7 +120,7 @@ def open_run(plan: Plan, options: Options, history: "History | None") -> Iterato
     if history:
         end_dead_runs(history)
     with (
-        _taking_over(folder, result, plan),
+        _taking_over(folder, result, plan, options),
         ended_if_killed(folder, history),
         logging_to(folder.log),
         Publisher(plan, folder, result, history, options.display) as publisher,

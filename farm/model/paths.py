@@ -107,6 +107,17 @@ class StageFolder:
         return self.path / (f"events.node{node}.jsonl" if node else "events.jsonl")
 
 
+class SlurmJobFiles:
+    """The files in a run folder through which a batch job and its user talk."""
+
+    PATTERN = "slurm-job.*"
+
+    def __init__(self, folder: "RunFolder", job: str) -> None:
+        self.log, self.stop_request, self.exit_status = (
+            folder.path / f"slurm-job.{job}.{kind}" for kind in ("log", "stop", "exit")
+        )
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.stages = path, path / "stages"
@@ -122,6 +133,8 @@ class RunFolder:
         self.lock = path / "driver.lock"
         """The driver holds a lock on this file for as long as it lives."""
         self.stop_request = path / "stop-requested"
+        self.slurm = path / "slurm-job.json"
+        """What was submitted with --slurm, and as which job."""
 
     @classmethod
     def for_run(cls, run: str, out: Path | None = None) -> "RunFolder":

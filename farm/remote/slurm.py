@@ -11,17 +11,16 @@ from dataclasses import replace
 
 from farm.driver.allocation import JobState, ask_slurm, without_allocation
 from farm.driver.dead_runs import end_dead_run, is_unfinished
-from farm.driver.folder_lock import own_folder
+from farm.driver.folder_lock import own_folder, refuse_if_queued
 from farm.driver.options import Options
 from farm.driver.reruns import keep_jobs
 from farm.driver.runs import pending_result
 from farm.driver.secrets import require_secrets
-from farm.model.paths import RunFolder, farm_home, make_home, write_atomically
+from farm.model.paths import RunFolder, SlurmJobFiles, farm_home, make_home, write_atomically
 from farm.model.plan import Plan
 from farm.model.result import RunResult
 from farm.remote.head import FORWARDED_OPTIONS
 from farm.remote.sbatch import sbatch
-from farm.remote.slurm_job import JobFiles
 from farm.util.errors import FarmError, InputError
 
 _POLL_SECONDS = 0.25
@@ -36,8 +35,8 @@ class SlurmRun:
     def __init__(self, folder: RunFolder, history: str | None = None) -> None:
         saved = json.loads(folder.slurm.read_bytes())
         self.folder, self.run, self.job = folder, str(saved["run"]), str(saved["job"])
-        self._cluster = [f"--clusters={saved['cluster']}"] if saved["cluster"] else []
-        self._files, self._history = JobFiles(folder, self.job), history
+        self._cluster = str(saved["cluster"])
+        self._files, self._history = SlurmJobFiles(folder, self.job), history
         self._began, self._next_question = time.monotonic(), 0.0
         self._state = JobState("PENDING")
         self._offset, self._decode = 0, codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -49,8 +48,7 @@ class SlurmRun:
         require_secrets(plan)
         result = replace(pending_result(plan), status="running")
         folder = RunFolder.for_run(result.run, options.out)
-        if folder.slurm.exists() and not (earlier := cls(folder, options.history)).has_ended():
-            raise InputError(f"Slurm job {earlier.job} is using {folder.path}")
+        refuse_if_queued(folder)
         env = without_allocation(os.environ) if options.allocation else dict(os.environ)
         # This side writes GitHub's annotations and summary. A history's URL may hold a password, so no file has it.
         env.pop("GITHUB_ACTIONS", None)
@@ -59,16 +57,18 @@ class SlurmRun:
         make_home()
         with ExitStack() as undo:
             if not folder.path.exists():
-                folder.path.mkdir(parents=True)
+                # Slurm needs the folder for its log. If it cannot be made, `own_folder` says why.
+                with suppress(OSError):
+                    folder.path.mkdir(parents=True)
                 undo.callback(_remove_if_empty, folder)
-            job, cluster = sbatch(f"farm-{plan.name}", wanted, command, JobFiles(folder, "%j").log, env)
-            undo.callback(ask_slurm, "scancel", *([f"--clusters={cluster}"] if cluster else []), job)
+            job, cluster = sbatch(f"farm-{plan.name}", wanted, command, SlurmJobFiles(folder, "%j").log, env)
+            undo.callback(ask_slurm, "scancel", job, cluster=cluster)
             submission = {
                 "run": result.run,
                 "job": job,
                 "cluster": cluster,
                 "cwd": os.getcwd(),
-                "suite": os.path.relpath(plan.path),
+                "suite": str(plan.path),
                 "jobs": [each.name for each in plan.jobs],
                 "kept_jobs": plan.kept_jobs,
                 "options": {name: getattr(options, name) for name in (*FORWARDED_OPTIONS, "num_cpus", "num_gpus")},
@@ -79,6 +79,8 @@ class SlurmRun:
                     stage.reason = f"Slurm job {job} has not started"
                 keep_jobs(result, folder, plan.kept_jobs)
                 folder.write_result(result)
+            # The lock now names no machine, so that no command here takes the queued run for a dead one.
+            folder.lock.write_text(f"Slurm job {job}")
             write_atomically(folder.slurm, json.dumps(submission).encode())
             undo.pop_all()
         return cls(folder, options.history)
@@ -86,7 +88,7 @@ class SlurmRun:
     def _ask(self, at_once: bool = False) -> JobState:
         if at_once or time.monotonic() >= self._next_question:
             self._next_question = time.monotonic() + min(1 + (time.monotonic() - self._began) / 20, _RARELY_SECONDS)
-            self._state = JobState.of(self.job, *self._cluster)
+            self._state = JobState.of(self.job, self._cluster)
         return self._state
 
     def _has_status(self) -> bool:
@@ -129,13 +131,17 @@ class SlurmRun:
         if not self._has_status():
             write_atomically(self._files.exit_status, str(self.folder.read_result().exit_status).encode())
 
+    def describe(self) -> str:
+        state = self._state
+        return f"Slurm job {self.job} is {state.name}" + (f" ({state.reason})" if state.reason else "")
+
     def follow(self, write: Callable[[str], object]) -> None:
         """Passes the job's new output to `write` until the job ends, and says why it waits."""
         said, ended = "", False
         while not ended:
             try:
                 ended, state = self.has_ended(), self._state
-                news = f"Slurm job {self.job} waits: {state.reason}" * (state.name == "PENDING" and bool(state.reason))
+                news = self.describe() if state.name in ("PENDING", "SUSPENDED") and state.reason else ""
             except FarmError as error:
                 # The job runs on without its controller.
                 news = str(error)
@@ -152,7 +158,7 @@ class SlurmRun:
         self._files.stop_request.touch()
         self._began, self._next_question = time.monotonic(), min(self._next_question, time.monotonic() + 1)
         if not self._files.log.exists() or self._ask().name == "SUSPENDED":
-            ask_slurm("scancel", *self._cluster, self.job)
+            ask_slurm("scancel", self.job, cluster=self._cluster)
 
     def is_reported(self) -> bool:
         """True if the job's own output ends with the run's summary."""

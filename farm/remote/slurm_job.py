@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.driver.options import Options
-from farm.model.paths import RunFolder
+from farm.model.paths import RunFolder, SlurmJobFiles
 from farm.model.plan import Plan
 from farm.suite.loader import load_plan
 from farm.util.errors import FarmError, InputError
@@ -18,13 +18,6 @@ from farm.util.text import show_names
 
 # NFS may hide a new file from another machine for a minute.
 _SUBMISSION_SECONDS = 90
-
-
-class JobFiles:
-    def __init__(self, folder: RunFolder, job: str) -> None:
-        self.log, self.stop_request, self.exit_status = (
-            folder.slurm.with_suffix(f".{job}.{kind}") for kind in ("log", "stop", "exit")
-        )
 
 
 def _submission(folder: RunFolder, job: str) -> Any:
@@ -35,14 +28,14 @@ def _submission(folder: RunFolder, job: str) -> Any:
             if (submission := json.loads(folder.slurm.read_bytes()))["job"] == job:
                 return submission
         time.sleep(0.1)
-    raise FarmError(f"another run has taken {folder.path} since Slurm job {job} was submitted")
+    raise FarmError(f"{folder.slurm} does not name Slurm job {job}; the command that submitted it may have been killed")
 
 
 def receive(folder: RunFolder, job: str) -> tuple[Plan, Options]:
     """Reads the suite as it is now, since the code that runs is today's too. Moves to the user's working directory."""
     submission = _submission(folder, job)
     os.chdir(submission["cwd"])
-    stop_request = JobFiles(folder, job).stop_request
+    stop_request = SlurmJobFiles(folder, job).stop_request
     options = Options(out=folder.path, run_id=submission["run"], stop_request=stop_request, **submission["options"])
     if options.repeat > 1:
         # Each repeat has an id of its own. As with --out, the submitted id's folder holds the latest.
@@ -57,4 +50,4 @@ def receive(folder: RunFolder, job: str) -> tuple[Plan, Options]:
 def _keep_repeat(folder: RunFolder) -> None:
     own = RunFolder.for_run(folder.read_result().run).path
     own.unlink(missing_ok=True)
-    shutil.copytree(folder.path, own, symlinks=True, ignore=shutil.ignore_patterns(f"{folder.slurm.stem}.*"))
+    shutil.copytree(folder.path, own, symlinks=True, ignore=shutil.ignore_patterns(SlurmJobFiles.PATTERN))

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from farm.backends.ray.embedded import OBJECT_STORE_BYTES, TIMEOUTS, start_embedded
-from farm.backends.ray.slurm_step import SlurmStep
+from farm.backends.ray.slurm_steps import SlurmSteps
 from farm.driver.allocation import Allocation
 from farm.driver.options import Options
 from farm.model.plan import Plan
@@ -46,11 +46,11 @@ def connected(options: Options, plan: Plan) -> Iterator[bool]:
     if options.address:
         _check_address(options.address)
     with ExitStack() as stack:
-        step, shared = None, False
+        steps, shared = None, False
         # `farm watch` and `farm init` have no suite, and run their command as it would run without them.
         allocation = options.allocation if plan.path and not options.address else None
-        if allocation and allocation.other_nodes:
-            step = stack.enter_context(closing(SlurmStep(allocation, options.interruption)))
+        if allocation and allocation.has_other_nodes:
+            steps = stack.enter_context(closing(SlurmSteps(allocation, options.interruption)))
         timeouts = {name: os.environ.get(name, value) for name, value in TIMEOUTS.items()}
         settings = _ALWAYS | ({} if options.address else _EMBEDDED | timeouts)
         stack.enter_context(changed_environment(settings))
@@ -67,12 +67,12 @@ def connected(options: Options, plan: Plan) -> Iterator[bool]:
                 reason = shorten(" ".join(str(error).split()), 400)
                 raise FarmError(f"cannot join the Ray at {options.address}: {reason}") from None
         else:
-            stack.enter_context(_embed(options, plan, allocation, step.own_address() if step else None))
-        if step and plan.path:
+            stack.enter_context(_embed(options, plan, allocation, steps.own_address() if steps else None))
+        if steps and plan.path:
             # The nodes leave before the head does.
-            stack.callback(step.close)
+            stack.callback(steps.close)
             gcs = ray.get_runtime_context().gcs_address
-            shared = step.join(gcs, settings, _chosen_sizes(options), plan.folder / plan.path.name)
+            shared = steps.join(gcs, settings, _chosen_sizes(options), plan.path)
         yield shared
 
 

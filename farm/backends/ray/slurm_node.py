@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.backends.ray.embedded import OBJECT_STORE_BYTES, start_embedded
-from farm.backends.ray.slurm_step import MESSAGE_PREFIX, file_stamp
+from farm.backends.ray.slurm_steps import MESSAGE_PREFIX, file_stamp
 from farm.driver.allocation import Allocation
 from farm.driver.interruption import Interruption
 from farm.util.environment import QUIET_RAY, changed_environment
@@ -56,7 +56,7 @@ def _serve() -> None:
     if shares and os.path.isdir(order["home"]):
         # The default is in the user's home, whose quota on a cluster is too small for checkpoints.
         os.environ.setdefault("FARM_SCRATCH", order["home"])
-    sizes = {"num_cpus": own.cpus, "num_gpus": own.gpus, "memory": own.memory} | order["sizes"]
+    sizes = {"num_cpus": own.cpus, "num_gpus": own.gpus} | order["sizes"]
     started: list[Any] = []
 
     def init(_temp_dir: str) -> None:

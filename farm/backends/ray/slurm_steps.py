@@ -1,6 +1,6 @@
-"""Joins the other nodes of a Slurm allocation to the embedded Ray, with one srun step that runs `slurm_node`.
+"""Joins the other nodes of a Slurm allocation to the embedded Ray, with srun steps that run `slurm_node`.
 
-The step's standard input and output carry a few lines of JSON. So the token is on no command line and in no file, and
+A step's standard input and output carry a few lines of JSON. So the token is on no command line and in no file, and
 the nodes leave when the driver does, however it ends.
 """
 
@@ -12,17 +12,18 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from farm.driver.allocation import Allocation, without_allocation
+from farm.driver.allocation import Allocation, NodeShare, without_allocation
 from farm.driver.interruption import Interruption
 from farm.model.paths import farm_home
 from farm.util.errors import FarmError, InputError
 from farm.util.masking import shorten
-from farm.util.text import plural
+from farm.util.text import show_names
 
 log = logging.getLogger(__name__)
 MESSAGE_PREFIX = "farm-node:"
@@ -40,35 +41,38 @@ def file_stamp(path: Path) -> list[int] | None:
     return None
 
 
-class SlurmStep:
+class SlurmSteps:
     def __init__(self, allocation: Allocation, interruption: Interruption) -> None:
         if allocation.task:
             raise InputError(f"this is task {allocation.task} of an srun; start the farm once, and it uses every node")
-        self._count, self._interruption = allocation.other_nodes, interruption
+        self._job, self._interruption = allocation.job, interruption
         self._messages: queue.Queue[dict[str, Any] | None] = queue.Queue()
         self._output: list[str] = []
-        where = [f"--jobid={allocation.job}", f"--nodes={self._count}", f"--ntasks={self._count}"]
-        where += [f"--exclude={allocation.node}"] if allocation.node else []
-        log.info("starting Ray on %s of Slurm job %s", plural(self._count, "more node"), allocation.job)
-        try:
-            self._srun = subprocess.Popen(
-                ["srun", *where, *_STEP, *_STEP_ENDS, sys.executable, "-m", "farm.backends.ray.slurm_node"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=without_allocation(os.environ),
-                text=True,
-                errors="replace",
-                # Ctrl-C is for the driver, which still needs the nodes to stop its stages.
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise FarmError(f"srun is needed for the nodes of Slurm job {allocation.job}: {error.strerror}") from None
-        threading.Thread(target=self._read, daemon=True).start()
+        groups = allocation.other_nodes()
+        self._count = sum(map(len, groups.values()))
+        self._sruns = {share: self._start(share, names) for share, names in groups.items()}
 
-    def _read(self) -> None:
-        assert self._srun.stdout
-        for line in self._srun.stdout:
+    def _start(self, share: NodeShare, names: list[str]) -> "subprocess.Popen[str]":
+        log.info("starting Ray on %s, of Slurm job %s", show_names(names), self._job)
+        where = [f"--jobid={self._job}", f"--nodelist={','.join(names)}", f"--nodes={len(names)}"]
+        # Left to itself, a step gets only the GPUs that the job asked for a task, or none under --exclusive.
+        where += [f"--ntasks={len(names)}", *([f"--gres=gpu:{share.gpus}"] if share.gpus else [])]
+        srun = subprocess.Popen(
+            ["srun", *where, *_STEP, *_STEP_ENDS, sys.executable, "-m", "farm.backends.ray.slurm_node"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=without_allocation(os.environ),
+            text=True,
+            errors="replace",
+            # Ctrl-C is for the driver, which still needs the nodes to stop its stages.
+            start_new_session=True,
+        )
+        threading.Thread(target=self._read, args=[srun.stdout], daemon=True).start()
+        return srun
+
+    def _read(self, output: Iterable[str]) -> None:
+        for line in output:
             if MESSAGE_PREFIX not in line:
                 log.info("srun: %s", line.strip().removeprefix("srun: "))
                 self._output.append(line.strip())
@@ -103,11 +107,11 @@ class SlurmStep:
 
     def join(self, gcs: str, env: dict[str, str], sizes: dict[str, int | None], suite: Path) -> bool:
         """Waits until every node is in the Ray at `gcs`. Returns True if all of them see the suite's own folder."""
-        assert self._srun.stdin
-        order = {"gcs": gcs, "env": env, "sizes": sizes, "suite": str(suite), "stamp": file_stamp(suite)}
-        # If srun has ended, its output says why.
-        with suppress(BrokenPipeError):
-            print(json.dumps(order | {"home": str(farm_home())}), file=self._srun.stdin, flush=True)
+        order = {"gcs": gcs, "env": env, "home": str(farm_home()), "suite": str(suite), "stamp": file_stamp(suite)}
+        for share, srun in self._sruns.items():
+            # If srun has ended, its output says why.
+            with suppress(BrokenPipeError):
+                print(json.dumps(order | {"sizes": sizes | {"memory": share.memory}}), file=srun.stdin, flush=True)
         answers = self._answers()
         for answer in answers:
             how = "shares" if answer["shares"] else "needs a copy of"
@@ -115,11 +119,13 @@ class SlurmStep:
         return all(answer["shares"] for answer in answers)
 
     def close(self) -> None:
-        assert self._srun.stdin
-        with suppress(BrokenPipeError):
-            self._srun.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._srun.wait(_STOP_SECONDS)
-        # srun's own helper then has Slurm kill the step.
-        self._srun.kill()
-        self._srun.wait()
+        for srun in self._sruns.values():
+            assert srun.stdin
+            with suppress(BrokenPipeError):
+                srun.stdin.close()
+        for srun in self._sruns.values():
+            with suppress(subprocess.TimeoutExpired):
+                srun.wait(_STOP_SECONDS)
+            # srun's own helper then has Slurm kill the step.
+            srun.kill()
+            srun.wait()
