@@ -69,6 +69,15 @@ def named(cluster, word):
     return found
 
 
+def janitor_of(owner):
+    files = {each.readlink() for each in Path(f"/proc/{owner.pid}/fd").iterdir() if each.exists()}
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if Path(f"/proc/{process.pid}/fd/0").readlink() in files and "janitor.py" in " ".join(process.cmdline()):
+                return process
+    raise AssertionError("it has no janitor")
+
+
 def test_the_demo_catches_its_fault_with_one_stage_on_both_nodes(tmp_path):
     yaml = YAML(typ="safe")
     demo = yaml.load(Path(bundled.__file__).with_name("demo.yaml"))
@@ -132,10 +141,8 @@ def test_a_job_that_is_killed_outright_is_ended_from_outside(cluster, write):
     farm("run", endless(write, nodes=1), "--slurm", "--detach", "--out", "out")
     wait_for_steps()
     # As when its node fails, no janitor is left either.
-    janitors = [each for each in psutil.process_iter(["cmdline"]) if "janitor.py" in " ".join(each.info["cmdline"])]
     [driver] = named(cluster, "head")
-    pipes = {each.readlink() for each in Path(f"/proc/{driver.pid}/fd").iterdir()}
-    [janitor] = [each for each in janitors if Path(f"/proc/{each.pid}/fd/0").readlink() in pipes]
+    janitor = janitor_of(driver)
     with paused(lambda: [janitor]):
         driver.kill()
         wait_for(lambda: not cluster.jobs())
@@ -177,11 +184,11 @@ def test_a_run_that_waits_in_the_queue_can_be_seen_stopped_and_cancelled(cluster
     assert waiting.returncode == 0 and "is PENDING (JobHeld" in waiting.stdout and farm("logs").stdout == ""
     assert farm("stop").returncode == 0 and not cluster.jobs()
     assert farm("status").returncode == 130 and "`farm stop`" in stages()["long"]["reason"]
-    for end, why in ((lambda: cluster("scancel", *cluster.jobs()), "was cancelled"), (lambda: command.send_signal(signal.SIGINT), "`farm stop`")):  # fmt: skip
+    for why in ("was cancelled", "`farm stop`"):
         command = start_farm(*words, "--", "--hold")
         while "PENDING" not in (line := command.stdout.readline()):
             assert line
-        end()
+        command.send_signal(signal.SIGINT) if "stop" in why else cluster("scancel", *cluster.jobs())
         assert_cancelled(command, why)
 
 
