@@ -1,1 +1,1 @@
-"""Runs a sweep through Ray's jobs API, with the driver on the cluster's head."""
+"""Runs a sweep whose driver is elsewhere: on a cluster's head, through Ray's jobs API, or in a Slurm job."""

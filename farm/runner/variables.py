@@ -11,7 +11,7 @@ from farm.runner.messages import AttemptSpec
 from farm.runner.stop_control import RECORD_SHARE
 from farm.runner.workspace import Workspace
 from farm.suite.template import render_text
-from farm.util.environment import QUIET_RAY
+from farm.util.environment import OWN_THREADS_VARIABLE, QUIET_RAY
 
 Env = dict[str, str]
 BOOT_FOLDER = Path(farm.__file__).with_name("probe") / "boot"
@@ -63,8 +63,9 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
     env = inherited(spec)
     # Thread pools would otherwise size themselves by the whole node.
     threads = str(max(int(resources.cpus) // (stage.processes or 1), 1))
-    sets_threads = "OMP_NUM_THREADS" in stage.env or bool(spec.local and "OMP_NUM_THREADS" in env)
-    env["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS", threads) if spec.local else threads
+    inherits_threads = "OMP_NUM_THREADS" in env and bool(spec.local or OWN_THREADS_VARIABLE in os.environ)
+    sets_threads = "OMP_NUM_THREADS" in stage.env or inherits_threads
+    env["OMP_NUM_THREADS"] = env["OMP_NUM_THREADS"] if inherits_threads else threads
     env |= QUIET_RAY | {"RAY_TMPDIR": str(workspace.channel), "RAY_DEDUP_LOGS": "0", "PYTHONUNBUFFERED": "1"}
     env |= {"MASTER_ADDR": values["stage.master_addr"], "MASTER_PORT": values["stage.port"]}
     env["PET_MASTER_PORT"] = values["stage.port"]

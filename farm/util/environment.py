@@ -13,6 +13,8 @@ QUIET_RAY = {
 """These keep a one-node Ray on loopback, with no usage reports. Ray reads the first when it is imported."""
 RAY_MARK_VARIABLE = "FARM_EMBEDDED_RAY"
 """Marks the processes of one embedded Ray, so that none of them is left behind."""
+OWN_THREADS_VARIABLE = "FARM_OWN_THREADS"
+"""Is set on a node whose OMP_NUM_THREADS came from the user, and not from Ray."""
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def test_a_sweep_runs_on_two_nodes_and_gives_its_verdict(slurm, fake, write, tmp
     out = tmp_path / "100%j out"
     # Another job has each node's first GPU.
     other = slurm("sbatch", "--parsable", "-N2", "--gres=gpu:1", "--output=/dev/null", "--wrap=sleep 600")
-    done = farm("run", "suite.yaml", "--slurm", "--out", out, env=slurm.env)
+    done = farm("run", "suite.yaml", "--slurm", "--out", out, env=slurm.env | {"OMP_NUM_THREADS": "3"})
     slurm("scancel", other)
     assert done.returncode == 1, done.stdout + done.stderr
     assert "--nodes=2 --mincpus=1 --gres=gpu:1" in done.stdout and done.stdout.count("regressed: 1 passed") == 1
@@ -34,7 +34,7 @@ def test_a_sweep_runs_on_two_nodes_and_gives_its_verdict(slurm, fake, write, tmp
     for rank in (0, 1):
         seen = (tmp_path / f"seen-{rank}").read_text().splitlines()
         assert not [line for line in seen if line.startswith(("SLURM", "RAY_AUTH"))]
-        assert {"CUDA_VISIBLE_DEVICES=1", f"RANK={rank}", f"HOME={tmp_path.home()}"} <= set(seen)
+        assert {"CUDA_VISIBLE_DEVICES=1", "OMP_NUM_THREADS=3", f"RANK={rank}", f"HOME={tmp_path.home()}"} <= set(seen)
     assert "the data" in (out / both["folder"] / "log.node1.txt").read_text()
     slurm.wait_until_empty()
 

@@ -13,7 +13,7 @@ from farm.backends.ray.embedded import OBJECT_STORE_BYTES, start_embedded
 from farm.backends.ray.slurm_steps import MESSAGE_PREFIX, file_stamp
 from farm.driver.allocation import Allocation
 from farm.driver.interruption import Interruption
-from farm.util.environment import QUIET_RAY, changed_environment
+from farm.util.environment import OWN_THREADS_VARIABLE, QUIET_RAY, changed_environment
 from farm.util.errors import FarmError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -52,6 +52,8 @@ def _serve() -> None:
     order, own, home = json.loads(line), Allocation.current(), {"HOME": os.path.expanduser("~")}
     assert own
     os.environ.update(order["env"])
+    if "OMP_NUM_THREADS" in os.environ:
+        os.environ[OWN_THREADS_VARIABLE] = "1"
     shares = order["stamp"] is not None and file_stamp(Path(order["suite"])) == order["stamp"]
     if shares and os.path.isdir(order["home"]):
         # The default is in the user's home, whose quota on a cluster is too small for checkpoints.
