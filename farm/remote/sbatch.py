@@ -10,6 +10,7 @@ from pathlib import Path
 
 from farm.driver.options import Options
 from farm.model.plan import Plan
+from farm.util.environment import IMPORT_FOLDER
 from farm.util.errors import InputError
 
 # The driver, Ray and its object store share the job's memory with the stages.
@@ -51,9 +52,9 @@ def sbatch(name: str, wanted: Sequence[str], command: Sequence[str], log: Path, 
     # Slurm expands `%` in the whole path, and nothing in a path that has a backslash.
     output = os.devnull if "\\" in str(log) else f"{str(log.parent).replace('%', '%%')}/{log.name}"
     own = ["--parsable", f"--job-name={name}", f"--output={output}", "--open-mode=append", "--export=ALL"]
-    # The user's --output gets only Slurm's messages. In the user's folder, a `farm.py` would hide this package.
+    # The user's --output gets only Slurm's messages.
     target = shlex.quote(str(log.parent)) + "/" + log.name.replace("%j", '"$SLURM_JOB_ID"')
-    script = f"cd / && exec {shlex.join(command)} >> {target} 2>&1"
+    script = f"cd {shlex.quote(str(IMPORT_FOLDER))} && exec {shlex.join(command)} >> {target} 2>&1"
     try:
         words = ["sbatch", *own, "--no-requeue", f"--wrap={script}", *wanted]
         done = subprocess.run(words, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)

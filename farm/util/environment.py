@@ -3,7 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
+IMPORT_FOLDER = Path(__file__).parents[2]
+"""From this working directory, `python -m farm` finds this package, and no user's `farm.py` or folder."""
 QUIET_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -97,7 +97,9 @@ class Slurm:
     def _start(self, name, *words):
         env = os.environ | self.env | {"PATH": PATH, "MARK": self.folder.name}
         with open(self.folder / "daemons.log", "a") as log:
-            self.daemons[name] = psutil.Popen(words, env=env, cwd=self.folder, stdout=log, stderr=log)
+            self.daemons[name] = psutil.Popen(
+                words, env=env, cwd=self.folder, stdout=log, stderr=log, start_new_session=True
+            )
 
     def _await(self, condition):
         def is_up():

@@ -21,6 +21,7 @@ from typing import Any
 from farm.driver.allocation import Allocation, NodeShare, without_allocation
 from farm.driver.interruption import Interruption
 from farm.model.paths import farm_home
+from farm.util.environment import IMPORT_FOLDER
 from farm.util.errors import FarmError, InputError
 from farm.util.masking import shorten
 from farm.util.text import show_names
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 MESSAGE_PREFIX = "farm-node:"
 _START_SECONDS, _STOP_SECONDS = 600, 15
 # One task has all that the job has on its node, whatever the site's defaults and the job's other steps.
-_STEP = ("--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--chdir=/")
+_STEP = ("--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL")
 # A node that cannot start fails the step at once, but one that goes down later does not take the others along.
 _STEP_ENDS = ("--kill-on-bad-exit=1", "--wait=0", "--no-kill")
 
@@ -62,6 +63,7 @@ class SlurmSteps:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            cwd=IMPORT_FOLDER,
             env=without_allocation(os.environ),
             text=True,
             errors="replace",
