@@ -71,6 +71,8 @@ class Sweep:
         if self.cancellation:
             self.cancel(self.cancellation)
         work: asyncio.Future[Any] = asyncio.gather(*(job.run() for job in runnable))
+        # When the cluster dies under a cancelled sweep, asyncio would print the traceback of the abandoned work.
+        work.add_done_callback(lambda done: done.cancelled() or done.exception())
         following, overdue = asyncio.create_task(self._follow_progress()), asyncio.create_task(self._overdue())
         try:
             while not (work.done() or overdue.done() or self.cluster.failure()):

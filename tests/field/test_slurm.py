@@ -54,7 +54,7 @@ def wait_for_steps(command=None, out="out", logs=1):
 
 def assert_cancelled(command, why, out="out"):
     output = command.communicate()[0]
-    assert command.returncode == 130 and why in output, output
+    assert command.returncode == 130 and why in output and "Traceback" not in output, output
     result = result_in(out)
     assert result["status"] == "cancelled" and result["interrupted"] and result["ended"], output
     assert not any(stage["findings"] for stage in stages(out).values())
