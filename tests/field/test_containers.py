@@ -1,4 +1,4 @@
-"""Jobs in real Podman containers, through the `farm` command. These need no field environment."""
+"""Jobs in real Podman containers, through the `farm` command. Only the JAX case needs the field environment."""
 
 import json
 import os
@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 from tests.backends.local_cluster import LocalCluster, free_port
+from tests.field.project import PROGRAMS
+from tests.field.test_frameworks import PYTHON
 from tests.helpers.commands import farm, marked, result_in, start_farm, wait_for
 from tests.helpers.podman import PACKAGES, own_podman
 from tests.revisions.repository import Repository
@@ -168,6 +170,17 @@ def test_compare_runs_each_revisions_copy_with_its_data(podman, fake, tmp_path):
     (repository.path / "flags").write_text("shift=1.2")
     done = farm("compare", "repo/ci/s.yaml", "HEAD", "--out", "out", env=podman.env)
     assert done.returncode == 1 and "above-band" in stages()["j"]["says"], done.stdout
+
+
+def test_orbax_checkpoints_are_read_with_the_images_libraries(podman):
+    (packages,) = PYTHON.parents[1].glob("lib/python*/site-packages")
+    podman.make_image("localhost/jax", python=True, PYTHONPATH=packages)
+    command = f"python {PROGRAMS}/jax_linen.py --output-dir ${{{{ job.dir }}}}/a --steps 60"
+    keys = {"container": "localhost/jax", "mounts": [f"{packages}:ro", f"{PROGRAMS}:ro"]}
+    trains = job(command, "train", {"checkpoint": "${{ job.dir }}/a"}, **keys)
+    healthy, frozen = run(podman.env, healthy=trains, frozen=trains | {"env": {"CASE": "frozen"}}).values()
+    assert (healthy["status"], frozen["status"]) == ("passed", "regressed"), healthy["says"]
+    assert frozen["findings"][0]["check"] == "weights"
 
 
 def test_a_stage_on_two_nodes(podman, fake, monkeypatch):
