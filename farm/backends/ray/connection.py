@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import secrets
+import signal
 import socket
 import sys
 from collections.abc import Iterator
@@ -121,4 +122,10 @@ def _embed(options: Options, plan: Plan, own: Allocation | None, address: str | 
         # No stage may run on a login node.
         sizes |= {"num_cpus": 0, "num_gpus": 0}
     init = partial(_init, address="local", include_dashboard=False, **sizes)
-    return start_embedded(init, options.interruption, address)
+    # Slurm sends SIGTERM to all of a job's processes, and a GCS that shuts down during a call makes Ray abort the
+    # driver. Ray's processes inherit this thread's mask, and so stay until the driver has stopped its stages.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if options.allocation else [])
+    try:
+        return start_embedded(init, options.interruption, address)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
