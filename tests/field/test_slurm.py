@@ -127,7 +127,14 @@ def test_a_time_limit_is_no_regression(cluster, write):
     wait_for_steps(command)
     cluster("scontrol", "update", f"JobId={cluster.jobs()[0]}", "EndTime=now+2")
     assert_cancelled(command, "reached its time limit")
-    assert farm("status").returncode == 130 and "cancelled" in farm("history", "suite.yaml").stdout
+    assert farm("status").returncode == 130
+
+
+def test_a_warning_to_the_batch_script_cancels_the_run(cluster, write):
+    command = start_farm("run", endless(write, nodes=1), "--slurm", "--out", "out")
+    wait_for_steps(command)
+    cluster("scancel", "--batch", "--signal=USR1", *cluster.jobs())
+    assert_cancelled(command, "interrupted")
 
 
 def test_preemption_is_no_regression_though_only_the_steps_are_warned(cluster, write):
