@@ -126,10 +126,10 @@ class FoundRun:
         if not running:
             end_dead_run(self.folder)
         result = self.folder.read_result()
-        if running and self.slurm:
+        if running and (self.remote or self.slurm):
             # Between two repeats, and while the job ends, result.json already has a run's verdict.
             result.status = "running"
-            result.notices.append(self.slurm.describe())
+            result.notices += [self.slurm.describe()] if self.slurm else []
         # The folder may be a copy, or read-only.
         if not running and is_unfinished(result):
             mark_dead(result, self.folder.result.stat().st_mtime)

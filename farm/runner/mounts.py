@@ -18,10 +18,11 @@ TMP = Path("/tmp")
 
 def shared_folders(spec: AttemptSpec, workspace: Workspace, resolve: Callable[[str], Path]) -> dict[Path, bool]:
     """Maps each path to whether it is read-only. `resolve` fills in a path that the suite gives."""
-    code, package = repository_of(workspace.root) if spec.local else workspace.root, Path(farm.__file__).parent
+    is_shipped = not (spec.local or spec.shared_folder)
+    code, package = workspace.root if is_shipped else repository_of(workspace.root), Path(farm.__file__).parent
     writable = [code, workspace.job_dir, workspace.home, workspace.channel, *_linked_folders(workspace.cwd)]
     read_only = [package, *_linked_folders(package)]
-    if spec.local and spec.original:
+    if spec.original and not is_shipped:
         # A revision's copy repeats the repository's whole path, has data beside it, and links to the larger files.
         writable.append(workspace.root.parents[len(Path(spec.original).parts) - 2])
         read_only.append(Path(spec.original))
