@@ -13,6 +13,7 @@ from farm.backends.ray.session import run_on_ray
 from farm.driver.baselines import BaselineProvider
 from farm.driver.cluster import Cluster
 from farm.driver.options import Options
+from farm.driver.pruning import prune_after_run
 from farm.driver.runs import Run, open_run
 from farm.driver.secrets import hide_secrets, require_secrets
 from farm.history import open_history
@@ -75,6 +76,7 @@ def run(
         remote.fetch()
         raise
     remote.fetch()
+    prune_after_run(plan, options)
     return remote.result()
 
 
@@ -122,4 +124,5 @@ def run_plan(plan: Plan, options: Options) -> RunResult:
         # The first run begins before Ray does, so that a Ray that fails to start is recorded in its folder.
         begin_next()
         run_on_ray(plan, options, work)
+    prune_after_run(plan, options)
     return runs[-1].result

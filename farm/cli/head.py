@@ -49,11 +49,15 @@ def head(action: str, run: str) -> None:
         received.mkdir(parents=True, exist_ok=True)
         stop_request.touch()
     elif action == "fetch":
+        has_ended = (folder.path / EXIT_STATUS).exists()
         print_own(folder_as_text(folder.path))
+        if has_ended:
+            folder.awaits_fetch.unlink(missing_ok=True)
     else:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.awaits_fetch.touch()
         # Ray's jobs API turns every failure into exit status 1, so the real one travels in a file.
         status = exit_status_of(sweep)
-        folder.path.mkdir(parents=True, exist_ok=True)
         (folder.path / EXIT_STATUS).write_text(str(status))
         if status == 0:
             shutil.rmtree(received, ignore_errors=True)

@@ -110,6 +110,7 @@ def run(
     from farm.api.sweeps import plan_for
     from farm.cli.dry_run import print_plan
     from farm.driver.options import Options
+    from farm.driver.pruning import prune_after_run
     from farm.remote.client import RemoteRun
     from farm.remote.sbatch import request
 
@@ -149,9 +150,12 @@ def run(
         raise Exit(run_in_terminal(plan, options).exit_status)
     elif detach:
         run_id = RemoteRun.submit(plan, options).run
+        prune_after_run(plan, replace(options, say=say))
         print(f"submitted; follow it with `farm status`, `farm logs` and `farm stop`\n{run_id}")
     else:
-        raise Exit(reported_to_github(lambda: _follow(RemoteRun.submit(plan, options))).exit_status)
+        result = reported_to_github(lambda: _follow(RemoteRun.submit(plan, options)))
+        prune_after_run(plan, replace(options, say=say))
+        raise Exit(result.exit_status)
 
 
 def watch(

@@ -104,6 +104,11 @@ def without_driver(folder: RunFolder) -> Iterator[bool]:
             yield True
 
 
+def is_drivers_place(folder: RunFolder) -> bool:
+    """True if the folder's driver ran on this machine, so that a free lock shows that it is gone."""
+    return folder.lock.exists() and folder.lock.read_bytes() == _place(folder)
+
+
 def _place(folder: RunFolder) -> bytes:
     return os.fsencode(f"{socket.gethostname()}:{folder.path.resolve()}")
 

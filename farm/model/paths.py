@@ -130,6 +130,8 @@ class RunFolder:
         """The address and id of a run whose driver is on a cluster's head."""
         self.fetched = path / "fetched"
         """Exists once a remote run has ended and all of its folder has been copied here."""
+        self.awaits_fetch = path / ".awaits-fetch"
+        """Exists on a cluster's head, from a submitted run's start until its end has been fetched."""
         self.lock = path / "driver.lock"
         """The driver holds a lock on this file for as long as it lives."""
         self.stop_request = path / "stop-requested"

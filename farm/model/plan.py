@@ -85,6 +85,14 @@ class WandbPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Retention:
+    """Which run folders stay. With both fields, a run goes only if neither keeps it."""
+
+    keep: int | None = None
+    older_than: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Copy:
     """A copy of a repository at another revision. Jobs must import their code from it, not from the original."""
 
@@ -106,6 +114,7 @@ class Plan:
     concurrency: str | None = None
     wandb: WandbPlan | None = None
     webhook: str | None = None
+    prune: Retention | None = None
     secrets: tuple[str, ...] = ()
     """The secret variables of the whole suite, which stay here when `jobs` is narrowed or `webhook` dropped."""
     kept_jobs: tuple[str, ...] = ()

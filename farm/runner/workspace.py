@@ -98,7 +98,7 @@ def prune(scratch: Path) -> None:
 
     for run in (scratch / "jobs").glob("*"):
         with suppress(OSError):
-            if not older(run, KEEP_PASSED_DAYS):
+            if run.is_symlink() or not older(run, KEEP_PASSED_DAYS):
                 continue
             for job in run.glob("[!.]*"):
                 passed = (job / _PASSED).exists() and not (job / "failed").exists()

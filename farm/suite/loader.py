@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from farm.model.plan import JobPlan, Plan, WandbPlan
+from farm.model.plan import JobPlan, Plan, Retention, WandbPlan
 from farm.suite.checks import read_checks
 from farm.suite.document import Document, KeyPath, SuiteError, read_document
 from farm.suite.matrix import fill
@@ -69,6 +69,7 @@ class _Planner:
             concurrency=header.concurrency,
             wandb=WandbPlan(**header.wandb.model_dump()) if header.wandb else None,
             webhook=header.webhook,
+            prune=Retention(**header.prune.model_dump()) if header.prune else None,
             secrets=tuple(sorted(secrets)),
             warnings=tuple(self._warnings),
         )

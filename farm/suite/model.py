@@ -180,6 +180,19 @@ class Wandb(Section):
     """Upload each passing stage's final checkpoint, with the alias `final`."""
 
 
+class Prune(Section):
+    keep: Annotated[int, Field(ge=0)] | None = None
+    """How many of the suite's latest runs stay."""
+    older_than: Duration | None = None
+    """Only runs that ended at least this long ago go, such as 30d."""
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> "Prune":
+        if self.keep is None and self.older_than is None:
+            raise ValueError("give `keep`, `older_than` or both")
+        return self
+
+
 class Header(Section):
     name: Text | None = None
     """The default is the file's name."""
@@ -190,6 +203,8 @@ class Header(Section):
     wandb: Wandb | None = None
     webhook: Variable | None = None
     """The name of the variable that holds a Slack-compatible URL."""
+    prune: Prune | None = None
+    """Removes the suite's old run folders after each run, as `farm prune` does."""
 
 
 class Suite(Header):
