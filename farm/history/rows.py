@@ -41,7 +41,8 @@ class RowReader:
         if (notice := f"{whose} has {part} in the history, {outcome}") not in self._notices:
             self._notices.append(notice)
 
-    def _try(self, query: Select[Any]) -> list[Row[Any]] | None:
+    def attempt(self, query: Select[Any]) -> list[Row[Any]] | None:
+        """The query's rows, or None if it met damage."""
         try:
             return list(self.connection.execute(query))
         except Exception as error:
@@ -52,9 +53,9 @@ class RowReader:
     def rows(self, ids: Collection[int], *names: str) -> dict[int, Row[Any]]:
         """These columns of each row that can be read, with the run, job and stage that name it."""
         query = select(*(stages.c[name] for name in ("id", "run", "job", "stage", *names)))
-        found = self._try(query.where(stages.c.id.in_(ids)))
+        found = self.attempt(query.where(stages.c.id.in_(ids)))
         if found is None:
-            found = [row for each in ids for row in self._try(query.where(stages.c.id == each)) or ()]
+            found = [row for each in ids for row in self.attempt(query.where(stages.c.id == each)) or ()]
         return {row.id: row for row in found}
 
     def row(self, row_id: int, *names: str) -> Row[Any] | None:
@@ -80,13 +81,13 @@ class RowReader:
         return contents
 
     def started(self, run: str) -> float | None:
-        found = self._try(select(runs.c.started).where(runs.c.id == run))
+        found = self.attempt(select(runs.c.started).where(runs.c.id == run))
         return found[0].started if found and is_time(found[0].started) else None
 
     def provenance(self, row_id: int) -> Provenance:
         row = self.row(row_id, "packages")
         found = Provenance(run=str(row.run) if row else "")
-        for code in self._try(select(runs.c.git_commit, runs.c.dirty).where(runs.c.id == found.run)) or ():
+        for code in self.attempt(select(runs.c.git_commit, runs.c.dirty).where(runs.c.id == found.run)) or ():
             commit = code.git_commit if isinstance(code.git_commit, str) else None
             found = replace(found, commit=commit, dirty=bool(code.dirty))
         try:
@@ -100,10 +101,10 @@ class RowReader:
         names = ("id", "run", "suite", "job", "stage", "status", "trusted", "seconds", "last_step", "final_loss")
         columns = [*(stages.c[name] for name in names), runs.c.started, runs.c.git_commit.label("commit"), REASON]
         query = select(*columns, stages.c.accepted.is_not(None).label("accepted")).outerjoin_from(stages, runs)
-        rows: list[Any] | None = self._try(query.where(where).order_by(stages.c.id))
+        rows: list[Any] | None = self.attempt(query.where(where).order_by(stages.c.id))
         if rows is None:
             ids = sorted(self.connection.scalars(select(stages.c.id).where(where)))
-            rows = [next(iter(self._try(query.where(stages.c.id == each)) or ()), None) for each in ids]
+            rows = [next(iter(self.attempt(query.where(stages.c.id == each)) or ()), None) for each in ids]
         found = {}
         for row in rows:
             if stage := row and _as_stage(row):

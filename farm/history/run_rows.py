@@ -7,7 +7,8 @@ from dataclasses import asdict
 from sqlalchemy import Connection, Dialect, Text, TypeDecorator, case, insert, select, type_coerce, update
 
 from farm.history.records import pack
-from farm.history.tables import runs, stages
+from farm.history.summary_rows import insert_stage
+from farm.history.tables import runs, stages, summaries
 from farm.model.context import Trace
 from farm.model.result import RunResult, StageResult
 from farm.model.verdict import Finding
@@ -57,7 +58,11 @@ def finish(connection: Connection, result: RunResult) -> None:
         # A stage that lacked only a required baseline was judged, and is stored as the start of one.
         seeds = known == "passed" and any(finding.code == "no-baseline" for finding in stage.findings)
         if stage.status == "error" and known != "error" and not (seeds or job.kept_from):
-            connection.execute(insert(stages), _error_row(result, job.name, stage))
+            insert_stage(connection, _error_row(result, job.name, stage), stage, Trace())
+        if stage.first_bad:
+            # Bisecting comes after the stage is stored.
+            own = query.with_only_columns(stages.c.id).where(stages.c.job == job.name, stages.c.stage == stage.name)
+            connection.execute(update(summaries).where(summaries.c.stage_id.in_(own)), {"first_bad": stage.first_bad})
 
 
 def _error_row(result: RunResult, job: str, stage: StageResult) -> dict[str, object]:

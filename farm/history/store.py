@@ -3,13 +3,13 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Text, cast, func, insert, select, true, update
+from sqlalchemy import ColumnElement, Connection, Row, Text, cast, func, select, true, update
 
-from farm.history import run_rows
+from farm.history import backfill, run_rows
 from farm.history.baselines import TRUSTED, BaselineReader, ids_of, named
 from farm.history.database import Database
 from farm.history.records import (
@@ -22,12 +22,14 @@ from farm.history.records import (
     pack_trace,
 )
 from farm.history.rows import RowReader, is_time
+from farm.history.summaries import StageSummary, StoredRun, SummaryReader
+from farm.history.summary_rows import insert_stage
 from farm.history.tables import runs, stages
 from farm.judging.waivers import why_unacceptable
 from farm.model.context import RECENT_RUNS, Trace
 from farm.model.result import RunResult, StageResult
 from farm.model.verdict import Finding, Status
-from farm.util.errors import InputError, did_you_mean
+from farm.util.errors import FarmError, InputError, did_you_mean
 
 
 class History:
@@ -36,6 +38,10 @@ class History:
         self.name, self.url = self._database.name, self._database.url
         self.notices: list[str] = []
         """What was found damaged, and so left out, in reading anything but a baseline."""
+        # Judging can do without the summaries of old runs, and `summaries` tries again.
+        with suppress(FarmError):
+            if backfill.is_unfinished(self._database):
+                backfill.summarise_old_stages(self._database)
 
     @contextmanager
     def _reading(self, write: bool = False) -> Iterator[RowReader]:
@@ -93,7 +99,7 @@ class History:
             "trace": pack_trace(trace, findings),
         }
         with self._database.transaction(write=True) as connection:
-            connection.execute(insert(stages), row)
+            insert_stage(connection, row, result, trace)
 
     def look_up_baseline(self, key: StageKey) -> BaselineLookup:
         with self._database.transaction(write=False) as connection:
@@ -146,6 +152,34 @@ class History:
             for row, stage in sorted(reader.stored(where).items(), key=lambda each: each[1].started):
                 if trace := reader.contents(row).trace:
                     yield stage, trace
+
+    def runs(self, suite: str) -> list[StoredRun]:
+        """The suite's runs, oldest first."""
+        with self._reading() as reader:
+            return SummaryReader(reader).runs(suite)
+
+    def summaries(
+        self, suite: str, job: str | None = None, last: int | None = None, verify: bool = False
+    ) -> Iterator[list[StageSummary]]:
+        """For each stage of each job in turn, its rows in the suite's `last` runs, oldest first.
+
+        With `verify`, those whose curves are damaged are left out, which takes longer.
+        """
+        backfill.summarise_old_stages(self._database)
+        with self._reading() as reader:
+            names = SummaryReader(reader).stage_names(suite, job)
+        packages: dict[str, dict[str, str]] = {}
+        for name in names:
+            # Each stage has a transaction of its own, so that a slow caller keeps no sweep from writing.
+            with self._reading() as reader:
+                rows = SummaryReader(reader).of_stage(suite, *name, last, verify, packages)
+            if rows:
+                yield rows
+
+    def trace(self, stage: StageSummary) -> Trace | None:
+        """The stage's whole curves, or None if they are damaged."""
+        with self._reading() as reader:
+            return reader.contents(stage.id).trace
 
     def suites(self) -> list[str]:
         with self._database.transaction(write=False) as connection:

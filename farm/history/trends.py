@@ -1,0 +1,55 @@
+"""Finds the change points among a stage's stored runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from farm.history.summaries import StageSummary
+from farm.series.change_points import find_changes
+
+COSTS = {"step_seconds": 0.1, "host_memory": 0.05, "gpu_memory": 0.05}
+"""The fields of a summary that have trends as series do, each with the least change that counts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangePoint:
+    first: StageSummary
+    """The likeliest first run that differs."""
+    last: StageSummary
+    """The run in which it reached its new level. For a step, that is `first`."""
+    good: StageSummary
+    """It began after this run, and no later than `bad`."""
+    bad: StageSummary
+    before: float
+    after: float
+    share: float
+    """The signed size, as a share of `before`."""
+
+
+def change_points(rows: Sequence[StageSummary], series: str) -> list[ChangePoint]:
+    """The changes in one stage's trusted runs, oldest first. `series` is a name, a kind, or one of COSTS.
+
+    An accepted run starts a new level, and so is no change point.
+    """
+    levels: list[list[tuple[StageSummary, float]]] = []
+    current: dict[str, list[tuple[StageSummary, float]]] = {}
+    for row in rows:
+        if row.accepted or row.baseline not in current:
+            levels.append([])
+            current[row.baseline] = levels[-1]
+        value = getattr(row, series) if series in COSTS else (found := row.find(series)) and found.tail
+        if row.trusted and row.status == "passed" and value is not None:
+            current[row.baseline].append((row, value))
+    points = [
+        ChangePoint(
+            first=level[each.start][0],
+            last=level[each.end][0],
+            good=level[each.earliest - 1][0],
+            bad=level[each.latest][0],
+            before=each.before,
+            after=each.after,
+            share=each.share,
+        )
+        for level in levels
+        for each in find_changes([value for _, value in level], COSTS.get(series, 0.0025))
+    ]
+    return sorted(points, key=lambda each: each.first.started)
