@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import farm
-from farm.cli import arguments, check, explain, head, history, init, prune, revisions, run, runs
+from farm.cli import arguments, check, dashboard, explain, head, history, init, prune, revisions, run, runs
 
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 app = typer.Typer(name="farm", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -43,6 +43,7 @@ for _command in (
     explain.explain,
     history.accept,
     history.history,
+    dashboard.dashboard,
     prune.prune,
     revisions.compare,
     revisions.bisect,

@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Text, cast, func, select,
 
 from farm.history import backfill, run_rows
 from farm.history.baselines import TRUSTED, BaselineReader, ids_of, named
+from farm.history.curves import read_curves
 from farm.history.database import Database
 from farm.history.records import (
     Acceptance,
@@ -27,6 +28,7 @@ from farm.history.summary_rows import insert_stage
 from farm.history.tables import runs, stages
 from farm.judging.waivers import why_unacceptable
 from farm.model.context import RECENT_RUNS, Trace
+from farm.model.curve import Curve
 from farm.model.result import RunResult, StageResult
 from farm.model.verdict import Finding, Status
 from farm.util.errors import FarmError, InputError, did_you_mean
@@ -180,6 +182,19 @@ class History:
         """The stage's whole curves, or None if they are damaged."""
         with self._reading() as reader:
             return reader.contents(stage.id).trace
+
+    def curves(self, ids: Sequence[int]) -> Iterator[tuple[int, dict[str, Curve]]]:
+        """The curves of these summaries' stages, by id, without those that are damaged."""
+        with self._reading() as reader:
+            yield from read_curves(reader, ids)
+
+    def findings(self, stage: StageSummary) -> list[Finding]:
+        with self._reading() as reader:
+            return reader.contents(stage.id).findings or []
+
+    def jobs(self, suite: str) -> set[str]:
+        with self._reading() as reader:
+            return {job for job, _ in SummaryReader(reader).stage_names(suite, None)}
 
     def suites(self) -> list[str]:
         with self._database.transaction(write=False) as connection:

@@ -23,7 +23,7 @@ class Drawing:
     dots: list[tuple[float, float]] = field(default_factory=list)
 
 
-class _Scale:
+class Scale:
     def __init__(self, values: Iterable[float], start: float, end: float) -> None:
         known = [max(-_HUGE, min(value, _HUGE)) for value in values]
         self._low, self._high = min(known), max(known)
@@ -56,8 +56,8 @@ def draw(name: str, chart: dict[str, Any], marks: Sequence[tuple[int, str]], as_
     if not lines.get("points"):
         return None
     everything = [point for points in (*lines.values(), *edges) for point in points]
-    x = _Scale([*(step for step, _ in everything), *(step for step, _ in marks)], LEFT, RIGHT)
-    y = _Scale([*(value for _, value in everything), *[0.0] * as_gap], BOTTOM, TOP)
+    x = Scale([*(step for step, _ in everything), *(step for step, _ in marks)], LEFT, RIGHT)
+    y = Scale([*(value for _, value in everything), *[0.0] * as_gap], BOTTOM, TOP)
 
     def path(points: Iterable[Sequence[float]]) -> str:
         return " ".join(f"{x(step):g},{y(value):g}" for step, value in points)

@@ -20,9 +20,10 @@ from farm.util.excerpts import printable
 from farm.util.text import show_duration
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from jinja2 import Environment
 
-_SYMBOLS = {"passed": "✓", "regressed": "✗", "crashed": "✗", "error": "!", "running": "▶", "cancelled": "■"}
+SYMBOLS = {"passed": "✓", "regressed": "✗", "crashed": "✗", "error": "!", "running": "▶", "cancelled": "■"}
+SYMBOLS |= {"flaky": "↻", "accepted": "A"}
 _CHARTED_FAILURES, _CHARTED_PASSES = 100, 24
 # A large model's rows weigh 200 kB, so later stages show only the modules near the place where the runs part.
 _FULLY_LISTED = 5
@@ -30,7 +31,7 @@ _LISTED_DIFFERENCES = 50
 
 
 @cache
-def _template() -> Template:
+def templates() -> Environment:
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
     environment = Environment(
@@ -54,10 +55,11 @@ def _template() -> Template:
         "bar_length": modules.bar_length,
         "state_name": modules.STATES.get,
         "pick": lambda run, statuses: statuses.get(run, "absent"),
-        "symbol": lambda status: _SYMBOLS.get(status, "·"),
+        "symbol": lambda status: SYMBOLS.get(status, "·"),
         "moment": lambda seconds, form="%Y-%m-%d %H:%M UTC": time.strftime(form, time.gmtime(seconds)),
     }
-    return environment.get_template("report.html.j2")
+    environment.globals["frame"] = drawing
+    return environment
 
 
 def _drawings(folder: RunFolder, job: JobResult, stage: StageResult, notices: list[str]) -> list[drawing.Drawing]:
@@ -127,7 +129,8 @@ def write_report(folder: RunFolder, result: RunResult, status_history: StatusHis
     outcomes = ("different", "noise", "identical", "unknown") if result.base else ("different",)
     changed = [(j, s) for j, s in stages if s.status == "passed" and s.comparison and s.comparison.outcome in outcomes]
     now = result.ended or time.time()
-    page = _template().render(
+    template = templates().get_template("report.html.j2")
+    page = template.render(
         result=result,
         notices=notices,
         counts=Counter(job.status for job in result.jobs),
@@ -141,6 +144,5 @@ def write_report(folder: RunFolder, result: RunResult, status_history: StatusHis
         gpu_seconds=sum(stage.seconds * stage.gpus for _, stage in stages),
         saved_seconds=sum(stage.gpu_seconds_saved for _, stage in stages),
         saved_steps=sum(stage.steps_saved for _, stage in stages),
-        frame=drawing,
     )
     write_atomically(folder.report, printable(page).encode())

@@ -1,6 +1,7 @@
 """Today's commands open the history and the run folders that release 8a870a5 wrote."""
 
 import json
+import shutil
 from dataclasses import asdict
 
 from farm.events.codec import encode, read_events
@@ -81,6 +82,20 @@ def test_history(runs, stored_history):
         "crashed": "crashed",
     }.items():
         assert any(runs[name].name in line and word in line for line in lines)
+
+
+def test_dashboard(runs, tmp_path):
+    shutil.rmtree(runs["first"])
+    index = tmp_path / "site" / "index.html"
+    assert farm("dashboard", "--out", "site").stdout.strip() == str(index)
+    page = index.read_text()
+    assert "entropy is 0.01 at step 12" in page and "the data set is missing" in page
+    assert f"since commit <b><code>{result_in(runs['regressed'])['commit'][:10]}" in page
+    job = (index.parent / "jobs" / "released--entropy.html").read_text()
+    assert runs["first"].name in job and "actor/entropy" in job and "step time" in job
+    assert {path.name for path in index.parent.glob("reports/*")} == {
+        path.name for path in runs.values() if path.exists()
+    }
 
 
 def test_accept(runs):

@@ -1,0 +1,1 @@
+"""`farm dashboard`: the whole history as a static site."""
