@@ -1,5 +1,6 @@
-# One sweep on Kubernetes, with KubeRay 1.6 or later. It has never been run on a cluster. See docs/cluster.md.
-# The image is yours: Ray, the farm, your jobs' dependencies, and your repository at /repository.
+# One sweep on Kubernetes, with KubeRay 1.6 or later. It has never been run on a cluster. See docs/nightly.md.
+# The image is yours: Ray, the farm, your jobs' dependencies, and your repository at /repository. Its torch must suit
+# its CUDA and the nodes' driver, as in cluster.yaml. For `storage: s3://...`, give the workers a serviceAccountName.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

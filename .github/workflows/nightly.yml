@@ -1,4 +1,4 @@
-# Passes actionlint, and has never been run on GitHub or a cloud. See docs/cluster.md for its secrets.
+# Passes actionlint, and has never been run on GitHub or a cloud. See docs/nightly.md for its role and secrets.
 name: nightly
 
 on:
@@ -21,7 +21,8 @@ jobs:
   sweep:
     if: vars.FARM_AWS_ROLE != ''
     runs-on: ubuntu-latest
-    timeout-minutes: 300
+    # The steps before the last may take 300 minutes in all.
+    timeout-minutes: 330
     env:
       RAY_AUTH_MODE: token
     steps:
@@ -32,9 +33,11 @@ jobs:
       - uses: aws-actions/configure-aws-credentials@v5
         with:
           role-to-assume: ${{ vars.FARM_AWS_ROLE }}
+          # The session must outlast the job, or the cluster could not be taken down. The role must allow this length.
           role-duration-seconds: 21600
           aws-region: us-west-2
       - name: Install
+        timeout-minutes: 15
         run: |
           python -m pip install --constraint constraints.txt . boto3
           python -m pip wheel --no-deps --wheel-dir dist .
@@ -55,6 +58,7 @@ jobs:
           farm run jobs/nightly.yaml --address http://127.0.0.1:8265 --require-baseline --out results -k "$SELECT"
       - name: Publish the results
         if: always()
+        timeout-minutes: 5
         uses: actions/upload-artifact@v4
         with:
           name: results
