@@ -1,0 +1,71 @@
+"""Runs the suites of docs/stacks.md on the CPU, with the real trainers.
+
+Their requirements conflict, so each has an environment of its own, which a variable such as LEROBOT_PYTHON names.
+"""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.helpers.commands import farm, result_in
+from tests.helpers.guide import GUIDE, SUITES
+
+PROGRAMS = Path(__file__).with_name("stacks")
+
+
+def python_of(name):
+    return os.environ.get(variable := f"{name.upper()}_PYTHON") or pytest.skip(f"needs {variable}")
+
+
+def run(name, changes, python=None, flags=("--cpu",)):
+    text = SUITES[name].replace("    stages:", f"    python: {python}\n    stages:") if python else SUITES[name]
+    for old, new in changes.items():
+        assert old in text
+        text = text.replace(old, new)
+    Path("farm.yaml").write_text(text)
+    done = farm("run", "farm.yaml", "--out", "out", *flags, env={"HF_HOME": str(Path("hf").absolute())})
+    print(done.stdout)
+    return result_in("out")["jobs"][0]["stages"]
+
+
+def expect_passed(stages, *checks):
+    for stage in stages:
+        assert stage["status"] == "passed", stage["findings"]
+        passed = {each["name"] for each in stage["checks"] if each["status"] == "passed"}
+        wanted = {"train": checks, "resume": ("resume",), "convert": ()}[stage["kind"]]
+        assert passed >= {"checkpoint", *wanted}, stage["checks"]
+
+
+def test_torchtitan():
+    python, program = python_of("torchtitan"), PROGRAMS / "torchtitan_on_cpu.py"
+    subprocess.run([python, program, "assets"], check=True)
+    small = "--training.seq_len 16 --training.local_batch_size 2 --training.disable_cuda_graphs"
+    small += " --training.mixed_precision_param float32"
+    # The default backend needs a newer torch than 2.13.
+    small += " --parallelism.spmd_backend partial_dtensor"
+    changes = {"torchrun": "python -m torch.distributed.run", "-m torchtitan.train $ARGS": f"{program} $ARGS {small}"}
+    expect_passed(run("torchtitan", changes, python), "weights", "loss_drop")
+
+
+def test_verls_settings_workers_checkpoints_and_merger():
+    changes = {"-m verl.trainer.main_ppo": str(PROGRAMS / "verl_on_cpu.py")}
+    stages = run("verl", changes, python_of("verl"), flags=("--num-gpus", 2, "--num-cpus", 16))
+    expect_passed(stages, "weights", "reward")
+    assert "equal their source" in stages[2]["checks"][0]["note"] and stages[0]["last_step"] == 20
+
+
+def test_lerobot():
+    python = python_of("lerobot")
+    subprocess.run([python, PROGRAMS / "lerobot_data.py"], check=True)
+    small = "--dataset.repo_id=local/circles --dataset.root=circles --policy.device=cpu --num_workers=0"
+    small += " --policy.dim_model=32 --policy.dim_feedforward=64 --policy.chunk_size=4 --policy.n_action_steps=4"
+    small += " --policy.optimizer_lr=1e-3"
+    expect_passed(run("lerobot", {"--dataset.repo_id=lerobot/pusht": small}, python), "weights", "loss_drop")
+
+
+def test_a_deepspeed_pipeline():
+    shutil.copy(GUIDE.parents[1] / "examples" / "pipeline" / "train.py", ".")
+    expect_passed(run("pipeline", {}), "weights", "loss_drop", "grad_sync")
