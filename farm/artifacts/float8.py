@@ -29,7 +29,7 @@ def values_of(dtype: str) -> NDArray[np.float32]:
     values[list(nans)] = np.nan
     if dtype == "float8_e5m2":
         values[[0x7C, 0xFC]] = np.inf, -np.inf
-    return values.astype(np.float32)
+    return np.asarray(values, np.float32)
 
 
 def rounding_of(dtype: str) -> tuple[float, float]:

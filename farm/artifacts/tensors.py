@@ -65,7 +65,7 @@ class Tensor:
         for start in range(0, flat.size, _CHUNK):
             chunk = flat[start : start + _CHUNK]
             if self.dtype in float8.FORMATS:
-                chunk = float8.values_of(self.dtype)[chunk]
+                chunk = float8.values_of(self.dtype)[chunk.view(np.uint8)]
             yield (chunk.astype(np.uint32) << 16).view(np.float32) if self.dtype == "bfloat16" else chunk
 
 
