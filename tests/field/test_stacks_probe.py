@@ -86,5 +86,5 @@ def test_deepspeed_with_replicas_and_with_a_dead_layer(tmp_path):
     engines = Cases(tmp_path, "deepspeed_engines.py", *cases)
     assert_quiet(engines.judge("pipeline-replicas", EVERY), "weights", "grad_sync", "rank_sync", "data")
     assert_steps_seen(engines, "unmanaged-zero2", "rank_sync")
-    assert [each.observed for each in engines.judge("pipeline-dead").findings] == [["3.weight"]]
+    assert [each.observed for each in engines.judge("pipeline-dead").findings] == [["5.weight"]]
     assert [each.observed for each in engines.judge("unmanaged-dead").findings] == [["gain.weight"]]

@@ -27,6 +27,8 @@ def write_losses(losses):
 def pipeline(variant=""):
     deepspeed.init_distributed("gloo")
     layers = list(network(dead=variant == "dead"))
+    # The first stage has two outputs, and so takes two backward passes for each micro-batch.
+    layers[3:3] = [lambda x: (x / 4, x * 0.75), sum]
     model = deepspeed.PipelineModule(layers, 2, loss_fn=torch.nn.functional.mse_loss, partition_method="uniform")
     config = CONFIG | ({"zero_optimization": {"stage": 1, "reduce_bucket_size": 1000}} if variant == "replicas" else {})
     data = [(x, x) for step in range(STEPS * MICRO_BATCHES) for x in batch(step)] * (dist.get_world_size() // 2)
@@ -35,7 +37,7 @@ def pipeline(variant=""):
         model=model, model_parameters=model.parameters(), training_data=data, config=config
     )
     losses = [float(engine.train_batch()) for _ in range(STEPS)]
-    engine.eval_batch(iter([(-batch(step), -batch(step)) for step in range(MICRO_BATCHES)]))
+    engine.eval_batch(iter([(-batch(step),) * 2 for step in range(MICRO_BATCHES)]))
     if not dist.get_rank():
         write_losses(losses)
 
