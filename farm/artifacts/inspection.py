@@ -89,6 +89,7 @@ class Inspection:
         """Summarises a few of the stage's checkpoints, for `weights` and `resume`."""
         seen = reader.saved
         found = [each for each in (*self._new_saves(), *seen) if each.exists() and reader.can_read(each)]
+        found = [each for each in found if not saves.find_half_written([each])]
         final = self.checkpoint if self.checkpoint in found else saves.latest(found[-1:])
         series = saves.longest_series(found, final)
         self._numbers = [saves.number_of(each) or 0 for each in saves.longest_series([*found, *seen], final)]
