@@ -61,7 +61,8 @@ class _Pieces:
             (joined(name, path), each)
             for path, module in modules
             for each in module._parameters.values()
-            if each is not None and not torch.nn.parameter.is_lazy(each)
+            # Keras keeps a dropout layer's seed in a parameter of integers, which is random state and no weight.
+            if each is not None and not torch.nn.parameter.is_lazy(each) and each.is_floating_point()
         ]
         self._shapes |= {each.shape for _, each in parameters}
         self._sizes.add(sum(each.numel() for _, each in parameters))

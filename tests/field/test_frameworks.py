@@ -107,6 +107,9 @@ def test_a_healthy_resume_passes(case, whole_runs):
     resume = outcome(whole_runs, case)["resume"]
     assert passed(resume), describe(resume)
     assert {check["name"]: check["status"] for check in resume["checks"]}["resume"] == "passed", describe(resume)
+    # A framework may not save its random state, and a pretrained encoder may have a head that the loss does not use.
+    warnings = [each for stage in outcome(whole_runs, case).values() for each in stage["warnings"]]
+    assert {each["code"] for each in warnings} <= {"not-exact", "unused-head"}, warnings
 
 
 def test_the_planted_fault_is_caught(case, faulty_runs):
