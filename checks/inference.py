@@ -9,6 +9,7 @@ from farm.checks.base import ArtifactRequest, Check, Patterns, Settings, matches
 from farm.checks.checkpoint import describe, differing
 from farm.events.artifacts import Difference, Output
 from farm.model.context import MIN_RUNS, Context, Ending
+from farm.util.private_text import hide_text
 from farm.util.text import show_names
 
 # Weights trained on another night or machine differ more than two reads of the same weights.
@@ -78,9 +79,9 @@ class Inference(Check[InferenceSettings]):
         if not ending.complete or self.settings.matches or not self.settings.baseline:
             return
         past = self.context.baseline
-        for name, output in self._outputs.items():
+        for output in self._outputs.values():
             recent, earlier = (
-                [fact for trace in traces if (fact := trace.facts.get(self.name, {}).get(name))]
+                [fact for trace in traces if (fact := _fact_of(trace.facts.get(self.name, {}), output))]
                 for traces in (past.recent, past.earlier)
             )
             noise = recent if len(recent) >= MIN_RUNS else earlier
@@ -117,6 +118,15 @@ class Inference(Check[InferenceSettings]):
             name: {"samples": output.samples, "shapes": output.shapes, "text": output.text_digest}
             for name, output in self._outputs.items()
         } or None
+
+
+def _fact_of(facts: dict[str, Any], output: Output) -> dict[str, Any] | None:
+    """What a past run remembered of this output. If that run was imported, the paths in its names are hidden."""
+    if not (fact := facts.get(output.name) or facts.get(hide_text(output.name))):
+        return None
+    names = {hide_text(name): name for name in output.shapes}
+    parts = {part: {names.get(name, name): each for name, each in fact[part].items()} for part in ("samples", "shapes")}
+    return dict(fact) | parts
 
 
 def _distance(values: list[float], expected: list[float]) -> float:

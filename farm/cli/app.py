@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import farm
-from farm.cli import arguments, check, dashboard, explain, head, history, init, prune, revisions, run, runs
+from farm.cli import arguments, baseline, check, dashboard, explain, head, history, init, prune, revisions, run, runs
 
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 app = typer.Typer(name="farm", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -50,4 +50,5 @@ for _command in (
     init.schema,
 ):
     app.command()(_command)
+app.add_typer(baseline.app, name="baseline")
 app.command(hidden=True)(head.head)

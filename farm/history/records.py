@@ -22,6 +22,7 @@ from farm.model.curve import Curve
 from farm.model.plan import JobPlan, StagePlan
 from farm.model.verdict import Finding, Status
 from farm.util.masking import KNOWN
+from farm.util.private_text import hide_text, stand_in
 
 _adapter: Any = cache(TypeAdapter)
 _KEY_PARTS = {
@@ -76,6 +77,9 @@ class StageKey:
 
     def changes_from(self, identity: str) -> str:
         old, new = ({"seed": "none"} | json.loads(each) for each in (identity, self.identity))
+        # An imported run has only a stand-in for its command.
+        for each in (old, new):
+            each |= {"run": stand_in(each["run"]), "suite": hide_text(each["suite"])}
         return " and ".join(
             f"{what} changed" + ("" if part == "run" else f" from {old[part]} to {new[part]}")
             for part, what in _KEY_PARTS.items()
@@ -103,7 +107,8 @@ class Provenance:
     def packages_changed_since(self, good: Provenance) -> list[str]:
         changes = []
         for name in sorted(self.packages | good.packages) if self.packages and good.packages else ():
-            if (then := good.packages.get(name, "absent")) != (now := self.packages.get(name, "absent")):
+            then, now = good.packages.get(name, "absent"), self.packages.get(name, "absent")
+            if then not in (now, hide_text(now)):
                 changes.append(f"{name} {then} -> {now}")
         return changes
 

@@ -10,9 +10,12 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Row, Text, cast, func, select, true, update
 
 from farm.history import backfill, run_rows
+from farm.history.baseline_file import ExportedStage
 from farm.history.baselines import TRUSTED, BaselineReader, ids_of, named
 from farm.history.curves import read_curves
 from farm.history.database import Database
+from farm.history.exporting import exported_stages
+from farm.history.importing import Imported, import_stages
 from farm.history.records import (
     Acceptance,
     BaselineLookup,
@@ -106,6 +109,14 @@ class History:
     def look_up_baseline(self, key: StageKey) -> BaselineLookup:
         with self._database.transaction(write=False) as connection:
             return BaselineReader(connection, key).look_up()
+
+    def export_baselines(self, suite: str | None = None) -> list[ExportedStage]:
+        with self._reading() as reader:
+            return list(exported_stages(reader, suite, self.notices))
+
+    def import_baselines(self, exported: Sequence[ExportedStage]) -> Imported:
+        with self._database.transaction(write=True) as connection:
+            return import_stages(connection, exported)
 
     def durations(self, suite: str, names: Sequence[tuple[str, str]]) -> dict[tuple[str, str], float]:
         """How long each job's stage took when it last passed."""

@@ -7,6 +7,7 @@ from farm.checks.base import Check, matches
 from farm.checks.registry import builtin_checks
 from farm.model.context import Baseline, Ending, Waiver
 from farm.model.verdict import Finding
+from farm.util.private_text import hide_value
 
 FACT = "waivers"
 """A run's waivers are stored under this key of its facts, and pass from there to the next run."""
@@ -141,7 +142,11 @@ def _is_same_fault(waiver: Waiver, finding: Finding) -> bool:
 def _covers(waiver: Waiver, finding: Finding, may_grow: bool) -> bool:
     if waiver.check == finding.check and waiver.code != finding.code:
         return finding.code in _check_of(finding).consequences.get(waiver.code, ())
-    return _is_same_fault(waiver, finding) and _is_no_worse(finding, waiver, may_grow)
+    # In an imported waiver, paths are hidden.
+    hidden = replace(
+        finding, **{name: hide_value(getattr(finding, name)) for name in ("series", "observed", "expected")}
+    )
+    return any(_is_same_fault(waiver, each) and _is_no_worse(each, waiver, may_grow) for each in (finding, hidden))
 
 
 def _is_no_worse(finding: Finding, waiver: Waiver, may_grow: bool) -> bool:

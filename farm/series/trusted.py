@@ -7,6 +7,7 @@ from farm.model.context import Baseline, Trace
 from farm.model.curve import Curve
 from farm.series.names import Kind
 from farm.series.stream import PROBE_PREFIX, Series, Stream
+from farm.util.private_text import hide_text
 
 _MAIN_KINDS = (Kind.LOSS, Kind.EVAL_LOSS, Kind.GRAD_NORM, Kind.LR, Kind.REWARD)
 
@@ -27,10 +28,11 @@ class TrustedSeries:
         return self.former_names.get(name, [name])[0]
 
     def note_rename(self, old: str, new: str) -> None:
-        self.former_names[new] = [*self.former_names.get(old, []), old]
+        if old != hide_text(new):
+            self.former_names[new] = [*self.former_names.get(old, []), old]
 
     def is_new(self, series: Series) -> bool:
-        return not series.probe and series.name not in self._latest.curves
+        return not series.probe and self._latest.curves.keys().isdisjoint((series.name, hide_text(series.name)))
 
     def replaced_by(self, series: Series) -> str | None:
         """If the series has a new name and is the main one of its kind, returns the name of the earlier main one."""
@@ -47,6 +49,9 @@ class TrustedSeries:
         series = self._stream.series
         if name in series:
             return series[name]
+        # In an imported run, a name that holds a path is hidden.
+        if hidden := next((each for each in series.values() if hide_text(each.name) == name), None):
+            return hidden
         lead = self._stream.lead(self._stream.kind_of(name))
         if lead and self.replaced_by(lead) == name:
             return lead
@@ -61,7 +66,7 @@ class TrustedSeries:
         """The series' name now, its name in the latest trusted run, and then any names before that."""
         series = self._stream.series.get(name)
         latest_name = (series and self.replaced_by(series)) or name
-        return [name, latest_name, *self.former_names.get(latest_name, [])]
+        return [name, latest_name, hide_text(name), *self.former_names.get(latest_name, [])]
 
     def numbered_differently(self, trace: Trace, name: str) -> bool:
         """True if an older release read this series from the log, and gave its values other steps than it gets now."""

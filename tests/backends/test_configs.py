@@ -48,3 +48,11 @@ def test_the_workflows_session_outlasts_its_job_and_the_job_its_steps():
     (seconds,) = filter(None, (step.get("with", {}).get("role-duration-seconds") for step in job["steps"]))
     assert sum(step.get("timeout-minutes", 0) for step in job["steps"]) + 15 < job["timeout-minutes"] < seconds / 60
     assert f"--max-session-duration {seconds}" in (REPOSITORY / "docs/nightly.md").read_text()
+
+
+def test_the_workflows_in_the_docs_pass_actionlint():
+    actionlint = shutil.which("actionlint") or pytest.skip("needs actionlint")
+    first, second = (REPOSITORY / "docs/pull-request.md").read_text().split("```yaml\n")[1:]
+    for block in (first, second):
+        done = subprocess.run([actionlint, "-"], input=block.partition("```")[0], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout

@@ -5,6 +5,8 @@ import shutil
 from dataclasses import asdict
 
 from farm.events.codec import encode, read_events
+from farm.history.baseline_file import read_baselines, write_baselines
+from farm.history.store import History
 from tests.helpers.commands import farm, result_in
 
 
@@ -127,3 +129,12 @@ def test_events_decode_with_every_field(runs):
             assert_kept(record, asdict(event) | {"type": json.loads(encode([event]))["type"]}, str(path))
             types.add(record["type"])
     assert len(types) == 13, "the archive holds every type of event except Notice and Link"
+
+
+def test_the_releases_baselines_can_be_moved(runs, tmp_path):
+    source, target = History(), History("other.db")
+    write_baselines(tmp_path / "baselines.json", source.export_baselines())
+    target.import_baselines(read_baselines(tmp_path / "baselines.json"))
+    trusted = {(each.run, each.job, each.stage) for each in source.recent(9) if each.trusted}
+    assert {(each.run, each.job, each.stage) for each in target.recent(9)} == trusted != set()
+    assert "/srv/project" not in (tmp_path / "baselines.json").read_text()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from farm.judging.causes.run import Run
 from farm.judging.causes.settings import Key, Setting, settings_of
+from farm.util.masking import MASK
 
 PARTS = {
     "loader": "data",
@@ -63,6 +64,9 @@ def find_changes(run: Run, trusted: Sequence[Run]) -> list[Change]:
         absent = Setting(_ABSENT[key.kind]) if key.kind in _ABSENT else None
         new, old = now.get(key, absent), earlier[0].get(key, absent)
         if new is None or old is None or new.value == old.value or not _counts(key, run, trusted[0], all_stepped):
+            continue
+        # An imported run's paths and secrets are hidden, and would differ on this machine anyway.
+        if MASK in str(old.value):
             continue
         others = [setting.value for each in earlier[1:] if (setting := each.get(key, absent))]
         if new.value in others or (others and others[0] != old.value):
