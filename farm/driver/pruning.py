@@ -111,8 +111,8 @@ def _needed_paths(runs: list[PastRun], plan: Plan | None, history: str | None) -
     for mount in psutil.disk_partitions(all=True):
         yield Path(mount.mountpoint), f"something is mounted at {mount.mountpoint}"
     for where in filter(None, (history, os.environ.get("FARM_HISTORY"), str(farm_home() / "history.db"))):
-        file = os.path.expanduser(re.sub(r"^sqlite[+\w]*:///", "", where))
-        yield Path(os.path.realpath(file)), "it holds the history"
+        database = os.path.expanduser(re.sub(r"^sqlite[+\w]*:///", "", where))
+        yield Path(os.path.realpath(database)), "it holds the history"
     yield Path.cwd(), "it holds the current folder"
     written = {run.result.suite_path for run in runs if run.result and run.result.suite_path}
     # A suite's path is stored from where the run began, which is usually the folder that holds the farm's home.

@@ -77,7 +77,7 @@ def _export(reader: RowReader, row_id: int, with_record: bool, hide: Callable[[s
         key = json.loads(row.identity)
         return ExportedStage(
             **{name: getattr(row, name) for name in ("run", "baseline", "status", "accepted", "seconds", "last_step")},
-            **{name: hide(getattr(row, name)) for name in ("suite", "job", "stage")},
+            **hide_value({name: getattr(row, name) for name in ("suite", "job", "stage")}, hide),
             **{name: key.get(name) for name in ("processes", "gpus", "seed")},
             **(run._asdict() if run else {}),
             commit=code.commit,
