@@ -64,7 +64,7 @@ def _add_in_order(connection: Connection, new: list[ExportedStage]) -> None:
     first = new[0]
     same = or_(stages.c.baseline == first.baseline, and_(*named(first.suite, first.job, first.stage)))
     query = select(stages.c.id, runs.c.started).join_from(stages, runs).where(same).order_by(stages.c.id.desc())
-    later = connection.execute(query).all()
+    later = list(connection.execute(query))
     while later and later[-1].started <= first.started:
         later.pop()
     for stage in new:
@@ -78,7 +78,7 @@ def _add_in_order(connection: Connection, new: list[ExportedStage]) -> None:
 def _move_to_end(connection: Connection, row_id: int) -> None:
     row = connection.execute(select(stages).where(stages.c.id == row_id)).one()._asdict()
     del row["id"]
-    (new_id,) = connection.execute(insert(stages), row).inserted_primary_key or ()
+    new_id = (connection.execute(insert(stages), row).inserted_primary_key or [None])[0]
     for table in (summaries, series):
         connection.execute(update(table).where(table.c.stage_id == row_id).values(stage_id=new_id))
     connection.execute(delete(stages).where(stages.c.id == row_id))
