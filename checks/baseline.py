@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
+from farm.checks.drift import LEAST_SHARE, warn_of_series_drift
 from farm.events import Blank, Metrics
 from farm.model.context import MIN_RUNS, Ending
 from farm.model.curve import Curve
@@ -43,6 +44,8 @@ class BaselineSettings(Settings):
     """A change up to this share of the value always passes."""
     sigmas: float = Field(3.5, gt=0, le=8)
     """The width of the band, as a number of standard deviations of a normal distribution."""
+    drift: bool = True
+    """Warn if a loss, a score or a reward has got worse over many runs."""
 
 
 class BaselineCheck(Check[BaselineSettings]):
@@ -215,6 +218,16 @@ class BaselineCheck(Check[BaselineSettings]):
             observed=found.value,
             expected=found.bounds,
         )
+        if creep and self.failed and self.settings.drift:
+            # The stage fails anyway, so even a small drift is worth telling: it shows where the creep began.
+            warn_of_series_drift(self, series, 1 if side == "above" else -1, LEAST_SHARE / 5, ended=False)
+
+    def _judge_drift(self, series: Series) -> None:
+        good, settings = self._good_direction(series.name, series.leads), self.settings
+        if settings.drift and good in ("lower", "higher") and not self.failed and not self.untrusted:
+            usual = LEAST_SHARE if self._kind(series.name) in _LOSSES else 2 * LEAST_SHARE
+            least = settings.allowance if settings.rule == "envelope" else settings.tolerance or 0
+            warn_of_series_drift(self, series, 1 if good == "lower" else -1, max(usual, least))
 
     def on_event(self, event: Metrics | Blank) -> None:
         if isinstance(event, Blank):
@@ -290,6 +303,8 @@ class BaselineCheck(Check[BaselineSettings]):
                 self.fail(message, code="series-missing", series=name)
         if ending.complete and self._past.recent:
             self._judge_coverage(ending)
+            for series, _ in self._watched.values():
+                self._judge_drift(series)
         if not self.judged:
             self.learning = True
             too_few = f"{runs} of {MIN_RUNS} runs so far"

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import ByteSize, Field
 
 from farm.checks.base import Check, Settings
+from farm.checks.drift import warn_of_cost_drift
 from farm.events import Metrics
-from farm.model.context import MIN_RUNS
+from farm.model.context import MIN_RUNS, Ending
 from farm.series.stream import Listener, Series
 from farm.util.text import show_bytes
 
@@ -38,7 +39,7 @@ class Memory(Check[MemorySettings]):
     cause_parts = ("data", "model", "precision", "forward", "backward", "ranks", "environment")
     judges_cost = True
     settings_model = MemorySettings
-    history_codes = ("high-peak",)
+    history_codes = ("high-peak", "drift")
     default_kinds = ("train", "resume")
     needs = ("steps", "memory")
     events = (Metrics,)
@@ -64,6 +65,13 @@ class Memory(Check[MemorySettings]):
         known = len(peaks) >= (1 if past.accepted else MIN_RUNS)
         self._usages[key] = _Usage(self, name, rank, max(peaks) if known else inf)
         return self._usages[key]
+
+    def finish(self, ending: Ending) -> None:
+        for cost in ("host_memory", "gpu_memory"):
+            peaks = [usage.peak for key, usage in self._usages.items() if key.startswith(f"probe/{cost}")]
+            if peaks and ending.complete:
+                label = f"the peak of {_NAMES[f'probe/{cost}']}"
+                warn_of_cost_drift(self, cost, label, max(peaks), self.settings.peak - 1, 64 * _MIB, show_bytes)
 
     def remember(self) -> Any:
         return {name: usage.peak for name, usage in self._usages.items()} or None

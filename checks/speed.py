@@ -8,10 +8,12 @@ from typing import Any
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
+from farm.checks.drift import warn_of_cost_drift
 from farm.events import Metrics, Tick
 from farm.model.context import MIN_RUNS, Ending
 from farm.series.names import Kind
 from farm.series.stream import Listener, Series
+from farm.util.text import show_duration
 
 _WARM_UP = 3
 _MIN_STEPS = 5
@@ -177,6 +179,9 @@ class Speed(Check[SpeedSettings]):
         if ending.complete:
             loads = median(self._crowding or [0]), median(self._waits or [0]), median(self._shares)
             self._judge(median(timing.kept), "steady", timing.seen - _WARM_UP, *loads)
+            if self.judged and not self.failed and not self._was_starved:
+                limits = self.settings.slowdown - 1, max(_MIN_PER_STEP, _MIN_TOTAL / timing.seen)
+                warn_of_cost_drift(self, "step_seconds", "step time", median(timing.kept), *limits, show_duration)
         self.learning = not self.judged and ending.complete
 
     def remember(self) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -10,6 +10,8 @@ from typer import Argument, Option
 from farm.cli import arguments
 from farm.cli.guard import print_json
 from farm.cli.terminal import print_notes, say
+from farm.util.csv_text import as_csv
+from farm.util.errors import InputError
 from farm.util.text import show_names
 
 if TYPE_CHECKING:
@@ -50,16 +52,30 @@ def history(
     jobs: Jobs = None,
     last: Annotated[int, Option(min=1, metavar="N", help="How many runs of each suite.")] = 10,
     distrust: Annotated[str | None, Option(metavar="RUN", help="Take this run out of the baselines.")] = None,
+    series: Annotated[
+        str | None, Option(metavar="NAME", help="A metric, or step_seconds, host_memory or gpu_memory.")
+    ] = None,
     as_json: arguments.AsJson = False,
+    csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     history: arguments.HistoryAt = None,
 ) -> None:
     """Show each stage's recent runs and their trend, or distrust one."""
     from farm.api.run_lookup import run_id
     from farm.driver.dead_runs import end_dead_runs
     from farm.history import open_history
+    from farm.history.records import StoredStage
 
+    if as_json and csv:
+        raise InputError("give either --json or --csv")
+    if distrust and series is not None:
+        raise InputError("--distrust takes a whole stage out of the baselines, so it has no use for --series")
     with open_history(history) as store:
         end_dead_runs(store)
+        if series is not None:
+            from farm.cli.series_history import print_series
+
+            print_series(store, series, jobs or (), last, "json" if as_json else "csv" if csv else "text")
+            return
         if distrust:
             stages = store.distrust(run_id(distrust, jobs or ()), jobs or ())
         else:
@@ -68,6 +84,8 @@ def history(
     print_notes(store.notices)
     if as_json:
         print_json(json.dumps([asdict(stage) for stage in stages], indent=1))
+    elif csv:
+        print(as_csv([each.name for each in fields(StoredStage)], map(asdict, stages)), end="")
     elif distrust:
         print("\n".join(f"distrusted {stage.job} / {stage.stage} of run {stage.run}" for stage in stages))
         if later_runs:

@@ -41,6 +41,8 @@ class BaselineProvider:
         given = BaselineLookup(baseline=self.baselines.get((key.job, key.stage), Baseline()))
         found = self.history.look_up_baseline(key) if self.history else given
         if self.traces is not None:
+            # A trial runs an old commit, which is not to blame for how later ones have drifted.
+            found.baseline.trends, found.baseline.costs = {}, {}
             self.served.append(found.baseline)
         return found
 

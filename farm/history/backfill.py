@@ -44,7 +44,7 @@ def summarise_old_stages(database: Database) -> None:
 def _summarise(reader: RowReader, row_id: int) -> tuple[Values, list[Values]]:
     """A damaged stage gets a summary of what can still be read, so that it is not tried again."""
     contents = reader.contents(row_id)
-    row: Values = {"seconds": None, "identity": None, "packages": None, "trace": None}
+    row: Values = {"status": None, "seconds": None, "identity": None, "packages": None, "trace": None}
     for found in reader.rows([row_id], *row).values() or reader.rows([row_id], "seconds", "identity").values():
         row |= found._asdict()
     row["seconds"] = row["seconds"] if is_time(row["seconds"]) else 0.0

@@ -7,11 +7,12 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, select, true
 
+from farm.history.measurements import add_measurements
 from farm.history.records import BaselineLookup, StageKey
 from farm.history.rows import RowReader, is_time
 from farm.history.tables import stages
 from farm.judging.waivers import FACT, needs_waiver, waiver_for
-from farm.model.context import MIN_RUNS, RECENT_RUNS, Baseline, Trace, Waiver
+from farm.model.context import DRIFT_RUNS, MIN_RUNS, RECENT_RUNS, Baseline, Trace, Waiver
 from farm.util.masking import MASK
 
 TRUSTED = stages.c.trusted == true()
@@ -57,13 +58,16 @@ class BaselineReader:
         last = recent or self._intact(0, 1)
         found.baseline.waivers = self._waivers(last, accepted, acceptances)
         if recent:
+            levels = sorted(each for each in acceptances if each <= accepted)
             found.baseline = Baseline(
                 recent=list(recent.values()),
                 anchor=list(self._intact(accepted, MIN_RUNS, newest=False).values()),
                 accepted=self._trace(accepted) if accepted else None,
-                earlier=self._before_acceptance(sorted(each for each in acceptances if each <= accepted)),
+                earlier=self._before_acceptance(levels) if len(recent) < RECENT_RUNS else [],
                 waivers=found.baseline.waivers,
             )
+            since = [self._same_key, TRUSTED, stages.c.id >= accepted]
+            add_measurements(found.baseline, self._reader, ids_of(self._connection, since, DRIFT_RUNS))
             found.last_good = self._reader.provenance(max(recent))
         elif not found.notices:
             found.reset = self._reset_cause()

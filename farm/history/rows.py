@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from sqlalchemy import ColumnElement, Connection, Row, Select, select
+from sqlalchemy import ColumnElement, Connection, Executable, Row, select
 
 from farm.history.database import is_damage
 from farm.history.records import Damaged, Provenance, StoredStage, unpack_findings, unpack_packages, unpack_trace
@@ -41,7 +41,7 @@ class RowReader:
         if (notice := f"{whose} has {part} in the history, {outcome}") not in self._notices:
             self._notices.append(notice)
 
-    def attempt(self, query: Select[Any]) -> list[Row[Any]] | None:
+    def attempt(self, query: Executable) -> list[Any] | None:
         """The query's rows, or None if it met damage."""
         try:
             return list(self.connection.execute(query))

@@ -172,15 +172,22 @@ class History:
             return SummaryReader(reader).runs(suite)
 
     def summaries(
-        self, suite: str, job: str | None = None, last: int | None = None, verify: bool = False
+        self,
+        suite: str,
+        job: str | None = None,
+        last: int | None = None,
+        verify: bool = False,
+        containing: Sequence[str] = (),
     ) -> Iterator[list[StageSummary]]:
         """For each stage of each job in turn, its rows in the suite's `last` runs, oldest first.
 
-        With `verify`, those whose curves are damaged are left out, which takes longer.
+        With `verify`, those whose curves are damaged are left out, which takes longer. With `containing`, only jobs
+        whose name contains one of those texts are read.
         """
         backfill.summarise_old_stages(self._database)
         with self._reading() as reader:
             names = SummaryReader(reader).stage_names(suite, job)
+        names = [name for name in names if not containing or any(text in name[0] for text in containing)]
         packages: dict[str, dict[str, str]] = {}
         for name in names:
             # Each stage has a transaction of its own, so that a slow caller keeps no sweep from writing.

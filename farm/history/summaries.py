@@ -144,7 +144,7 @@ class SummaryReader:
                 self._reader.note(found[row_id][1], "a damaged summary of a series")
         return sorted(found.values(), key=lambda each: (each[0].started, each[0].id))
 
-    def _rows(self, query: Select[Any], where: list[ColumnElement[bool]]) -> list[Row[Any]]:
+    def _rows(self, query: Select[Any], where: list[ColumnElement[bool]]) -> list[Any]:
         rows = self._reader.attempt(query.where(*where))
         if rows is None:
             rows = []

@@ -19,7 +19,8 @@ _LAST_STEP = (1 << 63) - 1
 
 def insert_stage(connection: Connection, row: Values, result: StageResult, trace: Trace) -> None:
     """Stores a row of `farm_stages` together with its summaries."""
-    (row_id,) = connection.execute(insert(stages), row).inserted_primary_key or ()
+    inserted: Any = connection.execute(insert(stages), row).inserted_primary_key
+    row_id = inserted[0]
     connection.execute(insert(summaries), summary_row(row_id, row, result, trace))
     if rows := series_rows(row_id, trace):
         connection.execute(insert(series), rows)
@@ -40,11 +41,13 @@ def series_rows(row_id: int, trace: Trace) -> list[Values]:
 def summary_row(row_id: int, row: Mapping[str, Any], result: StageResult, trace: Trace | None) -> Values:
     """`row` is the stage's own. `trace` is None if that is damaged, and the summary then has no checksum."""
     finding, warning = next(iter(result.findings), None), next(iter(result.warnings_to_show), None)
+    # All the reasons why a stage was not judged are told together.
+    told = result.findings if row.get("status") == "error" else result.findings[:1]
     cause = next(iter(result.causes), None) or (finding and finding.cause)
     texts = {
         "finding_check": finding and finding.check,
         "finding_code": finding and finding.code,
-        "finding": finding.message if finding else result.reason,
+        "finding": "; ".join(each.message for each in told) or result.reason,
         "cause_part": cause and cause.part,
         "cause": cause and ". ".join(filter(None, [cause.message, cause.change])),
         "warning_code": warning and warning.code,

@@ -1,10 +1,11 @@
 """Finds the change points among a stage's stored runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from farm.checks.drift import LEAST_SHARE
 from farm.history.summaries import StageSummary
-from farm.series.change_points import find_changes
+from farm.series.change_points import comparable, find_changes
 
 COSTS = {"step_seconds": 0.1, "host_memory": 0.05, "gpu_memory": 0.05}
 """The fields of a summary that have trends as series do, each with the least change that counts."""
@@ -30,15 +31,6 @@ def change_points(rows: Sequence[StageSummary], series: str) -> list[ChangePoint
 
     An accepted run starts a new level, and so is no change point.
     """
-    levels: list[list[tuple[StageSummary, float]]] = []
-    current: dict[str, list[tuple[StageSummary, float]]] = {}
-    for row in rows:
-        if row.accepted or row.baseline not in current:
-            levels.append([])
-            current[row.baseline] = levels[-1]
-        value = getattr(row, series) if series in COSTS else (found := row.find(series)) and found.tail
-        if row.trusted and row.status == "passed" and value is not None:
-            current[row.baseline].append((row, value))
     points = [
         ChangePoint(
             first=level[each.start][0],
@@ -49,7 +41,24 @@ def change_points(rows: Sequence[StageSummary], series: str) -> list[ChangePoint
             after=each.after,
             share=each.share,
         )
-        for level in levels
-        for each in find_changes([value for _, value in level], COSTS.get(series, 0.0025))
+        for level in _levels(rows, series)
+        for each in find_changes([value for _, value in level], COSTS.get(series, LEAST_SHARE))
     ]
     return sorted(points, key=lambda each: each.first.started)
+
+
+def _levels(rows: Sequence[StageSummary], series: str) -> Iterator[list[tuple[StageSummary, float]]]:
+    """Each group of runs that should have one value, with the values that they have."""
+    groups: dict[tuple[str, int], list[tuple[StageSummary, float, object]]] = {}
+    accepted: dict[str, int] = {}
+    for row in rows:
+        if row.accepted:
+            accepted[row.baseline] = row.id
+        found = None if series in COSTS else row.find(series)
+        value = getattr(row, series) if series in COSTS else found and found.tail
+        if row.trusted and row.status == "passed" and value is not None:
+            group = groups.setdefault((row.baseline, accepted.get(row.baseline, 0)), [])
+            group.append((row, value, found and (found.points, found.last_step)))
+    for group in groups.values():
+        for indexes in comparable([shape for _, _, shape in group]):
+            yield [group[index][:2] for index in indexes]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from farm.model.curve import Curve
 from farm.util.advice import Caller
@@ -13,6 +13,10 @@ Profile = Literal["auto", "supervised", "rl"]
 MIN_RUNS = 3
 """How many trusted runs make a baseline."""
 RECENT_RUNS = 10
+DRIFT_RUNS = 200
+"""How many trusted runs are searched for drift."""
+COSTS = ("step_seconds", "host_memory", "gpu_memory")
+"""The numbers that a stage has one of, and that have trends as its series do."""
 DEFAULT_STALL, DEFAULT_STARTUP = 600.0, 1800.0
 
 
@@ -85,6 +89,16 @@ class Waiver:
     """The lowest and highest value of the fault in a whole run, if it has values. None until there is such a run."""
 
 
+class Measurement(NamedTuple):
+    """One number of one past run."""
+
+    run: str
+    commit: str | None
+    value: float
+    shape: tuple[int, int] | None = None
+    """For the `tail` of a series, the number of its points and its last step."""
+
+
 @dataclass(kw_only=True)
 class Baseline:
     """A stage's trusted runs. Each list goes from oldest to newest."""
@@ -96,8 +110,12 @@ class Baseline:
     accepted: Trace | None = None
     """The latest accepted run. It may have been stopped part-way."""
     earlier: list[Trace] = field(default_factory=list)
-    """Up to ten runs from before the acceptance. They still show how much runs vary, but no longer the level."""
+    """Up to ten runs from before the acceptance. They show how much runs vary, until `recent` has ten."""
     waivers: list[Waiver] = field(default_factory=list)
+    trends: dict[str, list[Measurement]] = field(default_factory=dict)
+    """By series, its tail in up to DRIFT_RUNS runs since the latest acceptance."""
+    costs: dict[str, list[Measurement]] = field(default_factory=dict)
+    """The COSTS of those runs."""
 
     @classmethod
     def of(cls, traces: list[Trace]) -> Baseline:

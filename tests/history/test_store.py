@@ -1,13 +1,7 @@
-import glob
 import os
-import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
-import tempfile
-import time
-import uuid
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +14,7 @@ from farm.history.database import history_url
 from farm.history.store import History
 from farm.history.tables import metadata
 from farm.util.errors import FarmError, InputError
+from tests.helpers.postgres import new_database, postgres_server
 from tests.history.writer import KEY, store
 
 REPOSITORY = Path(__file__).parents[2]
@@ -27,38 +22,15 @@ REPOSITORY = Path(__file__).parents[2]
 
 @pytest.fixture(scope="session")
 def postgres():
-    found = glob.glob("/usr/lib/postgresql/*/bin/initdb") or [shutil.which("initdb")]
-    if not found[0]:
-        pytest.skip("needs PostgreSQL's initdb")
-    programs, folder = Path(found[-1]).parent, tempfile.mkdtemp()
-    user = {"user": "nobody"} if os.geteuid() == 0 else {}
-    if user:
-        shutil.chown(folder, "nobody")
-    subprocess.run(
-        [programs / "initdb", "-N", "-U", "farm", "-D", f"{folder}/data"],
-        check=True,
-        capture_output=True,
-        cwd="/",
-        **user,
-    )
-    words = [programs / "postgres", "-D", f"{folder}/data", "-k", folder, "-h", "", "-F"]
-    with subprocess.Popen(words, stderr=subprocess.DEVNULL, cwd="/", **user) as server:
-        while subprocess.run([programs / "pg_isready", "-q", "-h", folder]).returncode:
-            assert server.poll() is None
-            time.sleep(0.1)
-        yield f"postgresql://farm@/{{}}?host={folder}"
-        server.send_signal(signal.SIGINT)
-    shutil.rmtree(folder)
+    with postgres_server() as server:
+        yield server
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def where(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "odd ?name.db")
-    url, name = request.getfixturevalue("postgres"), f"test{uuid.uuid4().hex}"
-    with create_engine(history_url(url.format("postgres")), isolation_level="AUTOCOMMIT").connect() as connection:
-        connection.execute(text(f"CREATE DATABASE {name}"))
-    return url.format(name)
+    return new_database(request.getfixturevalue("postgres"))
 
 
 def levels(traces):
