@@ -1,7 +1,7 @@
 """A resumed run goes on from its checkpoint and follows the run that it resumes."""
 
 from dataclasses import replace
-from math import inf, isclose
+from math import inf
 from typing import Any
 
 from pydantic import Field
@@ -10,8 +10,9 @@ from typing_extensions import Unpack
 from farm.checks.base import Check, FindingFields, Patterns, Settings
 from farm.checks.resume_causes import cause_of, explain, infer_from_curve
 from farm.checks.resume_counts import Counts
-from farm.checks.resume_curves import SMOOTHING, Comparison, Landing, Pair
+from farm.checks.resume_curves import SMOOTHING, Comparison, Pair
 from farm.checks.resume_pairing import Pairing
+from farm.checks.resume_restarts import find_restart
 from farm.checks.resume_saved import compare_checkpoints
 from farm.checks.resume_start import Start, start_after_update, start_by_curve, start_without_original
 from farm.checks.resume_state import Checkpoints, Restored, are_other_weights, was_exact
@@ -375,28 +376,15 @@ class Resume(Check[ResumeSettings]):
 
     def _judge_without_overlap(self, comparison: Comparison) -> None:
         series, original = comparison.series, comparison.original
-        step, first = series.curve.steps[0], series.curve.values[0]
         if series.kind in self._landed or series.shadowed or len(original.values) < 2:
             return
-        if step + comparison.shift <= original.steps[-1]:
+        if series.curve.steps[0] + comparison.shift <= original.steps[-1]:
             return
         self._landed.add(series.kind)
         self.judged += 1
-        if series.kind is Kind.LR:
-            start, end = original.values[0], original.values[-1]
-            if isclose(first, start, rel_tol=0.01) and not isclose(first, end, rel_tol=0.1):
-                said = f"{series.name} is back at its first value, {first:.6g}, at step {step}"
-                cause = explain(self._state, "the scheduler was not restored", Kind.LR)
-                message = f"{said}; expected it to go on from {end:.6g}{cause}"
-                self.fail(
-                    message, code="schedule-restarted", step=step, series=series.name, observed=first, expected=end
-                )
-        elif (landing := Landing.of(series.curve, original)).restarted:
-            level, start, end, _ = landing
-            said = f"{series.name} resumes at {level:.6g} (smoothed) at step {step}"
-            cause = explain(self._state, "the weights were not restored")
-            message = f"{said}, nearer the start of training, {start:.6g}, than its end, {end:.6g}{cause}"
-            self.fail(message, code="loss-restarted", step=step, series=series.name, observed=level, expected=end)
+        if restart := find_restart(series, original, self._state):
+            message, code, fields = restart
+            self.fail(message, code=code, **fields)
 
     def _judge_counts(self) -> None:
         state, updates, numbered = self._state, self.stream.series.get("probe/lr"), self._pairs.numbered_series()
