@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Text, cast, func, select, true, update
+from sqlalchemy import Connection, Row, Text, cast, func, select, true, update
 
 from farm.history import backfill, run_rows
 from farm.history.baseline_file import ExportedStage
@@ -150,21 +150,10 @@ class History:
             wanted = [(row, stage) for row, stage in found if not jobs or any(text in stage.job for text in jobs)]
             return [stage for row, stage in wanted if not verify or reader.contents(row).trace]
 
-    def traces(self, suite: str, job: str | None, count: int | None) -> Iterator[tuple[StoredStage, Trace]]:
-        """The stages of the suite's last `count` runs with their curves, oldest first, read one at a time."""
-        latest = select(runs.c.id).where(runs.c.suite == suite).order_by(runs.c.started.desc()).limit(count)
-        where: ColumnElement[bool] = stages.c.run.in_(latest)
-        with self._reading() as reader:
-            stored = reader.connection.scalars(select(stages.c.job).where(stages.c.suite == suite).distinct())
-            names = set(map(str, stored))
-            if job is not None:
-                chosen = [name for name in names if job in (name, name.partition("[")[0])]
-                if not chosen:
-                    raise InputError(f"the history of {suite} has no job {job!r}{did_you_mean(job, names)}")
-                where &= stages.c.job.in_(chosen)
-            for row, stage in sorted(reader.stored(where).items(), key=lambda each: each[1].started):
-                if trace := reader.contents(row).trace:
-                    yield stage, trace
+    def traces(self, suite: str, job: str | None, count: int | None) -> Iterator[tuple[StageSummary, Trace]]:
+        """The stages of the suite's last `count` runs with their curves, read one at a time."""
+        for rows in self.summaries(suite, job, count):
+            yield from ((row, trace) for row in rows if (trace := self.trace(row)))
 
     def runs(self, suite: str) -> list[StoredRun]:
         """The suite's runs, oldest first."""
