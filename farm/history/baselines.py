@@ -12,7 +12,7 @@ from farm.history.records import BaselineLookup, StageKey
 from farm.history.rows import RowReader, is_time
 from farm.history.tables import stages
 from farm.judging.waivers import FACT, needs_waiver, waiver_for
-from farm.model.context import DRIFT_RUNS, MIN_RUNS, RECENT_RUNS, Baseline, Trace, Waiver
+from farm.model.context import MIN_RUNS, RECENT_RUNS, Baseline, Trace, Waiver
 from farm.util.masking import MASK
 
 TRUSTED = stages.c.trusted == true()
@@ -63,11 +63,11 @@ class BaselineReader:
                 recent=list(recent.values()),
                 anchor=list(self._intact(accepted, MIN_RUNS, newest=False).values()),
                 accepted=self._trace(accepted) if accepted else None,
-                earlier=self._before_acceptance(levels) if len(recent) < RECENT_RUNS else [],
+                earlier=self._before_acceptance(levels, len(recent)),
                 waivers=found.baseline.waivers,
             )
             since = [self._same_key, TRUSTED, stages.c.id >= accepted]
-            add_measurements(found.baseline, self._reader, ids_of(self._connection, since, DRIFT_RUNS))
+            add_measurements(found.baseline, self._reader, since)
             found.last_good = self._reader.provenance(max(recent))
         elif not found.notices:
             found.reset = self._reset_cause()
@@ -108,10 +108,14 @@ class BaselineReader:
         ids = sorted({each for each in found + self._trusted if start <= each < end}, reverse=newest)
         return dict(sorted(islice(((each, trace) for each in ids if (trace := self._trace(each))), count)))
 
-    def _before_acceptance(self, acceptances: list[int]) -> list[Trace]:
+    def _before_acceptance(self, acceptances: list[int], recent: int) -> list[Trace]:
         """The latest trusted runs between two acceptances, if there are enough of them to show how much runs vary."""
+        if recent >= RECENT_RUNS:
+            return []
+        # Once the recent runs make a baseline, these only fill it up to ten.
+        count = RECENT_RUNS if recent < MIN_RUNS else max(RECENT_RUNS - recent, MIN_RUNS)
         for start, end in reversed(list(pairwise([0, *acceptances]))):
-            found = self._intact(start, RECENT_RUNS, end=end)
+            found = self._intact(start, count, end=end)
             if len(found) >= MIN_RUNS:
                 return list(found.values())
         return []

@@ -2,12 +2,12 @@
 
 from math import isfinite
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 
 from farm.history.rows import RowReader
 from farm.history.summary_rows import storable
 from farm.history.tables import runs, series, stages, summaries
-from farm.model.context import COSTS, Baseline, Measurement, Trace
+from farm.model.context import COSTS, DRIFT_RUNS, Baseline, Measurement, Trace
 from farm.series.names import Kind, classify, direction
 from farm.series.stream import PROBE_PREFIX
 
@@ -15,8 +15,9 @@ _MAX_SERIES = 16
 _MAIN_KINDS = ("loss", "eval_loss", "eval", "reward")
 
 
-def add_measurements(baseline: Baseline, reader: RowReader, ids: list[int]) -> None:
-    """`ids` are those of the trusted runs. Drift is only a warning, so what is damaged is passed over."""
+def add_measurements(baseline: Baseline, reader: RowReader, trusted: list[ColumnElement[bool]]) -> None:
+    """`trusted` chooses the runs. Drift is only a warning, so what is damaged is passed over."""
+    ids = select(stages.c.id).where(*trusted).order_by(stages.c.id.desc()).limit(DRIFT_RUNS).correlate(None)
     query = select(stages.c.id, stages.c.run, runs.c.git_commit, *(summaries.c[name] for name in COSTS))
     # An accepted run that regressed was probably stopped part-way.
     query = query.select_from(stages.join(runs).join(summaries)).where(

@@ -13,7 +13,7 @@ Profile = Literal["auto", "supervised", "rl"]
 MIN_RUNS = 3
 """How many trusted runs make a baseline."""
 RECENT_RUNS = 10
-DRIFT_RUNS = 200
+DRIFT_RUNS = 100
 """How many trusted runs are searched for drift."""
 COSTS = ("step_seconds", "host_memory", "gpu_memory")
 """The numbers that a stage has one of, and that have trends as its series do."""

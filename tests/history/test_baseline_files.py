@@ -48,7 +48,7 @@ def record(history, trace, key=KEY, found=(), packages=None):
     return run.run
 
 
-@pytest.mark.parametrize(("nights", "moved"), [(20, 16), (30, 13)])
+@pytest.mark.parametrize(("nights", "moved"), [(20, 10), (30, 13)])
 def test_another_store_gets_the_same_baseline_and_importing_twice_changes_nothing(source, target, nights, moved):
     for level in range(nights):
         fault = Finding(check="loop", code="gradients-not-cleared", step=2, message="so")
