@@ -69,7 +69,13 @@ class Database:
         with self.transaction(write=False) as connection:
             current = self._revision(connection)
         if current != REVISION:
-            self._migrate()
+            try:
+                self._migrate()
+            except FarmError as error:
+                if current is None:
+                    raise
+                advice = "an earlier farm wrote it, so it must be migrated: open it once with the right to write"
+                raise FarmError(f"{error}; {advice}") from None
 
     def close(self) -> None:
         self._engine.dispose()

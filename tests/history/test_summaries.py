@@ -22,6 +22,7 @@ from farm.model.context import Trace
 from farm.model.curve import Curve
 from farm.model.result import JobResult, RunResult, StageResult
 from farm.model.verdict import Cause, Finding
+from farm.util.errors import FarmError
 from tests.helpers.commands import farm
 from tests.helpers.histories import Night, commit_of, generate, run_of
 from tests.history.test_damage import damage, flipped
@@ -167,3 +168,17 @@ def test_the_command_prints_any_series_as_text_csv_and_json():
     for words, says in ((["--series", "grad_nrm"], "did you mean 'grad_norm'"), (["--csv", "--json"], "either")):
         refused = farm("history", *words)
         assert refused.returncode == 2 and says in refused.stderr
+
+
+def test_an_old_history_that_cannot_be_written_says_that_it_needs_migrating(released):
+    if "://" in released:
+        read_only = f"{released}{'&' if '?' in released else '?'}options=-c%20default_transaction_read_only%3Don"
+    else:
+        # File modes do not stop root, but SQLite will not write a file whose header asks for a later version.
+        with open(released, "r+b") as file:
+            file.seek(18)
+            file.write(b"\x03")
+        read_only = released
+    with pytest.raises(FarmError, match="must be migrated: open it once with the right to write"):
+        History(read_only)
+    assert query(released, "SELECT version_num FROM farm_version") == [("0001",)]
