@@ -12,7 +12,7 @@ from farm.checks.resume_causes import cause_of, explain, infer_from_curve
 from farm.checks.resume_counts import Counts
 from farm.checks.resume_curves import SMOOTHING, Comparison, Pair
 from farm.checks.resume_pairing import Pairing
-from farm.checks.resume_restarts import find_restart
+from farm.checks.resume_restarts import fail_if_restarted
 from farm.checks.resume_saved import compare_checkpoints
 from farm.checks.resume_start import Start, start_after_update, start_by_curve, start_without_original
 from farm.checks.resume_state import Checkpoints, Restored, are_other_weights, was_exact
@@ -382,9 +382,7 @@ class Resume(Check[ResumeSettings]):
             return
         self._landed.add(series.kind)
         self.judged += 1
-        if restart := find_restart(series, original, self._state):
-            message, code, fields = restart
-            self.fail(message, code=code, **fields)
+        fail_if_restarted(self, series, original, self._state)
 
     def _judge_counts(self) -> None:
         state, updates, numbered = self._state, self.stream.series.get("probe/lr"), self._pairs.numbered_series()

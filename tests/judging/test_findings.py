@@ -68,6 +68,10 @@ def test_every_finding_has_a_code_that_the_docs_list(name):
     codes = codes_in(ROOT / (f"checks/{check.__module__.rpartition('.')[2]}.py" if check else "farm/judging/judge.py"))
     if name == "baseline":
         codes |= codes_in(ROOT / "farm/series/coverage.py")
+    if name == "resume":
+        codes |= codes_in(ROOT / "checks/resume_restarts.py")
+    if name in ("baseline", "speed", "memory"):
+        codes |= codes_in(ROOT / "checks/drift.py")
     # A check with many rules keeps their codes in a table, and lists them for `allow`.
     codes |= set(getattr(check and check.settings_model, "codes", ()))
     section = (ROOT / "docs/checks.md").read_text().partition(f"\n## {name}\n")[2].partition("\n## ")[0]
