@@ -11,10 +11,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
 
+from farm.util.disks import TEMPORARY, full_disk
 from farm.util.errors import FarmError
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ class HealthWatch:
         self._raylet = socket.socket(socket.AF_UNIX)
         node: Any = ray._private.worker.global_worker.node
         self._raylet.connect_ex(node.raylet_socket_name)
+        self._folder = Path(node.raylet_socket_name).parent
         threading.Thread(target=self._watch_gcs, daemon=True).start()
         HealthWatch.current = self
 
@@ -55,6 +58,8 @@ class HealthWatch:
             if poll.poll(0):
                 gcs = ", and its GCS is down too" if self._gcs_refuses() else ""
                 causes = "it was killed, or was paused or cut off from the head for longer than Ray allows"
+                # A raylet dies with its agents, and those die if they cannot write their logs.
+                causes = full_disk({TEMPORARY: self._folder}) or causes
                 self._failure = f"Ray's raylet on the driver's node has died{gcs} ({causes})"
         return self._failure
 
