@@ -34,22 +34,24 @@ def free_bytes(path: Path) -> float:
     return float("inf")
 
 
-def full_disk(folders: Folders) -> str:
+def full_disk(folders: Folders, files: int = 1) -> str:
     """Describes the first of the folders' disks that is full, or returns an empty string.
 
-    A small file is written to each, because a disk's own figures show neither quotas nor root's reserve.
+    Small files are made on each, because a disk's own figures show neither quotas nor root's reserve.
     """
     for role, path in folders.items():
         folder = _nearest_folder(path)
-        try:
-            with tempfile.TemporaryFile(dir=folder) as file:
-                file.write(bytes(_TRIAL_BYTES))
-        except OSError as error:
-            if error.errno in NO_ROOM:
-                disk = os.statvfs(folder)
-                lack = "no inodes are left" if disk.f_files and not disk.f_favail else "no space is left"
-                lack = "the quota is used up" if error.errno == errno.EDQUOT else lack
-                return f"the disk is full: {lack} on {name_disk(role, folder)}"
+        with ExitStack() as trials:
+            try:
+                for _ in range(files):
+                    file = trials.enter_context(tempfile.TemporaryFile(dir=folder))
+                    os.posix_fallocate(file.fileno(), 0, _TRIAL_BYTES)
+            except OSError as error:
+                if error.errno in NO_ROOM:
+                    disk = os.statvfs(folder)
+                    lack = "no inodes are left" if disk.f_files and not disk.f_favail else "no space is left"
+                    lack = "the quota is used up" if error.errno == errno.EDQUOT else lack
+                    return f"the disk is full: {lack} on {name_disk(role, folder)}"
     return ""
 
 

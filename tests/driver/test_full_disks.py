@@ -93,4 +93,6 @@ def test_a_tmp_that_fills_up_after_ray_has_started_is_named(in_own_mounts, write
     done = in_own_mounts(f'python "$PROGRAMS/full_tmp.py" {lack} run s.yaml --out out --num-cpus 1')
     (stage,) = result_in("out")["jobs"][0]["stages"]
     assert (done.returncode, stage["status"], stage["attempt_log"]) == (3, "error", []), done.stdout
-    assert f"no {lack}" in done.stdout and "the disk at /tmp, which holds the temporary folder" in done.stdout
+    # If the raylet dies before any stage is due, it is the whole run that reports it.
+    said = done.stdout + done.stderr
+    assert f"no {lack}" in said and "the disk at /tmp, which holds the temporary folder" in said, said

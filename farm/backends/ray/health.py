@@ -27,6 +27,11 @@ class RayDied(FarmError):
     """Ray can run nothing more for this driver."""
 
 
+def disk_that_killed_ray(folder: Path) -> str:
+    """A raylet dies with its agents, which die if they cannot write their logs. Their deaths free a little room."""
+    return full_disk({TEMPORARY: folder}, files=32)
+
+
 class HealthWatch:
     current: "HealthWatch | None" = None
     """A process has one Ray connection. In a runner, nothing watches it."""
@@ -58,8 +63,7 @@ class HealthWatch:
             if poll.poll(0):
                 gcs = ", and its GCS is down too" if self._gcs_refuses() else ""
                 causes = "it was killed, or was paused or cut off from the head for longer than Ray allows"
-                # A raylet dies with its agents, and those die if they cannot write their logs.
-                causes = full_disk({TEMPORARY: self._folder}) or causes
+                causes = disk_that_killed_ray(self._folder) or causes
                 self._failure = f"Ray's raylet on the driver's node has died{gcs} ({causes})"
         return self._failure
 

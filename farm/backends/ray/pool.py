@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from farm.backends.ray.embedded import RAY_PARENT
-from farm.backends.ray.health import RayDied
+from farm.backends.ray.health import RayDied, disk_that_killed_ray
 from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, list_nodes, lost_nodes, shortage
 from farm.backends.ray.worker_group import RayWorkerGroup
 from farm.driver.cluster import UNNAMED_GPU, PlacementRequest
@@ -74,7 +74,8 @@ class RayPool:
         if (lack := shortage(shape, nodes)) is None:
             return None
         if lost := lost_nodes():
-            return f"{lack}; {lost}"
+            disk = disk_that_killed_ray(RAY_PARENT) if self._embedded else ""
+            return "; ".join(filter(None, (lack, lost, disk)))
         return f"{lack} in Slurm job {self._job}" if self._job else shortage(shape, nodes, self._embedded)
 
     def slots(self, shape: Resources) -> int:
