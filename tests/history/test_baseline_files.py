@@ -136,19 +136,21 @@ def test_the_commands(source):
 
 
 def with_settings(command="train.py", **settings):
-    module = {"name": "", "type": "Net", "parent": None, "settings": settings, "built": "../../alice/net.py:3"}
+    module = {"name": "", "type": "Net", "parent": None, "settings": settings, "built": "../../private/net.py:3"}
     return {"format": 1, "modules": [module], "updates": [], "environment": {"the command": command}}
 
 
 def test_no_secret_or_path_leaves_and_the_baseline_is_still_found(source, monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", "opensesame123")
-    key = replace(KEY, job="gpt[data=/data/alice]", run="/home/alice/bin/python x --pin hunter2")
-    settings = {"cache": "/work/my files/alice", "api_key": "hunter2", "note": "opensesame123", "p": 0.1}
-    facts = {"record": with_settings("x --pin hunter2", **settings), "own": {"~/alice": ["s3://u:hunter2@alice/x"]}}
-    found = Finding(check="own", code="odd", observed=["/data/alice"], message="alice", detail="alice", log=["hunter2"])
-    source.accept(record(source, Trace(facts=facts), key, [found], {"mine": "file:///home/alice/mine"}))
+    key = replace(KEY, job="gpt[data=/data/private]", run="/home/private/bin/python x --pin hunter2")
+    settings = {"cache": "/mnt/my files/private", "api_key": "hunter2", "note": "opensesame123", "p": 0.1}
+    facts = {"record": with_settings("x --pin hunter2", **settings), "own": {"~/private": ["s3://u:hunter2@private/x"]}}
+    found = Finding(
+        check="own", code="odd", observed=["/data/private"], message="private", detail="private", log=["hunter2"]
+    )
+    source.accept(record(source, Trace(facts=facts), key, [found], {"mine": "file:///home/private/mine"}))
     target = move(source)
-    assert not [word for word in ("alice", "hunter2", "opensesame") if word in FILE.read_text()]
+    assert not [word for word in ("private", "hunter2", "opensesame") if word in FILE.read_text()]
     baseline = target.look_up_baseline(key).baseline
     assert Waivers(baseline, "").waive(found, 1, True)
     assert not Waivers(baseline, "").waive(replace(found, observed=["/data/bob"]), 1, True)
@@ -163,7 +165,7 @@ def test_a_reset_names_its_cause_after_an_import(source):
     assert target.look_up_baseline(replace(KEY, run="other")).reset == "the command changed"
 
 
-@pytest.mark.parametrize("name", ["eval//data/alice/loss", "eval_/data/alice_accuracy"])
+@pytest.mark.parametrize("name", ["eval//data/private/loss", "eval_/data/private_accuracy"])
 def test_a_series_whose_name_holds_a_path_is_still_judged(source, name):
     def events(factor):
         return steps(**{"loss": falling(), name: [factor * value / 9 for value in falling()]})
@@ -171,20 +173,22 @@ def test_a_series_whose_name_holds_a_path_is_still_judged(source, name):
     for _ in range(3):
         record(source, judge(events(1)).trace)
     baseline = move(source).look_up_baseline(KEY).baseline
-    assert "alice" not in FILE.read_text()
+    assert "private" not in FILE.read_text()
     assert judge(events(1), baseline=baseline).status == "passed"
     assert [each.series for each in findings(judge(events(0.8), baseline=baseline), "baseline")] == [name]
 
 
 def test_an_output_whose_names_hold_paths_is_still_judged(source):
     def verdict(value, **more):
-        output = Output(name="/out/alice.json", values=2, samples={"/in/alice": [1, value]}, shapes={"/in/alice": [2]})
+        output = Output(
+            name="/out/private.json", values=2, samples={"/in/private": [1, value]}, shapes={"/in/private": [2]}
+        )
         return judge([output], kind="infer", outputs=(output.name,), **more)
 
     for _ in range(3):
         record(source, verdict(2).trace)
     baseline = move(source).look_up_baseline(KEY).baseline
-    assert "alice" not in FILE.read_text()
+    assert "private" not in FILE.read_text()
     assert verdict(2, baseline=baseline).status == "passed"
     assert [each.code for each in verdict(3, baseline=baseline).findings] == ["values-changed"]
 
@@ -192,20 +196,20 @@ def test_an_output_whose_names_hold_paths_is_still_judged(source):
 @pytest.mark.parametrize(
     "text",
     [
-        "--data=/alice",
-        "-I/alice/include",
-        "a:/alice",
-        "can't open '/x y/alice'",
-        "cache/home/alice",
-        "https://host/x?sig=alice",
-        "--hf-token alice",
-        "PASSWORD=alice",
-        "Bearer alice",
-        "hf_alice0123456789abcdef",
+        "--data=/private",
+        "-I/private/include",
+        "a:/private",
+        "can't open '/x y/private'",
+        "cache/home/private",
+        "https://host/x?sig=private",
+        "--hf-token private",
+        "PASSWORD=private",
+        "Bearer private",
+        "hf_private0123456789abcdef",
     ],
 )
 def test_private_text_is_hidden(text):
-    assert "alice" not in hide_text(text) and hide_text(hide_text(text)) == hide_text(text)
+    assert "private" not in hide_text(text) and hide_text(hide_text(text)) == hide_text(text)
 
 
 def test_ordinary_text_is_left():
