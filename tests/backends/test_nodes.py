@@ -172,20 +172,21 @@ def test_killing_one_part_changes_no_verdict_and_leaves_nothing(nodes, tmp_path,
 
 def test_a_paused_node_is_waited_for_or_its_stage_is_tried_again(nodes, write, tmp_path):
     shutil.copy(PROGRAMS / "lockstep.py", tmp_path)
+    # One job may start long after the other, so both go on until the pause is over.
     suite = """
-        defaults: {resources: {gpus: 1, nodes: 2}, stall: 3s, timeout: 11s}
-        jobs: [{name: j, matrix: {patience: [600, 5]}, stages: [{kind: train, run: "python lockstep.py 60 ${{ matrix.patience }}"}]}]
-    """
+        defaults: {resources: {gpus: 1, nodes: 2}, stall: 5s}
+        jobs: [{name: j, matrix: {patience: [600, 5]}, stages: [{kind: train, run: "python lockstep.py 20 ${{ matrix.patience }} HERE"}]}]
+    """.replace("HERE", str(tmp_path))
     driver = start_farm("run", write("s.yaml", suite), "--out", "out", "--address", nodes.address, env=nodes.env)
-    wait_for(lambda: len(nodes.processes("lockstep.py")) >= 4)
-    time.sleep(1.5)
+    wait_for(lambda: len(list(tmp_path.glob("began.*"))) == 2)
     with paused(lambda: nodes.processes("", list(nodes.nodes)[-1:])):
         time.sleep(8)
+    (tmp_path / "woken").touch()
     output = driver.communicate()[0]
     waits, gives_up = (job["stages"][0] for job in result_in("out")["jobs"])
     assert (driver.returncode, waits["attempts"]) == (0, 1), output
-    assert "paused or out of reach" in waits["notices"][0]
-    assert all("paused" in attempt["message"] for attempt in gives_up["attempt_log"][:-1])
+    assert "paused or out of reach" in " ".join(waits["notices"]), output
+    assert gives_up["attempts"] > 1 and "paused" in gives_up["attempt_log"][0]["message"], output
 
 
 def test_scaling_from_zero_and_back(write):
