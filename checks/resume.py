@@ -8,14 +8,14 @@ from pydantic import Field
 from typing_extensions import Unpack
 
 from farm.checks.base import Check, FindingFields, Patterns, Settings
-from farm.checks.resume_causes import cause_of, explain, infer_from_curve
+from farm.checks.resume_causes import cause_of, explain
 from farm.checks.resume_counts import Counts
-from farm.checks.resume_curves import SMOOTHING, Comparison, Pair
+from farm.checks.resume_curves import Comparison
 from farm.checks.resume_pairing import Pairing
-from farm.checks.resume_restarts import fail_if_restarted
 from farm.checks.resume_saved import compare_checkpoints
 from farm.checks.resume_start import Start, start_after_update, start_by_curve, start_without_original
-from farm.checks.resume_state import Checkpoints, Restored, are_other_weights, was_exact
+from farm.checks.resume_state import Checkpoints, Restored, are_other_weights
+from farm.checks.resume_values import ValueJudge
 from farm.events import Tick
 from farm.events.artifacts import Snapshot
 from farm.events.probe import Fingerprint
@@ -23,15 +23,13 @@ from farm.model.causes import Cause
 from farm.model.context import Ending, Trace
 from farm.model.curve import Curve
 from farm.series.names import Kind
-from farm.series.noise import allowed_eval_rise, noise_between
 from farm.series.numbering import Numbering
 from farm.series.stream import Listener, Series
-from farm.util.text import plural, show_names, show_number
+from farm.util.text import plural, show_names
 
 _KINDS = (Kind.LR, Kind.LOSS, Kind.EVAL_LOSS, Kind.REWARD)
 # The probe's events and the log's lines arrive apart. Each waits this many ticks for the other.
 _PATIENCE = 3
-_STEPS_THAT_SHOW_A_MATCH = 3
 
 _CURVE_CODES = (
     "differs-from-original",
@@ -76,9 +74,7 @@ class Resume(Check[ResumeSettings]):
         self._printed: Numbering | None = None
         self._ticks = 0
         self._pairs = Pairing(self.context, self.stream, self.settings.tolerance)
-        self._landed: set[Kind] = set()
-        self._eval_mismatch: tuple[Comparison, Pair] | None = None
-        self._exact: bool | None = None
+        self._values = ValueJudge(self, self._pairs, self._original)
         self._saved_before = [Snapshot(**each) for each in self._original.facts.get("snapshots", [])]
         self._saved: list[Snapshot] = []
         self._symptom: tuple[str, str, FindingFields] | None = None
@@ -121,7 +117,7 @@ class Resume(Check[ResumeSettings]):
             self.fail(message, code="nothing-judged")
 
     def remember(self) -> dict[str, Any]:
-        return {"exact": self._exact}
+        return {"exact": self._values.exact}
 
     def fail(self, message: str, *, code: str = "failed", **fields: Unpack[FindingFields]) -> None:
         if self._holds_symptoms and code in ("differs-from-original", "worse-than-original", "schedule-restarted"):
@@ -146,7 +142,7 @@ class Resume(Check[ResumeSettings]):
             self.judged += 1
             must_match = self._compares_losses and settings.exact is not False and not self._symptom
             # Kernels that do not repeat exactly move the weights further than they move the loss.
-            may_be_noise = bool(self._exact and not settings.exact)
+            may_be_noise = bool(self._values.exact and not settings.exact)
             if fault := found.fault(settings.tolerance if must_match else inf, may_be_noise):
                 report = self.fail if fault.is_certain else self.warn
                 cause = Cause(part="state", where=fault.where)
@@ -164,18 +160,7 @@ class Resume(Check[ResumeSettings]):
             if not (ended or self._pairs.is_ready(bool(self._fingerprints), self._ticks >= _PATIENCE)):
                 return
             self._align()
-        for comparison in self._pairs.comparisons(self._compares_losses):
-            for pair in comparison.new_pairs(ended):
-                self.judged += 1
-                self._judge_pair(comparison, pair)
-            if ended or len(comparison.series.curve.steps) >= SMOOTHING:
-                self._judge_without_overlap(comparison)
-        if ended:
-            self._pairs.drop_unmatched_loss()
-            for comparison in self._pairs.losses():
-                self._judge_loss(comparison)
-                self._judge_by_noise(comparison)
-        self._judge_evaluation(ended)
+        self._values.advance(self._compares_losses, ended)
 
     def _align(self) -> None:
         numbered, updates = self._pairs.numbered_series(), self._original.curves.get("probe/lr")
@@ -262,128 +247,6 @@ class Resume(Check[ResumeSettings]):
         message = f"the resumed run starts at step {first}{why}; expected step {expected}"
         self.fail(message, code="wrong-start", step=first, series=series.name, observed=first, expected=expected)
 
-    def _judge_pair(self, comparison: Comparison, pair: Pair) -> None:
-        kind, state = comparison.series.kind, self._state
-        if kind is Kind.LOSS:
-            self._judge_loss(comparison)
-        elif comparison.agree(pair.value, pair.expected):
-            return
-        elif kind is Kind.LR:
-            if not (state and state.adaptive_lr and (state.random or not self._compares_losses)):
-                self._fail_value(comparison, pair, "the scheduler was not restored")
-        elif self._exact is False:
-            self._judge_evaluation_by_noise(comparison, pair)
-        else:
-            self._eval_mismatch = self._eval_mismatch or (comparison, pair)
-
-    def _judge_loss(self, comparison: Comparison) -> None:
-        if self._exact is not False:
-            # The printed loss may be a running mean, and the probe's may show noise that printing averages away.
-            losses = self._pairs.losses()
-            if not (losses and all(each.mismatch for each in losses)):
-                self._exact = any(each.compared and not each.mismatch for each in losses) or None
-                if self._exact and losses[0].mismatch:
-                    self.note = f"{losses[0].series.name} differs, but the loss of each update matches the original's"
-                return
-            self._on_other_losses(losses[0], losses[-1].matched)
-        if comparison.compared % SMOOTHING == 0:
-            self._judge_by_noise(comparison)
-
-    def _on_other_losses(self, comparison: Comparison, matched: int) -> None:
-        pair, state = comparison.mismatch, self._state
-        assert pair is not None
-        self._exact, self.note = False, ""
-        restored = state is not None and not state.lost
-        # A difference that only the probe can see, after steps that matched, is how unrepeatable kernels look.
-        drifts = comparison.series.probe and comparison.series.shadowed and matched >= _STEPS_THAT_SHOW_A_MATCH
-        is_explained = restored and state is not None and (bool(state.random) or drifts)
-        if self.settings.exact is False and (state is None or restored):
-            self.note = "it is not exact, so its loss was judged by its noise"
-        elif not is_explained:
-            self._fail_value(comparison, pair, infer_from_curve(comparison, pair))
-        else:
-            said = f"the resume is not exact: {_describe(comparison, pair)}{explain(self._state)}"
-            name, (step, value, expected) = comparison.series.name, pair
-            if self.settings.exact or was_exact(self.context.baseline, self._original):
-                message = (
-                    f"{said}; {'`exact` is set' if self.settings.exact else 'the last trusted run resumed exactly'}"
-                )
-                self.fail(message, code="not-exact", step=step, series=name, observed=value, expected=expected)
-            else:
-                message = f"{said}; its loss is judged by its noise"
-                self.warn(message, code="not-exact", step=step, series=name, observed=value, expected=expected)
-
-    def _judge_by_noise(self, comparison: Comparison) -> None:
-        if self._exact is False and comparison.compared and (rise := comparison.rise()):
-            name, limit = comparison.series.name, rise.expected + rise.allowed
-            said = f"{name} is {show_number(rise.level)} (the median of steps {rise.first} to {rise.last})"
-            allowed = f"was {show_number(rise.expected)} in the original, whose noise allows up to {show_number(limit)}"
-            message = f"{said}, and {allowed}{explain(self._state)}"
-            self.fail(
-                message,
-                code="worse-than-original",
-                step=rise.last,
-                series=name,
-                observed=rise.level,
-                expected=[None, limit],
-            )
-
-    def _judge_evaluation(self, ended: bool) -> None:
-        """An evaluation that differs waits until the training loss has shown whether the resume is exact."""
-        if self._eval_mismatch is None:
-            return
-        comparison, pair = self._eval_mismatch
-        losses = self._pairs.losses()
-        reach = max((each.matched for each in losses), default=0)
-        may_differ = self.settings.exact is False or bool(self._state and self._state.random)
-        if self._exact is False or (not losses and self.settings.exact is False):
-            self._judge_evaluation_by_noise(comparison, pair)
-        elif not ended and losses and (may_differ or reach < _STEPS_THAT_SHOW_A_MATCH):
-            return
-        elif self._exact and not (self._state and self._state.not_restored(Kind.EVAL_LOSS)):
-            said = "the training loss matches, so by inference state that only evaluation uses was not restored"
-            self._fail_value(comparison, pair, f"; {said}, such as a moving average of the weights (EMA)", whole=True)
-        else:
-            self._fail_value(comparison, pair, infer_from_curve(comparison, pair))
-        self._eval_mismatch = None
-
-    def _judge_evaluation_by_noise(self, comparison: Comparison, pair: Pair) -> None:
-        loss = self._pairs.original_loss()
-        step, name = pair.step + comparison.shift, comparison.series.name
-        limit = pair.expected + allowed_eval_rise(
-            comparison.original, step, noise_between(loss, step, step) if loss else 0
-        )
-        if pair.value > limit:
-            message = (
-                f"{_describe(comparison, pair)}, whose noise allows up to {show_number(limit)}{explain(self._state)}"
-            )
-            self.fail(
-                message,
-                code="worse-than-original",
-                step=pair.step,
-                series=name,
-                observed=pair.value,
-                expected=[None, limit],
-            )
-
-    def _fail_value(self, comparison: Comparison, pair: Pair, inferred: str, whole: bool = False) -> None:
-        step, value, expected = pair
-        off = f"{abs(value - expected) / abs(expected):.2%} off" if expected else "another value"
-        cause = inferred if whole else explain(self._state, inferred, comparison.series.kind)
-        message = f"{_describe(comparison, pair)}: {off}, where {self.settings.tolerance:.2%} is allowed{cause}"
-        name = comparison.series.name
-        self.fail(message, code="differs-from-original", step=step, series=name, observed=value, expected=expected)
-
-    def _judge_without_overlap(self, comparison: Comparison) -> None:
-        series, original = comparison.series, comparison.original
-        if series.kind in self._landed or series.shadowed or len(original.values) < 2:
-            return
-        if series.curve.steps[0] + comparison.shift <= original.steps[-1]:
-            return
-        self._landed.add(series.kind)
-        self.judged += 1
-        fail_if_restarted(self, series, original, self._state)
-
     def _judge_counts(self) -> None:
         state, updates, numbered = self._state, self.stream.series.get("probe/lr"), self._pairs.numbered_series()
         if not (state and state.weights_equal and updates) or self.stream.family.rl:
@@ -397,8 +260,3 @@ class Resume(Check[ResumeSettings]):
             self.fail(wrong.message, code="wrong-update-count", step=step, observed=made, expected=wrong.expected)
         elif counts.left not in (0, counts.made) and counts.asked(self.stage.steps) is None and not self.note:
             self.note = f"it made {plural(counts.made, 'update')}, and the original had {counts.left} left"
-
-
-def _describe(comparison: Comparison, pair: Pair) -> str:
-    said = f"{comparison.series.name} is {show_number(pair.value)} at step {pair.step}"
-    return f"{said}, and was {show_number(pair.expected)} in the original"

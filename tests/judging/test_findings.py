@@ -69,7 +69,7 @@ def test_every_finding_has_a_code_that_the_docs_list(name):
     if name == "baseline":
         codes |= codes_in(ROOT / "farm/series/coverage.py")
     if name == "resume":
-        codes |= codes_in(ROOT / "checks/resume_restarts.py")
+        codes |= codes_in(ROOT / "checks/resume_restarts.py") | codes_in(ROOT / "checks/resume_values.py")
     if name in ("baseline", "speed", "memory"):
         codes |= codes_in(ROOT / "checks/drift.py")
     # A check with many rules keeps their codes in a table, and lists them for `allow`.
