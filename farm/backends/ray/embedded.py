@@ -41,6 +41,11 @@ _FATAL = re.compile(r"^(?:\[[^]\n]* C \d+ \d+\]| *what\(\):)(.+)", re.MULTILINE)
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 
 
+def full_ray_disk(folder: Path = RAY_PARENT) -> str:
+    """Ray's processes die if they cannot write their logs. Their deaths free a little room, so the trial is large."""
+    return full_disk({TEMPORARY: folder}, files=32)
+
+
 def quiet_home(folder: Path) -> str:
     """Makes a HOME for Ray's own processes. Without this file in it, Ray's dashboard asks cloud metadata addresses."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -145,8 +150,8 @@ class _Start:
         return f": {fatal[1].rpartition('Check failed:')[2]}" if fatal else ""
 
     def explain(self, error: Exception) -> str:
-        folders = {TEMPORARY: self._folder}
-        reason = full_disk(folders) or "; ".join(self._deaths()) or describe_error(error, folders)
+        folder = self._folder
+        reason = full_ray_disk(folder) or "; ".join(self._deaths()) or describe_error(error, {TEMPORARY: folder})
         return shorten(" ".join(reason.split()), 400) or type(error).__name__
 
     def _reap(self) -> None:

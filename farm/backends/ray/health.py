@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import ray
 
-from farm.util.disks import TEMPORARY, full_disk
+from farm.backends.ray.embedded import full_ray_disk
 from farm.util.errors import FarmError
 
 T = TypeVar("T")
@@ -25,11 +25,6 @@ _POLL_SECONDS = 0.5
 
 class RayDied(FarmError):
     """Ray can run nothing more for this driver."""
-
-
-def disk_that_killed_ray(folder: Path) -> str:
-    """A raylet dies with its agents, which die if they cannot write their logs. Their deaths free a little room."""
-    return full_disk({TEMPORARY: folder}, files=32)
 
 
 class HealthWatch:
@@ -63,7 +58,7 @@ class HealthWatch:
             if poll.poll(0):
                 gcs = ", and its GCS is down too" if self._gcs_refuses() else ""
                 causes = "it was killed, or was paused or cut off from the head for longer than Ray allows"
-                causes = disk_that_killed_ray(self._folder) or causes
+                causes = full_ray_disk(self._folder) or causes
                 self._failure = f"Ray's raylet on the driver's node has died{gcs} ({causes})"
         return self._failure
 

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from farm.backends.ray.embedded import RAY_PARENT
-from farm.backends.ray.health import RayDied, disk_that_killed_ray
+from farm.backends.ray.embedded import full_ray_disk
+from farm.backends.ray.health import RayDied
 from farm.backends.ray.nodes import Amounts, Node, NodeType, bundle, fits, list_nodes, lost_nodes, shortage
 from farm.backends.ray.worker_group import RayWorkerGroup
 from farm.driver.cluster import UNNAMED_GPU, PlacementRequest
 from farm.model.plan import Resources
-from farm.util.disks import TEMPORARY, full_disk
 from farm.util.errors import FarmError, Lost
 from farm.util.text import show_duration
 
@@ -74,9 +73,12 @@ class RayPool:
         if (lack := shortage(shape, nodes)) is None:
             return None
         if lost := lost_nodes():
-            disk = disk_that_killed_ray(RAY_PARENT) if self._embedded else ""
-            return "; ".join(filter(None, (lack, lost, disk)))
+            return "; ".join(filter(None, (lack, lost, self._own_full_disk())))
         return f"{lack} in Slurm job {self._job}" if self._job else shortage(shape, nodes, self._embedded)
+
+    def _own_full_disk(self) -> str:
+        """Only the embedded Ray keeps its files on a disk that the driver can try."""
+        return full_ray_disk() if self._embedded else ""
 
     def slots(self, shape: Resources) -> int:
         amounts = bundle(shape)
@@ -241,9 +243,8 @@ class RayPool:
             group.remove()
             await self.refresh()
             self._failures += 1
-            if self._embedded:
-                # The disk may have room again by the last try, so what the earlier ones found is kept.
-                self._full_disk = self._full_disk or full_disk({TEMPORARY: RAY_PARENT})
+            # The disk may have room again by the last try, so what the earlier ones found is kept.
+            self._full_disk = self._full_disk or self._own_full_disk()
             if self._failures > 3 * len(self.nodes) + len(self._starting):
                 cause = str(error.__cause__).strip().splitlines()[-1]
                 guess = f"runners cannot start (is the farm installed on every node?): {cause}"
@@ -290,7 +291,7 @@ class RayPool:
     def _give_up_on_a_full_disk(self, now: float) -> None:
         """A worker that cannot make its log files dies unseen, and Ray would wait for it for many minutes."""
         late = [group for group in self._starting if now - group.since > _PENDING_SECONDS]
-        if self._embedded and late and (problem := full_disk({TEMPORARY: RAY_PARENT})):
+        if late and (problem := self._own_full_disk()):
             for group in late:
                 self._drop(group)
                 for request in [each for each in self._waiting if each.shape == group.shape]:
