@@ -305,7 +305,7 @@ def test_the_script_behaves_as_it_does_in_plain_bash(execute):
         false; echo $?; true | false | true; echo ${PIPESTATUS[@]}; : word; echo $_
         f() { false; echo in; }; f; read line || echo no input
         cat <<END\n$((1 + 1)) ${BASH_ENV-unset}\nEND
-        (exit 3) & wait $!; (sleep 0.3; exit 4) & wait -n; for ((i = 0; i < 3000; i++)); do :; done
+        (exit 3) & wait $!; (sleep 2; exit 4) & wait -n; for ((i = 0; i < 3000; i++)); do :; done
         set -x; : traced; set +x; set -e; false; echo unreached"""
     assert execute(script, kind="command")[0].observed == 1
     expected = "err 1,1,err 1,0 1 0,word,in,no input,2 unset,err 3,err 4,+ : traced,+ set +x,err 1,exit 1"
