@@ -19,7 +19,7 @@ class DeviceCheck(Check[Settings]):
         return context.has_real_gpus and super().on_by_default(context)
 
     def start(self) -> None:
-        self._on_gpu = False
+        self._on_gpu, self._problem = False, ""
         if not self.context.has_real_gpus:
             self.asked, self.note = False, "the stage holds no real GPU"
 
@@ -28,12 +28,19 @@ class DeviceCheck(Check[Settings]):
             return
         self.judged += 1
         self._on_gpu |= event.on_gpu
-        if event.problem and not self._on_gpu:
-            message = f"the stage asked for GPUs, but torch ran on the CPU: {event.problem}; expected a GPU"
-            cause = Cause(part="environment", where="the device", message=event.problem)
-            self.fail(message, code="cpu-fallback", step=self.stream.clock.step, cause=cause)
+        self._problem = self._problem or event.problem
+        # A helper that prepares data or evaluates may be on the CPU. A rank may not, whatever the others are on.
+        if event.problem and event.trains and (event.rank is not None or not self._on_gpu):
+            self._fail(event.problem, f" on rank {event.rank}" if event.rank else "")
+
+    def _fail(self, problem: str, where: str = "") -> None:
+        message = f"the stage asked for GPUs, but torch ran on the CPU{where}: {problem}; expected a GPU"
+        cause = Cause(part="environment", where="the device", message=problem)
+        self.fail(message, code="cpu-fallback", step=self.stream.clock.step, cause=cause)
 
     def finish(self, ending: Ending) -> None:
-        if self.judged and not self._on_gpu and ending.complete:
+        if self._problem and not self._on_gpu:
+            self._fail(self._problem)
+        elif self.judged and not self._on_gpu and ending.complete:
             message = "the stage holds GPUs that torch could have used, and never did; if that is meant, ask for none"
             self.warn(message, code="gpu-unused", cause=Cause(part="environment", where="the device"))

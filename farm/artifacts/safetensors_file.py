@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from farm.artifacts.contents import Contents
-from farm.artifacts.tensors import Tensor, cut_short, stored_dtype
+from farm.artifacts.tensors import Place, Tensor, cut_short, stored_dtype
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
 _FLOAT8 = {
@@ -39,13 +39,16 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(min(length, _MAX_HEADER)))
-        header.pop("__metadata__", None)
+        notes = header.pop("__metadata__", None) or {}
+        # torch.distributed.checkpoint gives each rank's file this name. It notes offsets, but no whole shapes.
+        offsets = json.loads(notes.get("DCP_SHARDING_INFO", "{}")) if path.name.startswith("shard-") else {}
         size = path.stat().st_size
         for name, entry in header.items():
             dtype, shape = _dtype_and_shape(entry["dtype"], tuple(entry["shape"]))
             start, end = entry["data_offsets"]
             raw = partial(np.memmap, path, stored_dtype(dtype), "r", 8 + length + start, shape or (1,))
-            tensors[name] = Tensor(shape, dtype, raw)
+            place = Place(None, tuple(offsets[name]["saved_offsets"])) if name in offsets else None
+            tensors[name] = Tensor(shape, dtype, raw, place=place)
             if 8 + length + end > size or end - start != tensors[name].size * stored_dtype(dtype).itemsize:
                 raise cut_short(path, f"{name} is not all there")
     except (ValueError, KeyError, TypeError, AttributeError):

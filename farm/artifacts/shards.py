@@ -48,6 +48,13 @@ def _starts(shards: Sequence[Tensor], axis: int) -> dict[int | tuple[int, ...], 
     return {key: key if isinstance(key, int) else end - sizes[key] for key, end in zip(sizes, ends, strict=True)}
 
 
+def _extent(shards: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(
+        max(_starts(shards, axis)[_position(each)[axis]] + each.shape[axis] for each in shards)
+        for axis in range(len(shards[0].shape))
+    )
+
+
 def expect_whole(tensors: dict[str, Tensor], hint: str = "") -> None:
     """Replicas of a shard have the same position, and count once."""
     lacking = [
@@ -84,7 +91,8 @@ def _join_files(files: list[Contents]) -> None:
     for name, (first, *rest) in holders.items():
         place: Place | None = first.weights[name].place
         if place and all((other := each.weights[name].place) and other.shape == place.shape for each in rest):
-            first.weights[name] = joined(place.shape, [each.weights.pop(name) for each in (first, *rest)])
+            shards = [each.weights.pop(name) for each in (first, *rest)]
+            first.weights[name] = joined(_extent(shards) if place.shape is None else place.shape, shards)
         else:
             # Every rank saves its own copy of a buffer.
             for each in rest:

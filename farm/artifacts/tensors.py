@@ -33,8 +33,8 @@ def cut_short(path: Path, evidence: str) -> Damaged:
 class Place:
     """Where a shard lies in its tensor."""
 
-    shape: tuple[int, ...]
-    """The shape of the whole tensor."""
+    shape: tuple[int, ...] | None
+    """The shape of the whole tensor. If that was not saved, the tensor ends where its last shard does."""
     position: tuple[int | tuple[int, ...], ...]
     """For each axis, the shard's offset, or the coordinates of its rank on the mesh dimensions that split the axis."""
 

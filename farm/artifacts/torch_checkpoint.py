@@ -39,10 +39,11 @@ def _unread_zip(path: Path) -> Contents:
 def contents_of(saved: Any) -> Contents:
     if not isinstance(saved, dict):
         return Contents(weights=tensors_in(saved))
-    if not _weights_key(saved) and len(saved) == 1:
-        # torch's tutorials for distributed checkpoints put everything under one key, "app".
-        (inner,) = saved.values()
-        saved = inner if isinstance(inner, dict) and _weights_key(inner) else saved
+    if not _weights_key(saved):
+        # torch's tutorials for distributed checkpoints put everything under "app", and Composer all but its RNG.
+        keys = [key for key, value in saved.items() if _may_be_weights(str(key)) and tensors_in(value)]
+        if len(keys) == 1 and isinstance(inner := saved[keys[0]], dict) and _weights_key(inner):
+            saved = {key: value for key, value in saved.items() if key != keys[0]} | inner
     models = tensors_in({key: value for key, value in saved.items() if _may_be_weights(str(key))})
     contents = Contents(weights=models)
     if key := _weights_key(saved):

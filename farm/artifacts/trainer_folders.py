@@ -12,6 +12,7 @@ from farm.util.text import decode_text
 # Megatron and verl write the first of these files, and SkyRL the second.
 _TRACKERS = ("latest_checkpointed_iteration.txt", "latest_ckpt_global_step.txt")
 _RL_STEP = re.compile(r"global_step_(\d+)")
+_EXPORT = re.compile(r"model|\.safetensors$")
 _RL_FILES = ("data.pt", "trainer_state.pt")
 
 
@@ -26,9 +27,10 @@ class Layout:
 def find_layout(folder: Path) -> Layout | None:
     """Returns None for a folder that holds its weights itself."""
     names = {each.name for each in folder.iterdir()}
-    if any(name.endswith(READABLE_SUFFIXES) and name not in _RL_FILES for name in names):
-        return None
-    finders = (_tracked_save, _torchtitan_save, _rl_step, _verl_megatron_role, _lerobot_save)
+    if own := [name for name in names if name.endswith(READABLE_SUFFIXES) and name not in _RL_FILES]:
+        # Other state, such as Megatron Bridge's latest_train_state.pt, must not pass for the model.
+        return None if any(map(_EXPORT.search, own)) else _tracked_save(folder, names)
+    finders = (_tracked_save, _torchtitan_save, _rl_step, _verl_megatron_role, _lerobot_save, _untracked_saves)
     return next(filter(None, (find(folder, names) for find in finders)), None)
 
 
@@ -49,9 +51,15 @@ def _tracked_save(folder: Path, _: set[str]) -> Layout | None:
     return None
 
 
+def _untracked_saves(folder: Path, names: set[str]) -> None:
+    if names and all(re.fullmatch(r"(iter|global_step)_\d+", name) for name in names):
+        raise Damaged(f"has no file such as {_TRACKERS[0]}, which is written last and names the save to load")
+
+
 def _torchtitan_save(folder: Path, names: set[str]) -> Layout | None:
     steps = {int(found[1]): folder / name for name in names if (found := re.fullmatch(r"step-(\d+)", name))}
-    if len(steps) == len(names) and any(any(each.glob("*.distcp")) for each in steps.values()):
+    has_other_folders = any(each.is_dir() and each not in steps.values() for each in folder.glob("[!.]*"))
+    if not has_other_folders and any(any(each.glob("*.distcp")) for each in steps.values()):
         return Layout(steps[max(steps)], [], max(steps))
     return None
 

@@ -12,6 +12,7 @@ class Device(Event):
     on_gpu: bool = False
     problem: str = ""
     """Why torch cannot use a GPU in that process. Empty if it could have."""
+    trains: bool = False
 
 
 @dataclass(slots=True, kw_only=True)

@@ -62,6 +62,12 @@ class Masters:
             loose = [each for each in loose if id(each) not in self.stand_for]
             taken = {id(each) for parameters in self.stand_for.values() for each in parameters}
             free = {key: each for key, each in free.items() if key not in taken}
+        # A second model in single precision may be there only to hold the masters of one that runs in half.
+        running = [each for key, each in free.items() if key in self._running]
+        if any(each.element_size() < 4 for each in running):
+            idle = self._owned - self._running
+            kept = [each for key, each in held.items() if key in idle and each.dtype is torch.float32]
+            self.stand_for.update((id(master), parameters) for master, parameters in self._copies(kept, running))
         self.of = weakref.WeakValueDictionary({id(x[0]): held[key] for key, x in self.stand_for.items() if not x[1:]})
         self._paired_for, self.held = set(held), set(map(id, self.in_model(list(held.values()))))
 

@@ -18,7 +18,9 @@ from farm.util.errors import InputError
 _HEAD, _TAIL = 12, 4
 _MAX_RECORD = 256_000_000
 # Megatron and its forks write most scalars again, with a count of samples or tokens in place of the step.
-_OTHER_AXIS = re.compile(r" vs (samples|tokens)$|^steps-vs-(samples|tokens)/")
+_OTHER_AXIS = re.compile(r" vs (samples|tokens|gigaflos.*)$|^steps-vs-(samples|tokens)/")
+# DeepSpeed writes these once for each update, and only against samples. So they are counted, as lines with no step are.
+_ONLY_BY_SAMPLES = "Train/Samples/"
 _SPLIT_FOLDER = re.compile(rf"(.*[-_])?(train|training|{'|'.join(sorted(HELD_OUT))})", re.IGNORECASE)
 
 
@@ -109,7 +111,8 @@ class EventFileReader(FormatReader):
             raise self._damaged() from None
         by_step = (tag for tag in scalars if tag in self._named or not _OTHER_AXIS.search(tag))
         values = {self._name(tag): value for tag in by_step if (value := scalars[tag]) is not None}
-        return [Row(values=values, step=event.step, source="file")] if values else []
+        step = None if all(tag.startswith(_ONLY_BY_SAMPLES) for tag in scalars) else event.step
+        return [Row(values=values, step=step, source="file")] if values else []
 
     def _name(self, tag: str) -> str:
         return eval_name(tag) if self._is_held_out and tag not in self._named else tag

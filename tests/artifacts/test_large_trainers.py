@@ -123,6 +123,7 @@ LAYOUTS = {
     "bare": lambda model, state: model,
     "nested": lambda model, state: {"model": model, "optimizer": state, "step": 7, "best": torch.tensor(torch.inf)},
     "tutorial": lambda model, state: {"app": {"model": model, "optim": state}},
+    "composer": lambda model, state: {"state": {"model": model, "optimizers": state}, "rng": [torch.get_rng_state()]},
     "torchtitan": lambda model, state: model | {"optimizer": state, "train_state": {"step": 7}, "dataloader": {"dp_rank_0": b"x"}},
 }  # fmt: skip
 
@@ -267,6 +268,11 @@ def megatron_torch_dist(model):
     return "out/iter_0000020"
 
 
+def megatron_bridge(model):
+    save({"step": torch.tensor(20)}, "out/latest_train_state.pt")
+    return megatron_torch_dist(model)
+
+
 def rl_step(model, role="actor", tracker="latest_checkpointed_iteration.txt"):
     for name, tensors in ((role, model), ("critic", weights())):
         save_each_rank(tensors, f"out/global_step_20/{name}/model_world_size_2_rank_{{}}.pt")
@@ -290,6 +296,7 @@ def verl_on_megatron(model):
 
 def torchtitan(model):
     dcp.save(weights(), checkpoint_id="out/step-3", no_dist=True)
+    Path("out/config.toml").touch()
     dcp.save(model | {"train_state": {"step": 20}}, checkpoint_id="out/step-20", no_dist=True)
     return "out/step-20"
 
@@ -310,7 +317,7 @@ def skyrl(model):
     return rl_step(model, "policy", "latest_ckpt_global_step.txt")
 
 
-TRAINERS = [megatron_torch, megatron_torch_dist, rl_step, skyrl, verl_on_megatron, torchtitan, lerobot]
+TRAINERS = [megatron_torch, megatron_torch_dist, megatron_bridge, rl_step, skyrl, verl_on_megatron, torchtitan, lerobot]
 
 
 @pytest.mark.parametrize("write", TRAINERS)
@@ -335,6 +342,7 @@ def test_a_trainers_folder_and_its_latest_save(write):
         (megatron_torch, "*/mp_rank_01_001", "lacks the shard mp_rank_01_001"),
         (megatron_torch, "*/mp_rank_01_000/model*", "lacks mp_rank_01_000/model_optim_rng.pt"),
         (megatron_torch, "*/mp_rank_00_000/distrib*", "the state of the distributed optimizer"),
+        (megatron_torch, "latest*", "has no file such as latest_checkpointed_iteration.txt"),
         (megatron_torch_dist, "*/*.distcp", "lacks all or part of the shard"),
         (rl_step, "*/actor", "has no folder actor or policy"),
         (rl_step, "*/actor/model*", "holds no weights"),
@@ -351,6 +359,19 @@ def test_a_trainers_folder_that_lacks_a_part(write, lost, expected):
     for path in list(Path("out").glob(lost)):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     assert expected in problems()
+
+
+def test_the_ranks_safetensors_of_a_distributed_checkpoint_are_joined():
+    Path("out").mkdir()
+    for rank in (1, 2):
+        part = {name: each[4 * rank - 4 : 4 * rank] for name, each in weights().items()}
+        starts = {name: [min(4 * rank - 4, len(each)), 0][: each.dim()] for name, each in weights().items()}
+        notes = {"DCP_SHARDING_INFO": json.dumps({name: {"saved_offsets": at} for name, at in starts.items()})}
+        save_file(part, f"out/shard-0000{rank}-model-00001-of-00001.safetensors", notes)
+    save(weights(), "merged")
+    assert problems() == problems("merged", "out") == ""
+    next(Path("out").glob("shard-00001*")).unlink()
+    assert "has only some of the shards of" in problems()
 
 
 def test_accelerates_folder_of_distributed_checkpoints():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from farm.driver.stage import _are_real
@@ -19,6 +21,11 @@ def codes(*events, real=True, checks=None):
 def test_a_fallback_fails_and_an_unused_gpu_warns():
     assert codes(NO_CUDA) == [["cpu-fallback"], []]
     assert codes(Device()) == [[], ["gpu-unused"]]
+
+
+def test_a_rank_that_trains_on_the_cpu_fails_beside_one_that_has_its_gpu():
+    assert codes(Device(on_gpu=True, rank=0), replace(NO_CUDA, rank=1, trains=True)) == [["cpu-fallback"], []]
+    assert codes(NO_CUDA, Device(on_gpu=True)) == [[], []]
 
 
 def test_a_helper_on_the_cpu_and_logical_gpus_are_no_fault():

@@ -46,7 +46,8 @@ class Cases:
 
 
 def assert_quiet(verdict, *passed, steps=STEPS):
-    assert not [each.message for each in (*verdict.findings, *verdict.warnings)]
+    messages = [each.message for each in (*verdict.findings, *verdict.warnings)]
+    assert not messages, messages
     assert verdict.last_step == steps
     assert {name: report(verdict, name).status for name in passed} == dict.fromkeys(passed, "passed")
 

@@ -39,6 +39,42 @@ def test_a_check_that_saw_no_parameter_is_not_run_and_says_why(mixed):
         assert check.status == "not run" and "no model's parameters match" in check.note
 
 
+SOUND = ["plain", "stale", "summed", "summed-freed", "freed-stale", "averaged", "clips_model_first", "scaler", "twin"]
+UNSOUND = {
+    "not_cleared": "gradients-not-cleared",
+    "not_cleared-averaged": "gradients-not-cleared",
+    "wiped": "gradients-discarded",
+    "clips_model": "clipping-no-effect",
+    "clips_late": "clipping-no-effect",
+    "scaler-clips_scaled": "clipping-before-unscale",
+    "twin-not_copied": "never-moved",
+}
+
+
+@pytest.fixture(scope="module")
+def handover(tmp_path_factory):
+    return Cases(tmp_path_factory.mktemp("handover"), "handover.py", *SOUND, *UNSOUND, "hooks-not_cleared")
+
+
+@pytest.mark.parametrize("case", SOUND)
+def test_gradients_are_followed_to_their_masters(handover, case):
+    verdict = handover.judge(case)
+    assert_quiet(verdict, "loop", "weights")
+    assert "could not" not in report(verdict, "loop").note
+
+
+@pytest.mark.parametrize("case", UNSOUND)
+def test_missteps_on_the_way_to_the_masters(handover, case):
+    verdict = handover.judge(case)
+    assert [each.code for each in (*verdict.findings, *verdict.warnings)] == [UNSOUND[case]]
+
+
+def test_gradients_that_hooks_hand_over_are_said_not_to_be_followed(handover):
+    verdict = handover.judge("hooks-not_cleared")
+    assert_quiet(verdict)
+    assert "could not follow the gradients: hooks" in report(verdict, "loop").note
+
+
 @pytest.fixture(scope="module")
 def titan(tmp_path_factory):
     return Cases(tmp_path_factory.mktemp("titan"), "titan.py", "adam", "sharded_scaler", is_resumed=True)
@@ -47,8 +83,9 @@ def titan(tmp_path_factory):
 def test_the_dummy_step_of_a_distributed_checkpoint_is_no_update(titan):
     assert_quiet(titan.judge("adam", {"grad_sync": {"every": 1}}), "weights", "loop")
     assert titan.series("adam", "lr")[:4] == pytest.approx([0, 0.01 / 3, 0.02 / 3, 0.01])
-    healthy, forgetful = titan.resume("adam", "adam-loads", "adam-forgetful")
+    healthy, forgetful, tried = titan.resume("adam", "adam-loads", "adam-forgetful", "adam-after_a_trial")
     assert_quiet(healthy, "resume", "weights", "loop")
+    assert not tried.findings and tried.last_step == 8
     assert "optimizer" in said(forgetful, "resume")
 
 

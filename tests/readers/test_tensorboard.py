@@ -58,6 +58,25 @@ def megatron_board(folder):
     writer.close()
 
 
+@pytest.mark.parametrize(
+    "strides",
+    [
+        {"lm loss": 1, "lm loss vs gigaflos (without embeddings)": 900},
+        {"train/loss": 1, "Train/Samples/train_loss": 64, "Train/Samples/lr": 64},
+        {"Train/Samples/train_loss": 64, "Train/Samples/lr": 64},
+    ],
+)
+def test_other_axes_do_not_hide_an_early_end(strides):
+    writer = EventFileWriter("board")
+    for step, loss in enumerate(GOOD, 1):
+        for tag, stride in strides.items():
+            value = Summary.Value(tag=tag, simple_value=loss)
+            writer.add_event(Event(step=stride * step, summary=Summary(value=[value])))
+    writer.close()
+    (stage,) = check("board", steps=100).jobs[0].stages
+    assert (stage.last_step, stage.findings[0].code) == (STEPS[-1], "ended-early")
+
+
 def test_megatrons_copies_against_samples_are_not_steps():
     follower = FileFollower(["board"])
     megatron_board("board")

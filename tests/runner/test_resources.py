@@ -1,6 +1,7 @@
 """What a stage gets of its node's CPUs, and what is said when it makes no use of its GPUs or has too few CPUs."""
 
 import pytest
+import torch
 
 from farm.backends.ray.pool import RayPool
 from farm.events import Metrics
@@ -56,7 +57,8 @@ def test_when_waiting_work_explains_a_hang(hopeless, stepped, at_once, at_a_stal
 def test_torch_on_the_cpu_fails_a_stage_whose_gpus_are_real(run_suite, write, monkeypatch):
     """Other tests run torch on logical GPUs, and pass. Here the cluster names their type, as cluster.yaml does."""
     monkeypatch.setattr(RayPool, "hardware", lambda *_: "A10G GPU")
-    write("infer.py", "import torch\n(lambda: torch.nn.Linear(2, 2).eval()(torch.ones(2)))()")
+    torch.save(torch.nn.Linear(2, 2).eval(), "whole.pt")
+    write("infer.py", "import torch\n(lambda: torch.load('whole.pt', weights_only=False)(torch.ones(2)))()")
     write(
         "train.py",
         """

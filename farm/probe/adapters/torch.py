@@ -7,7 +7,7 @@ import torch
 from .. import loader_calls, loads, models, module_calls, saves, watchers
 from ..hooks import Hook
 from ..imports import when_imported
-from ..training import MODEL, tracker
+from ..training import MODEL, call_engine, tracker
 from . import (
     _megatron,
     _torch_backward,
@@ -24,6 +24,11 @@ _PLATEAU = Hook("ReduceLROnPlateau", "fingerprints")
 
 def _attach_to_fsdp(module: Any) -> None:
     MODEL.after(module, "FullyShardedDataParallel.__init__", lambda _, model, *__, **___: models.note_module(model))
+
+
+def _attach_to_checkpoints(module: Any) -> None:
+    # Its dummy step is otherwise known only if no backward pass, not even a trial one, has come since the last step.
+    Hook("distributed checkpoints").wrap(module, "_init_optim_state", call_engine)
 
 
 def _note_plateau(*_: Any, **__: Any) -> None:
@@ -45,4 +50,5 @@ def attach(_: Any) -> None:
     loader_calls.HOOK.run(loader_calls.attach)
     watchers.attach()
     loads.HOOK.wrap(torch, "nn.Module.load_state_dict", loads.load_state_dict)
+    when_imported("torch.distributed.checkpoint.state_dict", _attach_to_checkpoints)
     when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", _attach_to_fsdp)

@@ -44,7 +44,11 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def names_by_id() -> dict[int, str]:
-    return {id(each): name for name, each in tracker.model.named.items()} if tracker.model else {}
+    """A master weight has the name of its parameter."""
+    model = tracker.model
+    names = {id(each): name for name, each in model.named.items()} if model else {}
+    behind = model.masters.stand_for if model and model.masters else {}
+    return names | {key: names[id(each[-1])] for key, each in behind.items() if id(each[-1]) in names}
 
 
 def spread(items: list[Any], count: int) -> list[Any]:

@@ -16,7 +16,7 @@ from .. import loop_calls, manual_updates, module_calls, sources, tensors, trans
 from ..hooks import Hook, send
 from ..topics import Topic
 from ..training import Update, tracker
-from . import _optimizers, _script
+from . import _handover, _optimizers, _script
 from ._ledger import Clip, Ledger, Pass, Readings, Stepper
 from ._optimizers import is_flat, origin_of, origins, parameters_of, spread
 
@@ -44,6 +44,7 @@ class _GradientWatch:
     def __init__(self) -> None:
         self._optimizers: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
         self._ledger: Ledger | None = None
+        self._handover = _handover.Handover()
         self._steps = self._passes = self._late_optimizers = 0
         self._steps_wanted, self._sample_size = _STEPS, _SAMPLE
         self._next_spell = _SECOND_SPELL
@@ -71,7 +72,7 @@ class _GradientWatch:
 
     def begin_spell(self, steps: int = _STEPS, sample: int = _SAMPLE) -> None:
         self._steps_wanted, self._sample_size = steps, sample
-        self._ledger, self._steps, self._passes = Ledger(), 0, 0
+        self._ledger, self._handover, self._steps, self._passes = Ledger(), _handover.Handover(), 0, 0
         self._in_step, self._has_just_scaled, self._scaled_losses = False, False, 0
         for each in self._optimizers.values():
             each.examined = 0
@@ -105,29 +106,36 @@ class _GradientWatch:
             if len(record.sample) < size:
                 # A GAN may freeze one model while it trains the other, so a sample never shrinks.
                 known = set(map(id, record.sample))
-                wanted = [each for each in parameters_of(optimizer) if each.requires_grad or id(each) in known]
+                wanted = [x for x in parameters_of(optimizer) if _handover.source_of(x).requires_grad or id(x) in known]
                 record.sample = spread(wanted, self._sample_size)
                 record.stepper.keys = list(map(id, record.sample))
                 self._flat.update(id(each) for each in record.sample if is_flat(each))
             parameters.update(zip(record.stepper.keys, record.sample))
         return list(parameters.values())
 
-    def _read(self, use: Callable[[Ledger, Readings, list[float]], None], *others: Any, settle: bool = True) -> None:
-        """Calls `use` with the gradients as they are now, and with `others` as numbers, once a GPU has them."""
-        ledger, sample = self._ledger, self._sample()
+    def _read(
+        self, use: Callable[[Ledger, Readings, list[float]], None], *others: Any, settle: bool = True, used: bool = True
+    ) -> None:
+        """Calls `use` with the gradients as they are now, and with `others` as numbers, once a GPU has them.
+
+        `used` is false around a backward pass and after a step, where a master's gradient is an old one.
+        """
+        ledger, handover, sample = self._ledger, self._handover, self._sample()
         assert ledger is not None
-        present = {id(each): gradient for each in sample if (gradient := each.grad) is not None}
+        present, copies = _handover.gradients_of(sample)
         tensor_ids = {key: id(gradient) for key, gradient in present.items()}
-        keys, flat = list(map(id, sample)), self._flat
+        keys, copied, flat = list(map(id, sample)), list(copies), self._flat
 
         def deliver(numbers: list[float]) -> None:
-            norms = {key: norm if math.isfinite(norm) else math.inf for key, norm in zip(tensor_ids, numbers)}
+            found = [norm if math.isfinite(norm) else math.inf for norm in numbers[: len(tensor_ids) + len(copied)]]
+            norms = dict(zip(tensor_ids, found))
             readings = {key: (norms.get(key, 0.0), tensor_ids.get(key, 0)) for key in keys}
+            readings = handover.merge(readings, dict(zip(copied, found[len(norms) :])), used)
             if settle:
                 ledger.settle(readings, flat)
-            use(ledger, readings, numbers[len(norms) :])
+            use(ledger, readings, numbers[len(found) :])
 
-        transfers.read_later(_HOOK, [*_norms(list(present.values())), *others], deliver)
+        transfers.read_later(_HOOK, [*_handover.norms([*present.values(), *copies.values()]), *others], deliver)
 
     @property
     def _can_read(self) -> bool:
@@ -135,7 +143,7 @@ class _GradientWatch:
         return self._ledger is not None and not self._in_step and module_calls.is_plain_call()
 
     def _before_backward(self, roots: Any, loss: Any) -> None:
-        if tracker.model is not None and tracker.model.managed:
+        if _is_an_engines():
             return self._give_up(_ENGINE)
         self._passes += 1
         if self._passes > (_MAX_PASSES if origins else 64):
@@ -160,11 +168,19 @@ class _GradientWatch:
             new.scale = numbers[0]
             ledger.begin_pass(new, numbers[1:])
 
-        return self._read(begin, scale, *(tensors.checksum(each) for each in weights if _is_dense(each)))
+        return self._read(begin, scale, *(tensors.checksum(each) for each in weights if _is_dense(each)), used=False)
 
     def _after_backward(self) -> None:
+        handover = self._handover
+
+        def end(ledger: Ledger, readings: Readings, _: list[float]) -> None:
+            if not handover.done:
+                ledger.end_pass(readings)
+            elif self._ledger is ledger:
+                self._give_up("hooks hand the gradients to the optimizer during the backward pass")
+
         if self._can_read and origins:
-            self._read(lambda ledger, readings, _: ledger.end_pass(readings), settle=False)
+            self._read(end, settle=False, used=False)
 
     def _on_zero_grad(self, _: Any) -> None:
         if self._can_read and (ledger := self._ledger):
@@ -181,7 +197,14 @@ class _GradientWatch:
         limit = float(limit) if isinstance(limit, (int, float)) else math.inf
         clip = Clip(sources.user_line(), limit, keys, holders, self._scale_was_read)
         steppers = [self._record_of(each).stepper for each in origins]
-        self._read(lambda ledger, *_: ledger.note_clip(clip, steppers))
+        handover, behind = self._handover, {id(x) for x in self._sample() if id(_handover.source_of(x)) in keys}
+
+        def note(ledger: Ledger, *_: Any) -> None:
+            # Clipping the model's gradients reaches only the masters that have yet to be given theirs.
+            clip.keys = keys | (behind - handover.done)
+            ledger.note_clip(clip, steppers)
+
+        self._read(note)
 
     def _after_clip(self) -> None:
         """Without this reading, an edit by hand that follows the clipping would pass for its effect."""
@@ -219,7 +242,7 @@ class _GradientWatch:
 
     def _before_step(self, update: Update) -> None:
         optimizer = update.optimizer
-        if optimizer is None or (tracker.model is not None and tracker.model.managed):
+        if optimizer is None or _is_an_engines():
             return self._give_up(_ENGINE)
         if not module_calls.is_plain_call():
             return self._give_up("the optimizer steps inside the backward pass")
@@ -261,7 +284,7 @@ class _GradientWatch:
 
     def _finish_step(self, optimizer: Any, record: _Optimizer) -> None:
         self._in_step = False
-        self._read(lambda ledger, readings, _: ledger.end_step(record.stepper, readings), settle=False)
+        self._read(lambda ledger, readings, _: ledger.end_step(record.stepper, readings), settle=False, used=False)
         self._steps += 1
         record.examined += 1
         has_moments = any("exp_avg" in each or each.get("momentum_buffer") is not None for each in _state_of(optimizer))
@@ -270,6 +293,10 @@ class _GradientWatch:
         waiting = any(each.steps and each.examined < self._steps_wanted for each in self._optimizers.values())
         if self._steps >= (_MAX_STEPS if tracker.updates < _SECOND_SPELL else 2 * _STEPS) or not waiting:
             self._end_spell()
+
+
+def _is_an_engines() -> bool:
+    return tracker.model is not None and tracker.model.managed and tracker.model.masters is None
 
 
 def _send_misstep(kind: str, **fields: Any) -> None:
@@ -282,17 +309,6 @@ def _state_of(optimizer: Any) -> list[dict[str, Any]]:
 
 def _is_dense(parameter: Any) -> bool:
     return parameter.layout is torch.strided and not torch.nn.parameter.is_lazy(parameter) and not parameter.is_meta
-
-
-def _norms(gradients: list[Any]) -> list[Any]:
-    parts = list(map(tensors.local, gradients))
-    for part in parts[:1]:
-        tensors.require_supported(part)
-    if parts and all(part.dtype is torch.float32 and part.numel() for part in parts):
-        norms = torch._foreach_norm(parts)
-        return torch.stack(norms).tolist() if all(part.is_cpu for part in parts) else list(norms)
-    wide = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
-    return [torch.linalg.vector_norm(part, dtype=wide.get(part.dtype)) for part in parts]
 
 
 def _stack() -> int:

@@ -43,6 +43,9 @@ def checkpointed(kind, loads=""):
         weights, moments = get_state_dict(model, inner)
         return {"model": weights, "optimizer": moments, "scheduler": scheduler.state_dict()}
 
+    if loads == "after_a_trial":
+        loss_of(model, batch(0)).backward()
+        model.zero_grad()
     if loads:
         dcp.load(loaded := state(), checkpoint_id=f"{kind}/step-{SAVED_AT}")
         set_state_dict(model, inner, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
