@@ -231,6 +231,8 @@ class Judge:
                 note = f"it lost the probe's {', '.join(lost)} when the {failure.hook} hook failed"
                 report.note = f"{report.note}; {note}" if report.note else note
         effect = f"these checks lost a signal: {', '.join(affected)}" if affected else "no running check uses it"
+        if "record" in failure.signals:
+            effect = "causes may be missing, for this run and for those that are compared with it"
         self.notices.append(f"the probe's {failure.hook} hook failed and was turned off ({failure.error}); {effect}")
 
     def _status(self, ending: Ending, failed_live: bool) -> Status:

@@ -145,3 +145,14 @@ def test_the_stage_names_the_check_that_lost_its_signal_and_another_catches_a_fa
     assert ran["j"].status == "regressed" and "probe/loss is NaN at step 20" in ran.says("j")
     (notice,) = ran["j"].notices
     assert "parameter watch hook failed" in notice and notice.endswith("these checks lost a signal: weights")
+
+
+def test_no_hook_trips_over_the_scripts_globals_or_changes_them(tmp_path):
+    _, events = probed(tmp_path, ODD.with_name("loose_globals.py"))
+    assert [event for event in events if isinstance(event, HookFailed)] == []
+    assert sum(isinstance(event, Metrics) for event in events) == 40
+
+
+def test_a_failed_recorder_is_said_to_cost_causes():
+    verdict = judge([HookFailed(time=0.0, hook="recorder", signals=["record"], error="ValueError")])
+    assert any("causes may be missing" in notice for notice in verdict.notices)

@@ -51,7 +51,7 @@ def functions_of(kind: type, entry: str, first: Any) -> dict[str, list[Any]]:
         code = function.__code__
         found[called] = [*span_of(code), _digest(function)]
         for name in dict.fromkeys(name for each in _with_inner(code) for name in each.co_names):
-            helper = _unwrapped(function.__globals__.get(name) or inspect.getattr_static(kind, name, None))
+            helper = _unwrapped(function.__globals__.get(name)) or _unwrapped(inspect.getattr_static(kind, name, None))
             if helper and (helper.__code__.co_filename == code.co_filename or is_users(helper.__code__.co_filename)):
                 waiting.append((name, helper))
     if constructor := _unwrapped(inspect.getattr_static(kind, "__init__")):
