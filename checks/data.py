@@ -18,7 +18,7 @@ class DataSettings(RuleSettings):
     codes = (
         "epochs-repeat", "batch-repeats", "seed-reset", "ranks-share-batches", "workers-share-batches",
         "augmentations-repeat", "targets-misaligned", "padding-in-loss", "no-targets", "loss-broadcasts",
-        "labels-change", "evaluation-leak",
+        "labels-change", "evaluation-leak", "ranks-share-noise",
     )  # fmt: skip
 
 

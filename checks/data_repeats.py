@@ -67,6 +67,8 @@ class RankRule:
         self._digests: dict[tuple[int, str], tuple[int, ...]] = {}
         self._first_rank: dict[tuple[str, str, tuple[int, ...]], int] = {}
         self._first_in_group: dict[str, int] = {}
+        self._early: dict[int, list[BatchDigest]] = {}
+        self._first_with_noise: dict[tuple[str, tuple[int, ...]], int] = {}
 
     def on_replica(self, replica: Replica) -> None:
         if replica.update == 0:
@@ -94,6 +96,25 @@ class RankRule:
                     fault=f"data-parallel ranks {low} and {high} train on the same batches",
                     fix="shard the data by rank, with a DistributedSampler, in the dataset, or by a seed for each rank",
                     source=batch.source,
+                    observed=[low, high],
+                )
+        return self._shared_noise(batch, rank, group) if batch.parts else None
+
+    def _shared_noise(self, batch: BatchDigest, rank: int, group: str) -> Problem | None:
+        """Finds an input that is new at each update and yet the same on two ranks whose other inputs differ."""
+        early = self._early[rank] = [*self._early.get(rank, ()), batch]
+        for part in zip(*(each.parts for each in early), strict=False):
+            if len(set(part) - {0}) < _SHARED_UPDATES:
+                continue
+            other = self._first_with_noise.setdefault((group, part), rank)
+            if self._early[other][-1].inputs != batch.inputs:
+                low, high = sorted((other, rank))
+                return Problem(
+                    code="ranks-share-noise",
+                    update=early[0].update,
+                    fault=f"data-parallel ranks {low} and {high} draw the same random noise or timesteps",
+                    fix="add the rank to torch's seed once the model is built",
+                    source=batch.noise,
                     observed=[low, high],
                 )
         return None

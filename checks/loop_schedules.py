@@ -53,6 +53,8 @@ class Schedules:
         self._counts_updates = self._has_finished = False
         self._rate = self._rise = 0.0
         self._zeros = self._even_rises = 0
+        self._held = self._stair = 1
+        """For how many updates the rate has been the same, and for how many the one before it was."""
         self._was_positive = False
 
     @property
@@ -80,8 +82,10 @@ class Schedules:
 
     def note_rate(self, _: int, rate: float) -> None:
         rise, self._rate = rate - self._rate, rate
-        self._even_rises = self._even_rises + 1 if rise > 0 and _near(rise, self._rise, 0.01) else 0
-        self._rise = rise
+        if rise:
+            self._even_rises = self._even_rises + 1 if rise > 0 and _near(rise, self._rise, 0.01) else 0
+            self._rise, self._stair, self._held = rise, self._held, 0
+        self._held += 1
         self._zeros = 0 if rate else self._zeros + 1
         self._was_positive |= rate > 0
         if self._zeros >= 3 and not self._reported & {_ZERO, _FAST, _SLOW, _UNSTEPPED}:
@@ -109,11 +113,12 @@ class Schedules:
         for event in self._latest.values():
             self._judge(event)
         updates = self._stream.updates
-        if updates >= 10 and self._even_rises >= updates - 3 and not (self._stage.is_resumed or self._reported):
+        has_only_risen = self._even_rises >= max(3, updates / self._stair - 3) and self._held <= self._stair
+        if updates >= 10 and has_only_risen and not (self._stage.is_resumed or self._reported):
             message = (
                 f"the learning rate was still warming up when the run ended after {updates} updates, at "
                 f"{self._rate:.3g}; make the warm-up a small part of the run"
-            )
+            ) + f", or step it after each update and not once in {self._stair}" * (self._stair > 1)
             self._say(Fault(_WARM_UP, message, updates, source=next((x.made_at for x in self._latest.values()), "")))
 
     def _say(self, fault: Fault) -> None:

@@ -31,6 +31,8 @@ _LEAKS = {
     "convolution": "is a convolution that is padded on both sides{at}; pad it on the left only, to make it causal",
     "outputs": "gives other outputs at the first position for samples that begin with the same token{at}; look for a "
     "missing causal mask, a wrong `batch_first`, or a mean or a norm over the sequence",
+    "gradients": "makes outputs depend on later positions{at}; look for a mean, a norm, a softmax or a router over the "
+    "sequence, or a wrong `batch_first`",
 }
 
 
@@ -173,6 +175,7 @@ class Modes(RuleCheck[ModesSettings]):
 
     def _judge_causality(self, event: NextTokenPass) -> None:
         seen = [plural(event.layers, "layer")] * bool(event.layers) + ["samples that begin alike"] * event.compared
+        seen += ["gradients"] * event.traced
         self._examined[NextTokenPass] = f"causality ({' and '.join(seen) or 'no layer that it can read'})"
         if event.leak:
             said = "the model is trained to predict the next token and can see future tokens"

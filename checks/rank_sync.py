@@ -31,6 +31,7 @@ class RankSync(RuleCheck[RankSyncSettings]):
         self._first: dict[tuple[str, int], Replica] = {}
         self._alike_at_start: set[int | None] = set()
         self._sharded, self._unseen = False, ""
+        self._averager = self._local_steps = ""
         self._first_buffers: dict[tuple[str, int], ReplicaBuffers] = {}
         self._apart: dict[int | None, tuple[ReplicaBuffers, list[str]]] = {}
         """For each rank, its latest buffers that were compared, and those of them that differed."""
@@ -52,6 +53,11 @@ class RankSync(RuleCheck[RankSyncSettings]):
         return [name for name in unequal if not matches(name, self.settings.ignore)]
 
     def _judge_weights(self, replica: Replica) -> None:
+        self._averager = self._averager or replica.averager
+        self._local_steps = self._local_steps or replica.local_steps
+        if self._averager:
+            self.note = f"the ranks' weights may differ, since {self._averager} averages them only now and then"
+            return
         first = self._first.setdefault((replica.group, replica.update), replica)
         if len(self._first) > _MAX_OPEN:
             del self._first[next(iter(self._first))]
@@ -71,9 +77,13 @@ class RankSync(RuleCheck[RankSyncSettings]):
         if differing:
             step = (self.stage.from_step or 0) + replica.update
             low, high = sorted((first.rank or 0, replica.rank or 0))
-            self.fail(
+            report, advice = self.fail, "does the forward pass bypass the DDP wrapper?"
+            if self._local_steps and not replica.group:
+                report = self.warn
+                advice = f"`{self._local_steps}` suggests local SGD; {self.how_to_allow('replicas-differ')}"
+            report(
                 f"ranks {low} and {high} hold different weights after step {step}, in {show_names(differing)}; "
-                "expected replicas to be equal (does the forward pass bypass the DDP wrapper?)",
+                f"expected replicas to be equal ({advice})",
                 code="replicas-differ",
                 step=step,
                 observed=differing,

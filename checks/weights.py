@@ -196,6 +196,9 @@ class Weights(RuleCheck[WeightsSettings]):
         if self._past:
             heads = [name for name in heads if any(name in past.get("unused_heads", ()) for past in self._past)]
         idle = unexplained = [name for name in idle if name not in unpicked and name not in heads]
+        if not at_the_end:
+            other_tasks = {name for rank in ranks for name in rank.other_tasks}
+            idle = [name for name in idle if name not in other_tasks]
         if not (at_the_end and updates >= _UPDATES_FOR_LAYERS):
             intermittent = [name for rank in ranks for name in rank.intermittent]
             idle = _not_conditional(idle, intermittent, branches_taken=at_the_end and updates >= _UPDATES_FOR_BRANCHES)

@@ -18,6 +18,10 @@ class BatchDigest(Event):
     """Of the models' inputs."""
     loaded: int | None = None
     """Of the loaders' batches, if there are several ranks and a model was given those batches whole."""
+    parts: list[int] = field(default_factory=list)
+    """Of each input by itself, if there is `noise`. It is 0 for a mask or labels, and if all samples have one value."""
+    noise: str = ""
+    """The line that draws some input from torch's generator, if there are several ranks."""
     world: int = 1
     group: str | None = None
     """The ranks that should each have their own data. Empty with no wrapper, and None if that is not known."""

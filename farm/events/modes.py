@@ -64,10 +64,12 @@ class EvalPass(ModeEvent):
 class NextTokenPass(ModeEvent):
     """A pass whose targets are its inputs shifted by one. `module` is the one that sees later tokens, if one does."""
 
-    leak: Literal["", "no mask", "wrong mask", "softmax", "bidirectional", "convolution", "outputs"] = ""
+    leak: Literal["", "no mask", "wrong mask", "softmax", "bidirectional", "convolution", "outputs", "gradients"] = ""
     certain: bool = False
     """True if no known design explains the leak."""
     layers: int = 0
     """How many attention, recurrent and convolutional layers were examined."""
     compared: bool = False
     """True if samples that begin with the same token could be compared."""
+    traced: bool = False
+    """True if the gradients of some outputs could be followed back to the tokens."""

@@ -38,6 +38,8 @@ class Parameters(Event):
     """Those of `no_gradient` that belong to an expert whose fellow experts train, each with that expert's name."""
     unused_heads: list[str] = field(default_factory=list)
     """Those of `no_gradient` that belong to a pretrained model's head, whose output the loss does not use."""
+    other_tasks: list[str] = field(default_factory=list)
+    """Those of `no_gradient` that belong to one of several heads, whose turn may be yet to come."""
     no_optimizer: list[str] = field(default_factory=list)
     """Parameters that get gradients but are in no optimizer."""
     unmoved: list[str] = field(default_factory=list)
@@ -85,6 +87,10 @@ class Replica(Event):
     """The ranks that must agree. Empty if there is no wrapper such as DDP."""
     world: int = 1
     checksums: dict[str, int] = field(default_factory=dict)
+    averager: str = ""
+    """The class of an object in the script that averages the ranks' weights now and then."""
+    local_steps: str = ""
+    """The name of a variable that suggests the same."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -56,6 +56,10 @@ class Dataflow:
         inputs = [_union(self._inputs.get(key, 0) for key in keys) & ~self._set(keys) for keys in used]
         return sum(not each & everyone for each in inputs) == 1 if len(used) > 1 else None
 
+    def feeds(self, earlier: Iterable[int], later: Iterable[int]) -> bool:
+        """True if some of the later parameters are applied only to what was computed from the earlier ones."""
+        return bool(self._set(earlier) & _union(self._inputs.get(key, 0) for key in later))
+
     def weighs(self, router: int, members: list[set[int]]) -> bool:
         """True if a member's output is multiplied by the router's, and neither was computed from the other."""
         scores, experts = self._set([router]), _union(map(self._set, members))

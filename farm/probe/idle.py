@@ -19,6 +19,7 @@ _MASK_TOKENS = ("mask_token", "masked_spec_embed")
 # Shared experts see every token.
 _EXPERTS = re.compile(r"(?!.*shared).*experts?_?", re.IGNORECASE)
 _ROUTER = re.compile(r"(?<![a-z])(gate|gating|rout)", re.IGNORECASE)
+_PER_TASK = re.compile(r"head|task|classifier|adapter|readout|domain", re.IGNORECASE)
 _MAX_PASSES = 4
 
 
@@ -38,6 +39,8 @@ class IdleParts:
         self._names = {id(each): name for name, each in model.named.items()}
         self._passes: list[Dataflow] = []
         self._wants_a_pass = False
+        self.other_tasks: list[str] = []
+        """After `explain`, the idle parameters of the heads in a list of which another head trains."""
         self._explained: tuple[object, dict[str, str], list[str]] = None, {}, []
 
     def _modules(self) -> Iterator[tuple[Any, bool]]:
@@ -62,8 +65,12 @@ class IdleParts:
             unpicked: dict[str, str] = {}
             heads: set[int] = set()
             doubtful: set[str] = set()
+            self.other_tasks = []
             for module, is_root in self._modules() if idle else ():
                 for name, members in _sibling_groups(module):
+                    if _PER_TASK.search(name) and any(trained.intersection(_ids(each)) for each in members):
+                        waiting = (keys for keys in map(_ids, members) if trained.isdisjoint(keys))
+                        self.other_tasks += [self._names[key] for keys in waiting for key in keys if key in unreached]
                     if not (unused := self._unpicked(members, idle, unreached, trained)):
                         continue
                     if _EXPERTS.fullmatch(name):

@@ -185,6 +185,7 @@ class ParameterWatch:
         names = {
             "no_gradient": no_gradient,
             "unused_heads": unused_heads,
+            "other_tasks": self.idle_parts.other_tasks,
             "no_optimizer": [each.name for each in waiting if id(each.parameter) not in held],
             "unmoved": [each.name for each in waiting if each.visible_updates >= _VISIBLE_UPDATES],
             "intermittent": sorted(self._intermittent),

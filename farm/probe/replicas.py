@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
-from . import tensors, transfers
+import torch
+
+from . import holders, sources, tensors, transfers
 from .hooks import Hook, send
 from .models import Model, world_size
 
 HOOK = Hook("replica checksums", "replicas")
 _FIRST_UPDATES, _INTERVAL, _MAX_CHECKSUMS = 4, 10, 256
+_AVERAGER = re.compile(r"(ModelAverager|LocalSGD|DiLoCo)(Optimizer)?$", re.IGNORECASE)
+_LOCAL_STEPS = re.compile(r"(local|inner)_(sgd_)?steps|(sync|average|avg)_(every|period|interval)|outer_opt\w*", re.I)
 
 
 def after_update(model: Model, update: int) -> None:
@@ -18,7 +23,25 @@ def after_update(model: Model, update: int) -> None:
         return
     kept = {name: p for name, p in model.trainable.items() if not model.replicated or id(p) in model.replicated}
     if kept:
-        send_checksums(HOOK, "Replica", kept, update=update, group=model.replica_group, world=world_size())
+        signs = _signs_of_local_sgd() if update <= 1 else {}
+        send_checksums(HOOK, "Replica", kept, update=update, group=model.replica_group, world=world_size(), **signs)
+
+
+def _signs_of_local_sgd() -> dict[str, str]:
+    variables, signs = sources.user_variables(), {}
+    for settings in ("args", "cfg", "config"):
+        variables |= holders.fields_of(variables.get(settings))
+    for name, value in variables.items():
+        if _AVERAGER.search(type(value).__name__) and not holders.is_a(value, torch.nn.Module):
+            # Accelerate's may be turned off.
+            own = holders.fields_of(value)
+            if own.get("enabled") is not False and own.get("period") != 1:
+                signs["averager"] = type(value).__name__
+        elif _LOCAL_STEPS.fullmatch(str(name)) and (
+            (type(value) is int and value > 1) or holders.is_a(value, torch.optim.Optimizer)
+        ):
+            signs["local_steps"] = name
+    return signs
 
 
 def send_checksums(hook: Hook, event_type: str, named: dict[str, Any], **fields: Any) -> None:

@@ -20,6 +20,7 @@ FAULTS = {
     "missteps.closure_never_clears": ("gradients-not-cleared", WARNS, 3, "not cleared"),
     "missteps.critic_never_cleared": ("gradients-not-cleared", WARNS, 3, "the Adam optimizer from"),
     "missteps.generator_loss_trains_critic": ("gradients-leak", WARNS, 3, "for another optimizer"),
+    "missteps.generator_steps_first": ("gradients-leak", WARNS, 2, "for another optimizer"),
     "missteps.critic_loss_trains_generator": ("gradients-leak", WARNS, 2, "for another optimizer"),
     "missteps.micro_batches_wiped": ("gradients-discarded", FAILS, 3, "2 backward passes in each update"),
     "missteps.epoch_tail_wiped": ("epoch-tail-discarded", WARNS, 3, "3 backward passes left over"),
@@ -54,6 +55,7 @@ FAULTS = {
     "paces.sized_in_micro_batches": ("scheduler-too-slow", WARNS, 5, "one for each micro-batch"),
     "paces.warm_up_too_long": ("warm-up-too-long", WARNS, 5, "gives it only 24 steps"),
     "paces.own_warm_up_too_long": ("warm-up-too-long", WARNS, 24, "still warming up"),
+    "paces.own_warm_up_per_epoch": ("warm-up-too-long", WARNS, 36, "not once in 6"),
     "paces.zero_early": ("zero-lr", WARNS, 13, "0 since step 11"),
     "paces.before_optimizer": ("scheduler-before-optimizer", WARNS, 3, "first rate is skipped"),
     "paces.optimizer_replaced": ("scheduler-wrong-optimizer", WARNS, 3, "the AdamW optimizer from"),
@@ -72,6 +74,7 @@ WEIGHTS = {
     "midway.frozen_late": ("stopped-training", WARNS, 89, "been frozen since"),
     "midway.detached": ("stopped-training", WARNS, 23, "had no gradient since"),
     "midway.detached_early": ("stopped-training", WARNS, 8, "had no gradient since step 5"),
+    "midway.head_never_used": ("no-gradient", FAILS, 64, "heads.1.weight"),
     "midway.replaced": ("not-in-optimizer", FAILS, 16, "replaced in the model"),
     "midway.recalibrated": ("not-in-optimizer", FAILS, 16, "by step 14, but not in the optimizer: norm.weight"),
     "midway.grown": ("not-in-optimizer", WARNS, 16, "added to the model"),
@@ -95,11 +98,11 @@ SOUND = {
     "paces": "cosine_per_epoch cosine_per_update warm_cosine_per_update linear_in_epochs start_of_a_long_schedule "
     "plateau_per_epoch restarts cycles cosine_each_epoch slow_decay_per_batch sized_and_stepped_in_micro_batches "
     "one_short one_for_each only_the_critic warm_up_by_hand two_phases full_batches fractional_epochs lr_finder "
-    "fast_forwarded own_per_update own_converting own_warm_up",
+    "fast_forwarded own_per_update own_converting own_warm_up own_warm_up_of_five_epochs",
     "missteps": "epoch_tail_carried_over",
     "midway": "frozen_and_rebuilt rebuilt gradual_freezing unfrozen_and_added tasks_in_turn layer_drop "
     "bf16_large_steps bf16_warm_up bf16_other_optimizer autocast annealed_and_frozen grown_and_added "
-    "fp32_average bf16_reference bf16_copy",
+    "fp32_average bf16_reference bf16_copy heads_in_turn",
 }
 LOOK_ALIKES = [f"{module}.{name}" for module, names in SOUND.items() for name in names.split()]
 CASES = [*FAULTS, *WEIGHTS, *LOOK_ALIKES]

@@ -25,6 +25,7 @@ FAULTS = {
     "mode_set_by_value": (EVAL, False, 5, "late.py:1", None),
     "evaluation_by_name": (TRAIN, False, 4, "model is evaluated in train mode.*batch norm", "model(batch()"),
     "evaluation_by_loss": (TRAIN, False, 4, "dropout still active", "model(batch()"),
+    "evaluation_by_accuracy": (TRAIN, False, 4, "batch norm still active", "model(x).sign()"),
     "evaluation_by_metric": (TRAIN, False, 4, "logs val_loss", "model(batch()"),
     "evaluation_with_gradients": (TRAIN, False, 4, "logs val_loss", None),
     "evaluation_at_each_step": (TRAIN, False, 0, "call `eval", "model(x_val)"),
@@ -43,6 +44,9 @@ FAULTS = {
     "bidirectional": (FUTURE, True, 1, "is bidirectional", "layer(x)[0]"),
     "centred_convolution": (FUTURE, False, 1, "padded on both sides", "nn.Conv1d"),
     "mean_over_time": (FUTURE, False, 1, "begin with the same token", "def forward"),
+    "router_sees_all": (FUTURE, False, 1, r"model\.layers\.1 makes outputs depend on later", "def forward"),
+    "mean_over_blocks": (FUTURE, False, 1, r"model\.layers\.0 makes outputs depend on later", "def forward"),
+    "across_samples": (FUTURE, False, 1, "batch_first", None),
     "decoder_unmasked": (FUTURE, False, 1, r"decoder\.layers\.0\.self_attn", "tgt_mask"),
 }
 HEALTHY = [
@@ -50,6 +54,7 @@ HEALTHY = [
     *("eval_mode_at_the_step", "preference_tuning", "agent", "teacher_and_self_conditioning", "recalibration"),
     *("reentrant_checkpointing", "infer_after_a_trial_pass", "infer_vae", "infer_layer_drop", "infer_monte_carlo"),
     *("causal", "prefix_model", "masked_model", "translation", "unusual_modules"),
+    *("causal_by_other_means", "causal_in_bfloat16", "norm_over_batch", "tracing_changes_nothing"),
 ]
 
 
@@ -87,6 +92,11 @@ def test_a_healthy_look_alike_passes(events, case):
     verdict = verdict_of(events, case)
     assert not reported(verdict)
     assert report(verdict, "modes").status == "passed"
+
+
+def test_gradients_are_traced_unless_that_would_run_the_model_again(events):
+    cases = "causal_by_other_means", "causal_in_bfloat16", "tracing_changes_nothing", "causal"
+    assert ["gradients" in report(verdict_of(events, case), "modes").note for case in cases] == [True] * 3 + [False]
 
 
 def test_the_note_says_what_was_examined(events):

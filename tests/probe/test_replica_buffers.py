@@ -11,15 +11,16 @@ from tests.probe.test_hook_failures import failures, probed
 
 PROGRAM = Path(__file__).parents[1] / "programs" / "replica_buffers.py"
 CASES = {"unsynced": True, "outside": True, "reduced": False, "broadcast": False, "after-the-step": False}
+APART = {"averager": ("not run", 0), "by-hand": ("passed", 1), "never": ("failed", 0)}
 
 
 @pytest.fixture(scope="module")
 def events(tmp_path_factory):
-    _, events = probed(tmp_path_factory.mktemp("buffers"), PROGRAM, ",".join(CASES))
+    _, events = probed(tmp_path_factory.mktemp("buffers"), PROGRAM, ",".join(CASES | APART))
     assert not failures(events)
     return {
         case: [dataclasses.replace(e, rank=e.rank % 2) for e in events if e.rank // 2 == number]
-        for number, case in enumerate(CASES)
+        for number, case in enumerate(CASES | APART)
     }
 
 
@@ -38,6 +39,12 @@ def test_only_learned_buffers_that_nothing_keeps_equal_are_reported(events, case
 @pytest.mark.parametrize("settings", [{"allow": "buffers-differ"}, {"ignore": "*.codebook"}])
 def test_buffers_may_be_meant_to_differ(events, settings):
     assert not warnings(judge(events["unsynced"], {"rank_sync": settings}))
+
+
+@pytest.mark.parametrize("case", APART)
+def test_ranks_may_drift_apart_only_under_local_sgd(events, case):
+    verdict = judge(events[case])
+    assert (report(verdict, "rank_sync").status, len(warnings(verdict))) == APART[case]
 
 
 def test_the_buffers_of_shards_are_not_compared():

@@ -150,6 +150,17 @@ def evaluation_by_loss():
     fit(model, after=lambda _: F.l1_loss(run(model)[0], batch()[1]))
 
 
+def evaluation_by_accuracy():
+    model = net(nn.BatchNorm1d(8))
+
+    @torch.no_grad()
+    def look(_):
+        x, y = batch()
+        print("accuracy", (model(x).sign() == y.sign()).sum())
+
+    fit(model, after=look)
+
+
 def evaluation_by_metric():
     model = net()
     fit(model, after=lambda step: farm.report(step=step, val_loss=run(model)[0].mean().item()))
@@ -327,6 +338,42 @@ def causal():
     next_token(*layers, router, checkpointed, recurrent(False), convolution(2))
 
 
+def causal_by_other_means():
+    def fourier(_, x):
+        kernel = torch.fft.rfft(0.8 ** torch.arange(LENGTH), 2 * LENGTH)[:, None]
+        return torch.fft.irfft(torch.fft.rfft(x, 2 * LENGTH, 1) * kernel, dim=1)[:, :LENGTH]
+
+    def shifted_in_place(_, x):
+        x = x.clone()
+        x[:, 1:, :4] = x[:, :-1, :4].clone()
+        return x
+
+    next_token(Custom(fourier), Custom(shifted_in_place), router(lambda x: x.cumsum(1)), nn.Dropout(0.1))
+
+
+def causal_in_half():
+    next_token(attention(is_causal=True), written_out(visible()), router(lambda x: x.cumsum(1)))
+
+
+def router(summary):
+    return holding(nn.Linear(WIDTH, 2), lambda layer, x: x * layer(summary(x)).softmax(-1)[..., :1])
+
+
+def tracing_changes_nothing():
+    """The first run is traced, and the second is not."""
+    results = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        lstm = holding(nn.LSTM(WIDTH, WIDTH, batch_first=True), lambda layer, x: layer(x)[0])
+        model, tokens, seen = Language(attention(is_causal=True), lstm, nn.Dropout(0.1)), text(), []
+        lstm.register_forward_hook(lambda _, __, output, seen=seen: output.register_hook(seen.append) and None)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        F.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:]).backward()
+        optimizer.step()
+        results.append([*seen, *model.parameters(), torch.rand(1)])
+    assert all(torch.equal(one, other) for one, other in zip(*results, strict=True))
+
+
 def prefix_model():
     mask = visible()
     mask[:5, :5] = True
@@ -373,7 +420,12 @@ CASES = {
     "softmax_over_queries": lambda: next_token(written_out(visible(), dim=1)),
     "bidirectional": lambda: next_token(recurrent(True)),
     "centred_convolution": lambda: next_token(convolution(1)),
-    "mean_over_time": lambda: next_token(Custom(lambda _, x: x + x.mean(1, keepdim=True))),
+    "mean_over_time": lambda: next_token(Custom(lambda _, x: x.detach() + x.detach().mean(1, keepdim=True))),
+    "router_sees_all": lambda: next_token(nn.Dropout(0.1), router(lambda x: x.mean(1, keepdim=True)), recurrent(False)),
+    "mean_over_blocks": lambda: next_token(Custom(lambda _, x: x + F.avg_pool1d(x.mT, 4).mT.repeat_interleave(4, 1))),
+    "across_samples": lambda: next_token(holding(nn.GRU(WIDTH, WIDTH), lambda layer, x: layer(x)[0]), nn.Dropout(0.1)),
+    "norm_over_batch": lambda: next_token(holding(nn.BatchNorm1d(WIDTH), lambda layer, x: layer(x.mT).mT)),
+    "causal_in_bfloat16": lambda: torch.autocast("cpu")(causal_in_half)(),
     "decoder_unmasked": lambda: translation(mask=False),
 }
 

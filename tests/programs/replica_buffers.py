@@ -8,6 +8,8 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.algorithms.model_averaging.utils import average_parameters
 
 
 class Quantiser(nn.Module):
@@ -29,8 +31,24 @@ class Quantiser(nn.Module):
         return x - self.codebook
 
 
+def train_apart(case, rank):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    averager = PeriodicModelAverager(4) if case == "averager" else None
+    local_steps = 4 if case == "by-hand" else 1
+    for step in range(1, 5):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4) + rank).square().mean().backward()
+        optimizer.step()
+        if averager:
+            averager.average_parameters(model.parameters())
+        if case == "by-hand" and step % local_steps == 0:
+            average_parameters(model.parameters(), None)
+    dist.barrier()
+
+
 def train(case, rank):
-    dist.init_process_group("gloo", f"file://{os.getcwd()}/{case}", rank=rank, world_size=2)
     torch.manual_seed(rank)
     quantiser = Quantiser(reduces=case == "reduced")
     inner = nn.Identity() if case == "outside" else quantiser
@@ -53,7 +71,8 @@ if __name__ == "__main__":
         for rank in range(2):
             if not os.fork():
                 os.environ |= {"RANK": str(2 * number + rank), "GLOO_SOCKET_IFNAME": "lo"}
-                train(case, rank)
+                dist.init_process_group("gloo", f"file://{os.getcwd()}/{case}", rank=rank, world_size=2)
+                (train_apart if case in ("averager", "by-hand", "never") else train)(case, rank)
                 atexit._run_exitfuncs()
                 os._exit(0)
         assert os.wait()[1] == os.wait()[1] == 0, case

@@ -33,6 +33,8 @@ class Pass:
     """True if it may have a use other than a step's: it reached an input, or the weights changed after it."""
     examined: bool = False
     """True if the script may have looked at its gradients."""
+    flow: Any = None
+    """Its `Dataflow`, if there are several optimizers."""
     reached: set[int] = field(default_factory=set)
     holders: int = 0
     """How many gradients still hold it."""
@@ -241,7 +243,9 @@ class Ledger:
                 if not own.applied_by:
                     is_left_over = foreign.stack not in stepper.first_stacks
                     is_mutual = not own.reached.isdisjoint(foreign.applied_by[0].keys)
-                    yield "leak", {"source": foreign.line, "certain": is_left_over or is_mutual}
+                    # A shared trunk comes before the other optimizer's layers, and a critic comes after them.
+                    is_critic = bool(foreign.flow and foreign.flow.feeds(foreign.applied_by[0].keys, fresh))
+                    yield "leak", {"source": foreign.line, "certain": is_left_over or is_mutual or is_critic}
                     return
 
     def _scaling(self, fresh: dict[int, _Gradient], line: str, unscales: bool) -> Iterator[Found]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import functional_calls, loop_calls, mode_layers, module_calls, sources, time_mixing
+from .. import functional_calls, loop_calls, mode_layers, module_calls, sensitivity, sources, time_mixing
 from ..hooks import Hook, send
 from ..time_mixing import Mixer
 from ..training import tracker
@@ -19,6 +19,7 @@ _MAX_CALLS, _MAX_RECORDS, _MIN_POSITIONS = 256, 20_000, 8
 _SOME, _ALL = 0.3, 0.9
 _NOT_SELF_ATTENTION = re.compile(r"cross|multihead_attn|enc|memory|src|source", re.I)
 _ROUTED = re.compile(r"expert|moe|router", re.I)
+_LATENT = re.compile(r"log_?v|posterior|(^|[._])mu$")
 _sequence_number = torch._C._autograd._get_sequence_nr
 
 
@@ -95,11 +96,7 @@ class _Pass:
         order, tokens, counted, time_first = matches[-1]
         length = counted.shape[1] + 1
         for mixer in time_mixing.of_softmaxes(loss["input"], length):
-            _, mixer.module, source = next(
-                (each for each in reversed(self._places) if each[0] <= mixer.order), [""] * 3
-            )
-            mixer.module = mixer.module if isinstance(mixer.module, torch.nn.Module) else None
-            mixer.source = source or mode_layers.source_of(mixer.module)
+            mixer.module, mixer.source = self._place_of(mixer.order)
             self._mixers.append(mixer)
         mixers = sorted(
             (m for m in self._mixers if m.order >= order and m.length in (0, length)), key=lambda m: m.order
@@ -110,8 +107,26 @@ class _Pass:
         masks_itself = loss["reduction"] == "none"
         self.fields = {"layers": len(mixers)}
         self._judge_mixers(mixers, counted, _ALL if masks_itself else _SOME, bool(others) or len(matches) > 1)
-        if not (self.fields.get("leak") or others or masks_itself or matches[1:]):
+        inner = [each for root in self._roots for each in root.named_modules()]
+        has_encoder = any("enc" in path for path, _ in inner) and any("dec" in path for path, _ in inner)
+        if self.fields.get("leak") or others or masks_itself or matches[1:] or (has_encoder and self._mixers[1:]):
+            return
+        # A variational autoencoder reads the whole text on purpose.
+        is_excused = any(_LATENT.search(path) for path, _ in inner) or any(m.share(counted) >= _SOME for m in mixers)
+        if not is_excused:
+            found = sensitivity.find_leak(loss["input"], loss["target"], counted, time_first, order)
+            self.fields["traced"] = found is not None
+            if found is not None and found >= 0:
+                self._report("gradients", *self._place_of(found), False)
+                return
+        # An expert that is full drops the tokens of later samples.
+        is_routed = any(_ROUTED.search(path + type(each).__name__) for path, each in inner)
+        if not (is_routed or mode_layers.has_drawn(self._generators)):
             self._compare_samples(loss["input"], loss["target"], tokens, counted, time_first)
+
+    def _place_of(self, order: int) -> tuple[Any, str]:
+        _, module, source = next((each for each in reversed(self._places) if each[0] <= order), (0, None, ""))
+        return module, source or mode_layers.source_of(module)
 
     def _judge_mixers(self, mixers: list[Mixer], counted: Any, limit: float, is_conditioned: bool) -> None:
         paths = {
@@ -145,12 +160,6 @@ class _Pass:
 
     def _compare_samples(self, logits: Any, target: Any, tokens: Any, counted: Any, time_first: bool) -> None:
         """Samples that begin with the same token must get the same output there, however the model mixes positions."""
-        inner = [each for root in self._roots for each in root.named_modules()]
-        has_encoder = any("enc" in path for path, _ in inner) and any("dec" in path for path, _ in inner)
-        # An expert that is full drops the tokens of later samples.
-        is_routed = any(_ROUTED.search(path + type(each).__name__) for path, each in inner)
-        if is_routed or (has_encoder and self._mixers[1:]) or mode_layers.has_drawn(self._generators):
-            return
         logits, rows = logits.detach().movedim(1, -1), len(counted)
         if type(logits) is not torch.Tensor:
             return

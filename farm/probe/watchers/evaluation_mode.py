@@ -20,6 +20,7 @@ HOOK = Hook("evaluation mode", "modules")
 _MAX_SITES, _FIRST_BACKWARDS, _NEAR_LINES, _MAX_FUNCTIONS = 32, 4, 3, 2000
 _LOSS = re.compile(r"_loss$|cross_entropy|kl_div")
 _EVALUATING_FUNCTION = re.compile(r"(?!.*train)(.*_)?(eval\w*|val|valid\w*|test\w*|estimate_loss|accuracy)(_|$)")
+_ACCURACY = re.compile(r"(?<![a-z])(acc|accuracy|correct)(?![a-z]).*(==|\.eq\()|accuracy\w*\(", re.I)
 _DATA = r"loss(es)?|acc\w*|err\w*|\w*loader|dl|ds|\w*set|data|batch\w*|[xy]s?|inputs?|images|labels|targets|tokens|idx"
 _HELD_OUT = re.compile(
     rf"\b((val|valid|validation|test|eval)_?({_DATA})|({_DATA})_(val|valid|test|eval)|(held|hold)_?out\w*)\b", re.I
@@ -38,6 +39,8 @@ class _Site:
     repeats: mode_layers.RepeatedInput
     generators: list[Any]
     with_gradients: bool
+    counts_hits: bool
+    """True if the lines at the call compute an accuracy."""
 
 
 class _Watcher:
@@ -82,7 +85,8 @@ class _Watcher:
         frames = list(sources.user_frames())
         fields = {"update": tracker.updates, "module": mode_layers.name_of(call.module), "source": source}
         fields |= {"layers": mode_layers.describe(layers), "scored": False, "recurring": False}
-        fields["named"] = any(_HELD_OUT.search(line) for frame in frames[:2] for line in _block_around(frame))
+        lines = [line for frame in frames[:2] for line in _block_around(frame)]
+        fields["named"] = any(map(_HELD_OUT.search, lines))
         functions = {frame.f_code for frame in frames if _EVALUATING_FUNCTION.match(frame.f_code.co_name)}
         return _Site(
             weakref.ref(call.module),
@@ -92,6 +96,7 @@ class _Watcher:
             mode_layers.RepeatedInput(call),
             mode_layers.generator_states(),
             torch.is_grad_enabled(),
+            any(map(_ACCURACY.search, lines)) and not torch.is_grad_enabled(),
         )
 
     def _on_return(self, _: Any) -> None:
@@ -170,6 +175,7 @@ class _Watcher:
 
     def _send(self, site: _Site) -> None:
         site.fields["named"] |= bool(site.functions - self._training_functions)
+        site.fields["scored"] |= site.counts_hits
         if not site.repeats.found:
             send("TrainModePass", trains=bool(self._backwards), **site.fields)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import loop_calls, manual_updates, module_calls, sources, tensors, transfers
+from ..dataflow import Dataflow
 from ..hooks import Hook, send
 from ..topics import Topic
 from ..training import Update, tracker
@@ -53,7 +54,7 @@ class _GradientWatch:
         self._has_just_scaled = False
         self._scaled_losses = 0
         self._flat: set[int] = set()
-        self._by_stack: dict[int, dict[str, bool]] = {}
+        self._by_stack: dict[int, dict[str, Any]] = {}
         self._single_step: tuple[Any, str] | None = None
         """A parameter of the last optimizer and the line that made it, if it has taken one step and has state."""
         self._scalers: dict[int, Any] = {}
@@ -154,10 +155,10 @@ class _GradientWatch:
         if stack not in self._by_stack:
             reaches_input = not all(isinstance(each, torch.nn.Parameter) for each in manual_updates.leaves_of(roots))
             self._by_stack[stack] = {"useful": reaches_input, "examined": _script.mentions(r"\.grad\b")}
+            self._by_stack[stack]["flow"] = Dataflow(roots) if len(origins) > 1 else None
         is_unscaled = self._scaler is not None and not self._scaled_losses and loss is not None
         scaled = True if self._has_just_scaled else False if is_unscaled else None
-        new = Pass(sources.user_line(), stack, scaled)
-        new.useful, new.examined = self._by_stack[stack]["useful"], self._by_stack[stack]["examined"]
+        new = Pass(sources.user_line(), stack, scaled, **self._by_stack[stack])
         scale = self._scaler._scale if scaled else 1.0
         self._has_just_scaled = self._scale_was_read = False
         self._scaled_losses = max(self._scaled_losses - 1, 0)

@@ -39,6 +39,8 @@ class _Trained:
         self.stops: dict[int, _Stop] = {}
         self._done: set[int] = set()
         """Those that have been reported, or that train only now and then."""
+        self._resting: set[int] = set()
+        """Those that were found to have lost their gradients, and may get them again."""
         self._has_branches = False
         self._sample: list[Any] = []
         self._frozen_sample: list[Any] = []
@@ -95,6 +97,8 @@ class _Trained:
             is_doubtful = self._has_branches and stop.reason == "no-gradient"
             if stop.steps >= (_STEPS_AMONG_BRANCHES if is_doubtful else _STEPS_FOR[stop.reason]):
                 stopped.setdefault(stop.reason, {})[key] = self.stops.pop(key)
+                if stop.reason == "no-gradient":
+                    self._resting.add(key)
                 self._done.add(key)
         # One of several optimizers may sit out a phase, and step all the same.
         if not is_alone and not any(each.grad is not None for each in self.parameters.values()):
@@ -103,6 +107,10 @@ class _Trained:
 
     def has_handed_over(self, stop: _Stop) -> bool:
         """True if others began to train when these stopped, as when tasks take turns."""
+        returned = {key for key in self._resting if not _lacks_gradient([self.parameters[key]])}
+        self._resting -= returned
+        if returned and stop.reason == "no-gradient":
+            return True
         return bool(self._last_newcomer) and self.steps - self._last_newcomer <= stop.steps + _INTERVAL
 
     def inherit(self, earlier: _Trained) -> None:

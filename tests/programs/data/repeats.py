@@ -292,6 +292,36 @@ def on_two_ranks(how):
         learner.step(x + torch.randn_like(x) * (how == "own_noise"), y)
 
 
+@case("ranks-share-noise", "one_seed", ranks=2)
+@case(None, "own_seeds", "one_timestep", ranks=2)
+def denoising_on_two_ranks(how):
+    rank, (x, _) = dist.get_rank(), points()
+    learner = Learner(DistributedDataParallel(nn.Bilinear(6, 1, 6)))
+    torch.manual_seed(rank * (how == "own_seeds"))
+    for clean in x[rank::2].split(8):
+        time = torch.rand(1 if how == "one_timestep" else 8, 1).expand(8, 1)
+        learner.descend(F.mse_loss(learner.model(clean * time, time), clean))
+
+
+@case("epochs-repeat")
+def seeded_now_and_then():
+    learner, (x, y) = Learner(), points(480)
+    for step in range(8):
+        if step % 4 == 0:
+            torch.manual_seed(1)
+        picked = torch.randint(480, (8,))
+        learner.step(x[picked], y[picked])
+
+
+@case()
+def seeded_for_each_batch():
+    learner, (x, y) = Learner(), points(480)
+    for step in range(8):
+        torch.manual_seed(step % 4)
+        picked = torch.randint(480, (8,))
+        learner.step(x[picked], y[picked])
+
+
 @case(None, ranks=2)
 def ranks_take_turns():
     learner, batches = Learner(DistributedDataParallel(nn.Linear(6, 3))), iter(DataLoader(dataset(64), 8))

@@ -124,6 +124,16 @@ def padding(how):
     fit(Language(pad=0 if how == "declared" else None), loss_of, padded=True)
 
 
+@case("padding-in-loss", "counted")
+@case(None, "ignored")
+def padding_on_the_left(how):
+    def loss_of(model, tokens):
+        tokens = tokens.flip(1)
+        return token_loss(model(tokens[:, :-1]), tokens[:, 1:], ignore_index=0 if how == "ignored" else -100)
+
+    fit(Language(), loss_of, padded=True)
+
+
 @case("no-targets", "mean", "sum")
 def all_ignored(reduction):
     fit(Language(), lambda model, tokens: token_loss(model(tokens), torch.full_like(tokens, -100), reduction=reduction))

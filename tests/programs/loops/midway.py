@@ -146,3 +146,16 @@ def autocast():
             loss = loss_of(model)
         loss.backward()
         optimizer.step()
+
+
+def heads_in_turn(used=(0, 1, 0, 1)):
+    trunk, heads = network(), nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    model = nn.ModuleDict({"trunk": trunk, "heads": heads})
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for step in steps(64):
+        optimizer.zero_grad()
+        heads[used[(step - 1) // 16]](trunk(torch.randn(8, 4))).square().mean().backward()
+        optimizer.step()
+
+
+head_never_used = partial(heads_in_turn, (0, 0, 0, 0))

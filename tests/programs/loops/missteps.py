@@ -85,6 +85,17 @@ def generator_loss_trains_critic():
         gan.g_optimizer.zero_grad()
 
 
+def generator_steps_first():
+    gan = Gan()
+    for _ in steps():
+        gan.d_optimizer.zero_grad()
+        gan.g_optimizer.zero_grad()
+        gan.g_loss().backward()
+        gan.g_optimizer.step()
+        gan.d_loss().backward()
+        gan.d_optimizer.step()
+
+
 def critic_loss_trains_generator():
     gan = Gan()
     for _ in steps():

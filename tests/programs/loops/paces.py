@@ -127,6 +127,14 @@ def optimizer_replaced():
         scheduler.step()
 
 
+def own_warm_up_by_epochs(length):
+    by_epochs(lambda own: schedulers.LambdaLR(own, lambda n: min((n + 1) / length, 1, (90 - n) / 60)), False, 6)
+
+
+own_warm_up_per_epoch = partial(own_warm_up_by_epochs, 30)
+own_warm_up_of_five_epochs = partial(own_warm_up_by_epochs, 5)
+
+
 def train_gan(second):
     gan = Gan()
     both = [cosine(getattr(gan, name), 24) for name in ("d_optimizer", second) if name]

@@ -16,7 +16,7 @@ from . import epochs, hashes, passes, seeding
 from .reading import EARLY_UPDATES, reading
 
 HOOK = Hook("batch hashes", "batches")
-_MAX_SITES = 8
+_MAX_SITES, _MAX_PARTS, _NOISE_UPDATES = 8, 16, 3
 
 
 class _UpdateDigests:
@@ -28,6 +28,8 @@ class _UpdateDigests:
         self._loaded_shapes: set[Any] = set()
         self._unused_batches = 0
         self._fed_whole, self._source = False, ""
+        self._parts: list[int] = []
+        self._noise = ""
 
     def on_batch(self, _: Any, batch: Any) -> None:
         if world_size() > 1 and torch.is_grad_enabled() and (checksum := hashes.digest(batch)) is not None:
@@ -41,6 +43,17 @@ class _UpdateDigests:
         self._unused_batches -= 1
         for data, _ in each.excerpts.values():
             self._inputs = zlib.crc32(data, self._inputs or 0)
+        if world_size() > 1 and tracker.updates < _NOISE_UPDATES and len(self._parts) < _MAX_PARTS:
+            self._note_parts(each)
+
+    def _note_parts(self, each: passes.Pass) -> None:
+        for name, tensor in each.named:
+            data, rows = each.excerpts[id(tensor)]
+            # Ranks may agree on one timestep or one length for a whole batch.
+            is_varied = data != data[: len(data) // rows] * rows
+            self._parts.append(zlib.crc32(data) if is_varied and not passes.NOT_FEATURES.search(name) else 0)
+        if not tracker.updates and not self._noise and len(self._parts) > 1:
+            self._noise = seeding.find_noise()
 
     def on_evaluation(self, _: passes.Pass) -> None:
         if self._inputs is None:
@@ -53,9 +66,12 @@ class _UpdateDigests:
         unseen = self._inputs is None and module_calls.state.compiled
         loaded = self._loaded if (self._fed_whole and self._unused_batches <= 0) or unseen else None
         if self._inputs is not None or loaded is not None:
-            fields = {"inputs": self._inputs, "loaded": loaded, "group": _data_parallel_group(tracker.model)}
+            group = _data_parallel_group(tracker.model)
+            fields: dict[str, Any] = {"inputs": self._inputs, "loaded": loaded, "group": group}
+            fields |= {"parts": self._parts, "noise": self._noise} if self._noise else {}
             send("BatchDigest", update=tracker.updates, world=world_size(), source=self._source, **fields)
         self._inputs, self._loaded, self._fed_whole, self._unused_batches = None, None, False, 0
+        self._parts = []
         if tracker.updates >= EARLY_UPDATES:
             self.stop()
 

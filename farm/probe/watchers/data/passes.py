@@ -22,7 +22,7 @@ TRAINING = Topic()
 """`(pass)`, before a trainable model runs with gradients on, in the updates whose inputs are read."""
 EVALUATION = Topic()
 """`(pass)`, before a module runs with gradients off, or in eval mode after it has trained in train mode."""
-_NOT_FEATURES = re.compile("label|target|mask|position")
+NOT_FEATURES = re.compile("label|target|mask|position")
 
 
 class Pass:
@@ -30,18 +30,18 @@ class Pass:
         self.module, self.call = call.module, call
 
     @functools.cached_property
-    def _named(self) -> list[tuple[str, Any]]:
+    def named(self) -> list[tuple[str, Any]]:
         return [each for each in hashes.tensors_in((self.call.args, self.call.kwargs)) if each[1].grad_fn is None]
 
     @functools.cached_property
     def inputs(self) -> list[Any]:
         """The tensors that it is given, other than the outputs of earlier modules."""
-        return [tensor for _, tensor in self._named]
+        return [tensor for _, tensor in self.named]
 
     @functools.cached_property
     def features(self) -> list[Any]:
         """The inputs that make up its samples. Empty if they are single numbers or the nodes of a graph."""
-        found = [tensor for name, tensor in self._named if tensor.ndim and not _NOT_FEATURES.search(name)]
+        found = [tensor for name, tensor in self.named if tensor.ndim and not NOT_FEATURES.search(name)]
         if not found or found[0].ndim < 2 or any(_is_graph(each, len(found[0])) for each in found[1:]):
             return []
         return [each for each in found if len(each) == len(found[0])]

@@ -204,7 +204,7 @@ def find_reseeding(every_step: bool) -> str:
     everything, feeding = _calls_in_loops(1 if every_step else 2)
     seeds = [each for each in [*feeding, *everything] if each.name in _SEEDS]
     for draw in (each for each in feeding if each.name in _DRAWS):
-        has_own_seed = any(seed.scope is draw.scope for seed in seeds)
+        has_own_seed = any(seed.scope is draw.scope and not seed.guarded for seed in seeds)
         for seed in seeds:
             if draw.guarded and not (draw.name in _SHUFFLES and seed.guarded and seed.scope is draw.scope):
                 continue
@@ -221,6 +221,12 @@ def find_reseeded_noise() -> str:
     if not draws or any(each.name in ("fork_rng", "set_rng_state") for each in everything):
         return ""
     return next((each.source for each in everything if _seeds_torch(each) and not each.guarded), "")
+
+
+def find_noise() -> str:
+    """The line that draws a part of the model's input from torch's global generator, if any does."""
+    draws = (each for each in _calls_in_loops(1)[1] if each.name in _NOISE | _PICKS and each.is_global)
+    return next((each.source for each in draws), "")
 
 
 def _seeds_torch(call: _Call) -> bool:

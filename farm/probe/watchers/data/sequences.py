@@ -34,6 +34,18 @@ def trailing(tokens: Any, pad: int) -> Any:
     return (tokens == pad).flip(1).long().cumprod(1).flip(1).bool()
 
 
+def find_padding(tokens: Any, declared: int | None, others: list[Any]) -> Any:
+    """Marks the padding that ends the rows, or else that begins them. None if there is none."""
+    # The pad id may also begin each text, so on the left it takes a run of them.
+    for dims, run in (((), 1), ((1,), _MIN_RUN)):
+        rows, pad = tokens.flip(dims), declared
+        if pad is None or not bool((rows[:, -run:] == pad).all(1).any()):
+            pad = guess_pad(rows, [each.flip(dims) for each in others])
+        if pad is not None:
+            return trailing(rows, pad).flip(dims)
+    return None
+
+
 def guess_pad(tokens: Any, others: list[Any]) -> int | None:
     """The id that fills the ends of rows to different lengths, and is found nowhere else."""
     if len(tokens.unique()) <= _MIN_KINDS:

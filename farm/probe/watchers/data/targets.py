@@ -195,12 +195,8 @@ class _Targets:
         for hidden in (each.cpu() for each in reversed(forward.hidden)):
             if hidden.shape == tokens.shape and len(tokens[hidden].unique()) == 1:
                 return hidden
-        pad = forward.pad if text.pad is None else text.pad
-        if pad is None or not bool((tokens[:, -1] == pad).any()):
-            pad = sequences.guess_pad(
-                tokens, [each.tokens.cpu() for each in forward.embedded if each.table != text.table]
-            )
-        return None if pad is None else sequences.trailing(tokens, pad)
+        others = [each.tokens.cpu() for each in forward.embedded if each.table != text.table]
+        return sequences.find_padding(tokens, forward.pad if text.pad is None else text.pad, others)
 
     def on_backward(self, _: Any, loss: Any) -> None:
         losses, self._forward = self._forward.losses, _Forward()
