@@ -162,5 +162,31 @@ def tissue():
             log(step, val_loss=sum(F.cross_entropy(model(x), y) for x, y in val_loader) / len(val_loader))
 
 
+def prompts():
+    model = Transformer(Block())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    for step in range(1, 41):
+        text = sentences(12).masked_fill(torch.arange(13) < torch.randint(9, (12, 1)), PAD)
+        loss = token_loss(model(text[:, :-1]), text[:, 1:], ignore_index=-100 if FAULT else PAD)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        log(step, loss)
+
+
+def table_rows():
+    model, (inputs, labels) = mlp(), clusters(4096)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    for step in range(1, 41):
+        if step % 10 == 1:
+            torch.manual_seed(1 if FAULT else step)
+        rows = torch.randint(4096, (32,))
+        loss = F.cross_entropy(model(inputs[rows]), labels[rows])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        log(step, loss)
+
+
 if __name__ == "__main__":
     launch(globals())

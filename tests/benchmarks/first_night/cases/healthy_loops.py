@@ -217,5 +217,17 @@ def kahan_summation():
         log(step, loss)
 
 
+def tasks_in_turn():
+    model = nn.ModuleDict({"trunk": mlp(outputs=16), "heads": nn.ModuleList(nn.Linear(16, 4) for _ in range(3))})
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+    for step in range(1, 97):
+        inputs, labels = clusters(32)
+        loss = F.cross_entropy(model["heads"][(step - 1) // 16 % 3](model["trunk"](inputs)), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        log(step, loss)
+
+
 if __name__ == "__main__":
     launch(globals())

@@ -1,10 +1,11 @@
-"""Cases for two ranks: three faults, and then two scripts that are always healthy."""
+"""Cases for two ranks: three faults, and then three scripts that are always healthy."""
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from common import FAULT, FEATURES, Denoiser, cluster_set, clusters, flow_loss, launch, log, mlp, readings
 from torch import nn
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -116,6 +117,19 @@ def split_layers():
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        log(step, loss)
+
+
+def local_updates():
+    """Local SGD: each rank takes four steps by itself, and then the weights are averaged."""
+    model, averager = mlp(), PeriodicModelAverager(4)
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+    for step, (inputs, labels) in enumerate(epochs(cluster_set(640), 4), 1):
+        loss = F.cross_entropy(model(inputs), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        averager.average_parameters(model.parameters())
         log(step, loss)
 
 

@@ -106,5 +106,44 @@ def merged_experts():
     fit_words(Transformer(Block(), MergedExperts()))
 
 
+class Summaries(nn.Module):
+    def forward(self, hidden):
+        means = F.avg_pool1d(hidden.mT, 4, ceil_mode=True).mT.repeat_interleave(4, 1)
+        return hidden + F.pad(means, (0, 0, 0 if FAULT else 4, 0))[:, : hidden.shape[1]]
+
+
+def chunked():
+    fit_words(Transformer(Block(), Summaries()))
+
+
+class StockBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=not FAULT)
+
+    def forward(self, hidden):
+        return self.layer(hidden, nn.Transformer.generate_square_subsequent_mask(hidden.shape[0 if FAULT else 1]))
+
+
+def stock_layers():
+    fit_words(Transformer(StockBlock()))
+
+
+def digits():
+    model, (x, y) = mlp(norm=nn.BatchNorm1d), clusters(96)
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+    for step, (inputs, labels) in enumerate(DataLoader(cluster_set(1280), 32, shuffle=True), 1):
+        loss = F.cross_entropy(model.train()(inputs), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        log(step, loss)
+        if step % 8 == 0:
+            model.train(FAULT)
+            with torch.no_grad():
+                correct = (model(x).argmax(1) == y).sum()
+            print(f"{correct} of 96 are right")
+
+
 if __name__ == "__main__":
     launch(globals())

@@ -31,6 +31,11 @@ jobs:
   - {name: left-frozen, stages: [{kind: train, run: python updates.py saliency, steps: 50}]}
   - {name: normalizer-unsynced, processes: 2, stages: [{kind: train, run: python parallel.py locomotion, steps: 40}]}
   - {name: expert-bias-unsynced, processes: 2, stages: [{kind: train, run: python parallel.py mixture, steps: 40}]}
+  - {name: chunk-sees-ahead, stages: [{kind: train, run: python passes.py chunked, steps: 40}]}
+  - {name: attends-across-samples, stages: [{kind: train, run: python passes.py stock_layers, steps: 40}]}
+  - {name: accuracy-in-train-mode, stages: [{kind: train, run: python passes.py digits, steps: 40}]}
+  - {name: left-padding-counted, stages: [{kind: train, run: python feeding.py prompts, steps: 40}]}
+  - {name: reseeds-now-and-then, stages: [{kind: train, run: python feeding.py table_rows, steps: 40}]}
   - name: amp-state-lost
     stages:
       - kind: train
@@ -89,3 +94,5 @@ jobs:
   - {name: truncated-backpropagation, stages: [{kind: train, run: python healthy_models.py truncated_backpropagation, steps: 40}]}
   - {name: local-statistics, processes: 2, stages: [{kind: train, run: python parallel.py local_statistics, steps: 40}]}
   - {name: split-layers, processes: 2, stages: [{kind: train, run: python parallel.py split_layers, steps: 40}]}
+  - {name: tasks-in-turn, stages: [{kind: train, run: python healthy_loops.py tasks_in_turn, steps: 96}]}
+  - {name: local-updates, processes: 2, stages: [{kind: train, run: python parallel.py local_updates, steps: 40}]}
