@@ -22,18 +22,19 @@ def find_leak(logits: Any, target: Any, counted: Any, time_first: bool, lookup: 
 
     `lookup` is the sequence number of the tokens' embedding, and `counted` is a table of samples by positions.
     """
-    nodes = _nodes_between(logits.grad_fn, lookup) if type(logits) is torch.Tensor else []
+    # A node also computes its weights' gradients, for which a GPU may have no room.
+    nodes = _nodes_between(logits.grad_fn, lookup) if type(logits) is torch.Tensor and logits.is_cpu else []
     if not nodes or not all(map(_is_plain, nodes)):
         return None
     # Each sample is asked about another position, since a model may leak only within blocks, or across samples.
     rows, ranks, totals = len(counted), counted.cumsum(1), counted.sum(1, keepdim=True)
-    wanted = (totals * torch.linspace(0.4, 0.9, rows, device=totals.device)[:, None]).ceil()
+    wanted = (totals * torch.linspace(0.4, 0.9, rows)[:, None]).ceil()
     asked = torch.nn.functional.pad(counted & (ranks == wanted), (0, 1))
     later = asked.cumsum(1) > asked
     picked = asked[:, : target.numel() // rows]
     picked = (picked.T if time_first else picked).reshape(target.shape).unsqueeze(1)
     dtypes = {each.dtype for node in nodes for each in node._input_metadata}
-    is_exact = logits.is_cpu and dtypes.isdisjoint((torch.float16, torch.bfloat16))
+    is_exact = dtypes.isdisjoint((torch.float16, torch.bfloat16))
 
     def gradients() -> Iterator[tuple[Any, Any]]:
         seed = torch.zeros_like(logits).scatter_(1, target.unsqueeze(1) * picked, picked.to(logits.dtype))
@@ -42,7 +43,7 @@ def find_leak(logits: Any, target: Any, counted: Any, time_first: bool, lookup: 
     def leaks(gradient: Any) -> bool:
         if gradient.dim() != 3 or gradient.shape[:2] != (later.T if time_first else later).shape:
             return False
-        sizes = (gradient.transpose(0, 1) if time_first else gradient).float().square().sum(2).to(later.device)
+        sizes = (gradient.transpose(0, 1) if time_first else gradient).float().square().sum(2)
         leaking = (sizes * later).sum(1) > (_EXACT if is_exact else _ROUNDED) ** 2 * sizes.sum(1)
         return int(leaking.sum()) >= _LEAKING_ROWS * int(asked.sum())
 
@@ -81,7 +82,7 @@ def _is_plain(node: Any) -> bool:
     name = type(node).__name__
     if not (hasattr(torch._C._functions, name) and hasattr(node, "_input_metadata")) or "BatchNorm" in name:
         return False
-    saved = (getattr(node, each) for each in _saved_names(type(node)))
+    saved = (getattr(node, each) for each in _saved_names(node.__class__))
     tensors = (each for value in saved for each in (value if isinstance(value, tuple) else [value]))
     return all(getattr(each, "unpack_hook", True) is None for each in tensors)
 
@@ -91,7 +92,7 @@ def _backward(nodes: list[Any], waiting: dict[Any, dict[int, Any]]) -> Iterator[
     wanted = set(nodes)
     for node in nodes[:-1]:
         given = waiting.pop(node, {})
-        results = node(*map(given.get, range(len(node._input_metadata)))) if given else ()
+        results: Any = node(*map(given.get, range(len(node._input_metadata)))) if given else ()
         for (receiver, slot), gradient in zip(node.next_functions, results if type(results) is tuple else [results]):
             if gradient is not None and receiver in wanted:
                 # The engine would undo broadcasting and type promotion in the same way.
