@@ -13,6 +13,7 @@ from farm.util.git import git
 _MAX_CAUSES, _MAX_EDITS, _SMALL_EDIT = 10, 3, 12
 _NEARBY_LINES = 3
 _PROSE = re.compile(r".*\.(md|rst|adoc|png|jpe?g|svg|gif|pdf)|(.*/)?(LICENSE|NOTICE|CODEOWNERS|\.gitignore)")
+_NEXT_ARGUMENT = re.compile(r"(?:[,(]\s*(?=\w+=[^=])|\s(?=--\w))")
 _OTHER_NAMES = {"lr": "learning_rate", "weight_decay": "wd", "p": "dropout"}
 
 
@@ -88,7 +89,7 @@ class _Changes:
         spellings = "|".join(each.replace("_", "[_-]?") for each in (name, _OTHER_NAMES.get(name, "")) if each[1:])
         pattern = re.compile(rf"(?<![a-z0-9])(?:{spellings})(?![a-z0-9])", re.IGNORECASE)
         for edits in (own, self._all_edits()) if spellings else ():
-            found = [edit for edit in edits if any(pattern.search(row.text) for row in edit.changed)]
+            found = [edit for edit in edits if any(map(pattern.search, _changed_arguments(edit)))]
             # A name that is all over the diff points nowhere.
             if 0 < len(found) <= _MAX_EDITS and all(len(edit.changed) <= _SMALL_EDIT for edit in found):
                 return found
@@ -109,6 +110,13 @@ class _Changes:
         names = ["the working tree" if commit == UNCOMMITTED else commit[:7] for commit in commits]
         cause.commit, cause.hunk = commits[0], show_edits(edits, line)
         cause.change = f"{subject} in {' and '.join(names)}." if all(names) else f"{subject} since the good run."
+
+
+def _changed_arguments(edit: Edit) -> list[str]:
+    """The edit's lines, without the named arguments and flags that it leaves as they were."""
+    lines = [(row.text[0], _NEXT_ARGUMENT.split(row.text[1:])) for row in edit.changed]
+    old, new = ({each for sign, (_, *named) in lines if sign == side for each in named} for side in "-+")
+    return [each for _, parts in lines for each in parts if each not in old & new]
 
 
 def _name_in(where: str) -> str:

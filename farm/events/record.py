@@ -17,6 +17,7 @@ class RecorderStarted(Event):
 class Recorded(Event):
     """One piece of the record."""
 
-    part: Literal["update", "again", "hashes", "change", "closing"]
-    """One of the first updates, the pass after a finding, hashes of batches, a later change, or the last state."""
+    part: Literal["update", "pass", "again", "hashes", "change", "closing"]
+    """One of the first updates, a first pass with no optimizer, the pass after a finding, hashes of batches, a later
+    change, or the last state."""
     content: dict[str, Any]

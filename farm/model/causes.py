@@ -22,7 +22,7 @@ class Cause:
     message: str = ""
     """A check may leave this out, and the message of its finding is used."""
     source: str = ""
-    """The code behind it, as `model.py:41`. The path is from the folder in which the command runs."""
+    """The code behind it, as `model.py:41`. The path is from the folder in which the command starts."""
     last_line: int | None = None
     """If that code is a whole function or class, its last line."""
     commit: str = ""

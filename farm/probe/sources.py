@@ -11,10 +11,13 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from .stage import STAGE
+
 _PACKAGES = re.compile(r".*/(?:site|dist)-packages/")
 _NOT_THE_USERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(os.__file__) + os.sep, "<")
-# A script may change its folder later, but paths are given from where its command runs.
+# A script may change its folder later, and its command may have changed it before.
 _FOLDER = os.getcwd()
+_FAR = "../../../"
 _MAX_VARIABLES = 2000
 
 
@@ -25,8 +28,13 @@ def is_users(file: str) -> bool:
 
 @functools.cache
 def short_path(file: str) -> str:
-    """A path from the command's folder, or from site-packages, so that it is the same on every node."""
-    return os.path.relpath(os.path.join(_FOLDER, file), _FOLDER) if is_users(file) else _PACKAGES.sub("", file)
+    """A path from the stage's folder, or from site-packages, so that it is the same on every node."""
+    if not is_users(file):
+        return _PACKAGES.sub("", file)
+    file = os.path.join(_FOLDER, file)
+    path = os.path.relpath(file, STAGE.get("folder", _FOLDER))
+    # A command that goes far from the stage's folder, as to an image's /app, runs code that is not shipped with it.
+    return os.path.relpath(file, _FOLDER) if path.startswith(_FAR) else path
 
 
 def user_frames() -> Iterator[FrameType]:

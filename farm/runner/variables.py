@@ -92,6 +92,7 @@ def stage_variables(spec: AttemptSpec, workspace: Workspace, values: Env, device
             "resumed_at": info.resumed_at,
             "seed": stage.seed,
             "record_seconds": RECORD_SHARE * stage.grace,
+            "folder": os.path.realpath(workspace.cwd),
             "devices": devices,
             "cpus": resources.cpus,
             "threads": None if sets_threads else int(threads),

@@ -29,7 +29,7 @@ for step in range(1, 31):
 SUITE = """
 defaults: {seed: 0, checks: {speed: false}}
 jobs:
-  - {name: net, stages: [{kind: train, run: python train.py}]}
+  - {name: net, stages: [{kind: train, run: cd app && python train.py}]}
   - {name: plain, stages: [{kind: train, run: python fake.py}]}
 """
 
@@ -44,16 +44,17 @@ def explain(*words, exit_status=0):
 
 def test_from_an_edit_to_its_explanation_with_and_without_the_runs_folder(cluster, fake, tmp_path):
     repository = Repository(tmp_path)
-    repository.commit({".gitignore": "home\n", "train.py": MODEL, "suite.yaml": SUITE})
+    repository.commit({".gitignore": "home\n", "app/train.py": MODEL, "suite.yaml": SUITE})
     good = run("suite.yaml", repeat=3)
     assert "bit-identical in the first 3 updates, and every loss is equal up to step 30" in explain("-k", "net")
     assert "has no record of its first updates" in explain("-k", "plain")
 
-    commit = repository.commit({"train.py": MODEL.replace("x * x.sigmoid()", "0.1 * x.sigmoid()")})
+    commit = repository.commit({"app/train.py": MODEL.replace("x * x.sigmoid()", "0.1 * x.sigmoid()")})
     bad = run("suite.yaml")
     [stage] = explain("--json")
     cause = stage["causes"][0]
     assert (stage["job"], stage["outcome"], cause["part"], cause["commit"]) == ("net", "different", "forward", commit)
+    assert cause["change"] == f"Its source, app/train.py:5, changed in {commit[:7]}."
     assert [row["type"] for row in stage["modules"] if row["state"] == "parts"] == ["Gate"]
     assert f"changed in {commit[:7]}." in (text := explain()) and "+        return 0.1 * x.sigmoid()" in text
     assert explain("-k", "net", "--against", good.run, "--json")[0]["causes"][0] == cause

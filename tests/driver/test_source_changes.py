@@ -122,6 +122,15 @@ def test_a_setting_is_found_by_its_name_in_another_file(project):
     assert not project.explain(where="group 0: eps").hunk
 
 
+def test_a_line_is_not_shown_for_an_argument_that_it_kept(project):
+    lines = "Adam(weights, lr=0.1, betas=(0.9, {}))\n\n\n\nrun --eps 1 --momentum {}\n"
+    project.commit({"app/other.py": lines.format(0.99, 0)})
+    project.good = project.state_now()
+    project.commit({"app/other.py": lines.format(0.5, 1)})
+    assert not any("mentions" in project.explain(where=name).change for name in ("lr", "eps"))
+    assert all(f"mentions {name}" in project.explain(where=name).change for name in ("betas", "momentum"))
+
+
 def test_a_small_diff_is_shown_for_the_likeliest_cause_alone_and_a_large_one_for_none(project):
     project.commit({"app/model.py": UNSCALED, "README.md": "b\n"})
     assert "The only code that differs from the good run's is at model.py:4" in project.explain(likeliest=True).change

@@ -54,6 +54,7 @@ FAULTS = {
 HARMLESS = ["fused", "renamed", "checkpointing", "foreach", "logging", "compiled", "compiled_in_place", "reordered"]
 TRUSTED = ["healthy+1", "healthy+2", "healthy+3", "unseeded+1", "unseeded+2", "unseeded+3"]
 OTHERS = ["unseeded+fused", "nan_gradient", "keeps_graphs", "large", "offset", "inner_autocast"]
+OTHERS += ["by_hand", "by_hand+unscaled", "by_hand+lr", "calibrated", "calibrated+lr"]
 
 
 class Runs:
@@ -194,3 +195,16 @@ def test_losses_of_random_runs_that_agree_by_chance_do_not_make_them_repeatable(
     for ours, theirs in zip(first["updates"][0]["timeline"], second["updates"][0]["timeline"], strict=True):
         ours.update({key: theirs[key] for key in ("loss", "norm") if key in ours})
     assert compare(now, {"first": first, "second": second}).causes == []
+
+
+def test_a_script_with_no_optimizer_gets_causes_from_its_first_pass_and_no_guess_beyond(runs):
+    trusted = {"good": runs.record("by_hand")}
+    first = compare(runs.record("by_hand+unscaled"), trusted).causes[0]
+    assert (first.part, first.where) == ("forward", "blocks.0.attention")
+    unseen = compare(runs.record("by_hand+lr"), trusted)
+    assert unseen.causes == [] and "no optimizer stepped" in unseen.notes[0]
+
+
+def test_passes_before_the_optimizer_is_built_do_not_replace_its_updates(runs):
+    comparison = compare(runs.record("calibrated+lr"), {"good": runs.record("calibrated")})
+    assert (comparison.updates, comparison.notes) == (3, []) and comparison.causes

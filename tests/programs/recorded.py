@@ -5,6 +5,7 @@ Each run has a process and a channel folder of its own. A name may join several 
 
 import atexit
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -106,9 +107,23 @@ def build():
     return model, optimizer, scheduler
 
 
+def descend_by_hand(model, passes):
+    for tokens, targets in itertools.islice(batches(), passes):
+        model.zero_grad()
+        functional.cross_entropy(model(tokens).flatten(0, 1), targets.flatten()).backward()
+        for each in model.parameters():
+            each.data -= pick(0.1, lr=0.3) * each.grad
+    return model
+
+
 def train():
     # To the farm, a seed that is another in each run is no seed, and the test still repeats.
     torch.manual_seed(zlib.crc32(repr(sorted(CHANGES)).encode()) if "unseeded" in CHANGES else pick(0, seed=1))
+    if "by_hand" in CHANGES:
+        return descend_by_hand(Model(), 10)
+    if "calibrated" in CHANGES:
+        with torch.random.fork_rng():
+            descend_by_hand(Model(), 2)
     model, optimizer, scheduler = build()
     run, kept = torch.compile(model, backend="eager", fullgraph=True) if "compiled" in CHANGES else model, []
     if "compiled_in_place" in CHANGES:

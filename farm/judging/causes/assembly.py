@@ -15,8 +15,10 @@ class RecordBuilder:
     """A command may run several programs. The record is that of the first one that takes a step."""
 
     def __init__(self) -> None:
-        self._record: dict[str, Any] = {"format": FORMAT, "modules": [], "code": {}, "updates": []}
-        self._record |= {"changes": [], "hashes": []}
+        self._record = _empty_record()
+        self._first_pass: list[dict[str, Any]] = []
+        """It stands in for the updates of a script that never steps an optimizer."""
+        self._is_new_program = False
         self._is_closed = self._is_anothers = self._listens = False
 
     @property
@@ -25,19 +27,27 @@ class RecordBuilder:
         return self._listens and not (self._is_closed or self._is_anothers)
 
     def add(self, event: Recorded | RecorderStarted) -> None:
-        record = self._record
         if isinstance(event, RecorderStarted):
-            self._is_anothers, self._listens, self._is_closed = bool(record["updates"]), event.listens, False
+            self._is_anothers, self._listens, self._is_closed = bool(self._record["updates"]), event.listens, False
+            self._is_new_program = True
             return
         if self._is_anothers:
             return
-        content = dict(event.content)
-        if event.part in ("update", "again"):
+        if self._is_new_program and event.part == "closing":
+            self._is_closed = True
+            return
+        if self._is_new_program:
+            # Each program numbers its modules from 0.
+            self._record, self._first_pass, self._is_new_program = _empty_record(), [], False
+        record, content = self._record, dict(event.content)
+        if event.part in ("update", "pass", "again"):
             record["modules"] += content.pop("modules", [])
             record["code"] |= content.pop("code", {})
             record |= {name: content.pop(name) for name in ("environment", "precision") if name in content}
         if event.part == "update":
             record["updates"].append(content)
+        elif event.part == "pass":
+            self._first_pass = [content]
         elif event.part == "hashes":
             record["hashes"] += content["hashes"]
         elif event.part == "change":
@@ -47,12 +57,17 @@ class RecordBuilder:
             self._is_closed |= event.part == "closing"
 
     def build(self, curves: dict[str, Curve]) -> dict[str, Any] | None:
-        if not self._record["updates"]:
+        if not (updates := self._record["updates"] or self._first_pass):
             return None
         # A resumed run's series go on from the original's, but its recorder counts from 1.
         origin = curves["probe/lr"].steps[0] - 1 if "probe/lr" in curves else 0
         kept = {name: curves.get(f"probe/{name}", Curve()) for name in ("loss", "grad_norm", "lr")}
-        return self._record | {"curves": {name: _thinned(curve, origin) for name, curve in kept.items()}}
+        thinned = {name: _thinned(curve, origin) for name, curve in kept.items()}
+        return self._record | {"updates": updates, "curves": thinned}
+
+
+def _empty_record() -> dict[str, Any]:
+    return {"format": FORMAT, "modules": [], "code": {}, "updates": [], "changes": [], "hashes": []}
 
 
 def _thinned(curve: Curve, origin: int) -> list[list[float]]:

@@ -17,6 +17,7 @@ Record = dict[str, Any]
 _TRUSTED_RUNS, _MAX_CAUSES, _MAX_DIFFERENCES = 3, 10, 200
 _LIMITS = {
     "compiled": "torch.compile is in use, so a compiled model is recorded at its boundary, and not inside",
+    "stepless": "no optimizer stepped, so only the first forward and backward pass is recorded",
     "cut": "the model is so large that only its first modules are recorded",
 }
 _NOT_SEEDED = "the runs draw other random numbers, so only settings and sizes are compared; `seed: N` would show more"

@@ -233,7 +233,7 @@ class Timeline:
     def read(self, trained: set[int]) -> dict[str, Any]:
         """Waits for the device. `trained` has the ids of the parameters that optimizers hold."""
         items = []
-        for item in self.items:
+        for item in (dict(each) for each in self.items if not any(each is unused for unused in self._unused)):
             if item["is"] == "call":
                 # A model that runs without gradients and is also trained is being evaluated.
                 if item.get("untrained") and any(id(each) in trained for each in item["module"].parameters()):
@@ -244,8 +244,7 @@ class Timeline:
             for key in ("loss", "norm", "loss_scale"):
                 if item.get(key) is not None:
                     item[key] = settings.plain_value(float(item[key]))
-            if not any(item is each for each in self._unused):
-                items.append(item)
+            items.append(item)
         return {"detail": self._each_module, "timeline": items, "tensors": self.summaries.read()}
 
 

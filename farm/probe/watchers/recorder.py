@@ -84,6 +84,7 @@ class Recorder:
             (loop_calls.NEW_OPTIMIZER, self._note_built),
             (loop_calls.NEW_SCHEDULER, self._note_built),
             (loop_calls.BACKWARD, self._before_backward),
+            (loop_calls.BACKWARD_DONE, self._after_backward),
             (loop_calls.UNSCALE, self._before_unscale),
             (loop_calls.CLIP, self._before_clip),
             (loop_calls.ZERO_GRAD, lambda _: timeline.see_loop_call("zero_grad")),
@@ -144,6 +145,20 @@ class Recorder:
                     for key, each in self._tree.parameters.items()
                     if each.requires_grad
                 ]
+
+    def _after_backward(self) -> None:
+        """A script with no optimizer may update its weights by hand, and then its first pass is its whole record."""
+        timeline = self._timeline
+        if timeline is None or tracker.has_optimizer or tracker.updates:
+            return
+        if tracker.backwards == 1:
+            self._add_modules(timeline)
+            timeline.see_gradients()
+            trained = {id(each) for each in self._tree.parameters.values() if each.requires_grad}
+            content = self._content(timeline, 1, False, trained) | {"stepless": True}
+            send("Recorded", part="pass", content=content)
+        if self._wanted:
+            self._close()
 
     def _before_changing_gradients(self, name: str, **options: Any) -> None:
         if timeline := self._timeline:
@@ -214,12 +229,14 @@ class Recorder:
 
     def _send_update(self, timeline: Timeline, update: Update, whole: bool) -> None:
         self._leave_timeline()
-        number = tracker.updates + (not whole)
-        content = {"number": number, "whole": whole, **timeline.read(update.held), **self._tree.take_new()}
+        content = self._content(timeline, tracker.updates + (not whole), whole, update.held)
+        send("Recorded", part="again" if self._again else "update", content=content)
+
+    def _content(self, timeline: Timeline, number: int, whole: bool, trained: set[int]) -> dict[str, Any]:
+        content = {"number": number, "whole": whole, **timeline.read(trained), **self._tree.take_new()}
         if number == 1:
             content.update(environment=settings.environment(), precision=settings.precision())
-        content.update(compiled=module_calls.state.compiled, cut=self._tree.is_cut)
-        send("Recorded", part="again" if self._again else "update", content=content)
+        return content | {"compiled": module_calls.state.compiled, "cut": self._tree.is_cut}
 
     def _on_signal(self, number: int, _: Any) -> None:
         if os.getpid() == self._pid:
