@@ -95,7 +95,7 @@ def _samples_on_purpose(kind: type) -> bool:
     if code is None or kind.__module__.startswith("torch."):
         return False
     scope = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
-    named = (each for name in code.co_names for each in (getattr(kind, name, None), scope.get(name)))
+    named: list[Any] = [each for name in code.co_names for each in (getattr(kind, name, None), scope.get(name))]
     helpers = (each.__code__ for each in named if type(each) in (FunctionType, MethodType))
     names = [name for each in (code, *helpers) for name in (*each.co_names, *each.co_varnames)]
     return any(_SAMPLING.search(name) for name in (kind.__name__, *names) if "sample_rate" not in name)
