@@ -60,9 +60,9 @@ class _Pieces:
         parameters = [
             (joined(name, path), each)
             for path, module in modules
-            for each in module._parameters.values()
-            # Keras keeps a dropout layer's seed in a parameter of integers, which is random state and no weight.
-            if each is not None and not torch.nn.parameter.is_lazy(each) and each.is_floating_point()
+            for key, each in module._parameters.items()
+            # Keras keeps a dropout layer's seed in a parameter, but it is random state and no weight.
+            if each is not None and not torch.nn.parameter.is_lazy(each) and "seed_generator_state" not in key
         ]
         self._shapes |= {each.shape for _, each in parameters}
         self._sizes.add(sum(each.numel() for _, each in parameters))

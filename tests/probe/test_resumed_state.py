@@ -28,6 +28,7 @@ RESUMES = {
     "buffer-and-rng": ("ema", "state-differs", False, "model.0.centre"),
     "batch-norm": ("ema", "state-differs", False, "the batch norm statistics of model"),
     "target": ("ema", "state-differs", False, "target"),
+    "quantised": ("ema", "state-differs", False, "quantised"),
     "scaler": ("ema", "state-differs", False, "scaler"),
     "plateau": ("ema", "state-differs", False, "plateau"),
     "critic": ("ema", "state-not-restored", True, "the weights of critic"),

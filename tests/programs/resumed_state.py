@@ -42,6 +42,10 @@ class Smoother:
         vars(self).update(state)
 
 
+def integers(name):
+    return nn.ParameterDict({name: nn.Parameter(torch.zeros(2, dtype=torch.int8), requires_grad=False)})
+
+
 def save(path, **parts):
     torch.save({"rng": torch.get_rng_state()} | {name: each.state_dict() for name, each in parts.items()}, path)
 
@@ -54,12 +58,14 @@ def train(forgets=None, kind="ema", half=False, steps=STEPS):
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(critic_optimizer, patience=99)
     unusual = [torch.jit.trace(nn.BatchNorm1d(4).eval(), torch.ones(2, 4)), nn.LazyLinear(2), torch.eye(4).to_sparse()]
     target, best_model = copy.deepcopy(critic), copy.deepcopy(critic)
+    # Keras keeps a dropout layer's seed in this way, and no checkpoint has it.
+    quantised, dropout = integers("weight"), integers("seed_generator_1/seed_generator_state")
     # The original never changes this, so that its other values in a resumed run show nothing.
     ema_of_nothing = nn.Linear(2, 2).apply(lambda x: x.bias.data.fill_(forgets is None))
     smooth = {"ema": copy.deepcopy, "list": Smoother, "swa": torch.optim.swa_utils.AveragedModel}[kind](model)
     ema, smooth = (smooth, None) if kind == "ema" else (None, smooth)
     parts = {"model": model, "critic": critic, "optimizer": optimizer, "critic_optimizer": critic_optimizer}
-    parts |= {"scaler": scaler, "plateau": plateau, "target": target, "average": ema or smooth}
+    parts |= {"scaler": scaler, "plateau": plateau, "target": target, "average": ema or smooth, "quantised": quantised}
     if forgets is not None:
         saved = torch.load(f"{kind}.pt")
         for name, key in (each.split("/") for each in forgets if "/" in each):
@@ -81,6 +87,8 @@ def train(forgets=None, kind="ema", half=False, steps=STEPS):
         plateau.step(1.0)
         with torch.no_grad():
             target.weight.lerp_(critic.weight, 0.1)
+            for each in (*quantised.parameters(), *dropout.parameters()):
+                each.add_(1)
             for mean, each in zip(ema.parameters(), model.parameters(), strict=True) if ema else ():
                 mean.lerp_(each, 0.1)
         if smooth:
@@ -113,6 +121,7 @@ RESUMES = {
     "buffer-and-rng": lambda: train(["model/0.centre", "rng"]),
     "batch-norm": lambda: train(["model/2.running_mean"]),
     "target": lambda: train(["target"]),
+    "quantised": lambda: train(["quantised"]),
     "scaler": lambda: train(["scaler"]),
     "plateau": lambda: train(["plateau"]),
     "critic": lambda: train(["critic"]),
