@@ -77,6 +77,11 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - name: Install Slurm and Podman
+        run: |
+          sudo apt-get update
+          sudo DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+            slurmctld slurmd slurm-client munge iproute2 podman runc
       - name: Field tests
         env:
           # Two environments with torch leave little room on a hosted runner's disk.
