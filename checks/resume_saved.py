@@ -115,6 +115,8 @@ def _at_same_step(then: Snapshot, now: Snapshot, tolerance: float, ignore: list[
         found.hint = f"; the random keys differ too: {show_names(keys, 3)}"
     elif not any(each["shape"] for each in before.optimizer.values()):
         found.hint = "; the checkpoint holds no optimizer state, so if the optimizer has any, it was not restored"
+    elif not before.counters:
+        found.hint = "; the optimizer's state may be what was not restored, but it has no count that would show this"
     return found
 
 

@@ -28,12 +28,13 @@ class SavedState:
             for name, each in arrays.items()
             if _OPTIMIZER.search(name.partition("params.")[0]) or name.startswith(tuple(adams))
         }
-        self.weights = {
-            name: each
-            for name, each in arrays.items()
-            if name not in self.optimizer and "float" in each["dtype"] and (each["shape"] or "params." in name)
+        floats = {
+            name: each for name, each in arrays.items() if name not in self.optimizer and "float" in each["dtype"]
         }
+        self.weights = {name: each for name, each in floats.items() if each["shape"] or "params." in name}
         """What the model holds, whether it trains or not. Random keys and counters are integers."""
+        self.numbers = {name: each for name, each in floats.items() if name not in self.weights}
+        """Single numbers, which may be parameters, metrics or settings."""
         self.copies = [name for name in self.weights if _COPY.search(name)]
         """The weights in a tree whose name says that it copies the model, such as `ema_params`."""
         counters = {

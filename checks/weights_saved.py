@@ -126,13 +126,21 @@ def find_movement(events: list[Optimized | Snapshot], last_step: int | None, ign
         return Movement(f"the job's environment lacks {missing}" if missing else "their arrays could not be read")
     chosen = _choose(read)
     first, last, state = chosen[0], chosen[-1], SavedState(chosen[-1])
-    weights = {name: each for name, each in state.weights.items() if not _STATISTIC.search(name)}
+    slots = _slots(state)
+    known = {*slots, *(_plain(name) for each in optimized for name in each.names)}
+    # Only the optimizer can tell a learned number, such as a temperature, from a saved loss.
+    learned = {name: each for name, each in state.numbers.items() if not known.isdisjoint(_tails(name))}
+    weights = {name: each for name, each in (state.weights | learned).items() if not _STATISTIC.search(name)}
     still = {
         name for name, array in weights.items() if all(x.arrays[name]["digest"] == array["digest"] for x in chosen)
     }
     found = Movement(between=f"between the checkpoints {PurePath(first.path).name} and {PurePath(last.path).name}")
     updates, is_same = _updates_between(first, last, last_step), first.arrays == last.arrays
-    may_accumulate = any("mini_step" in name for name in state.optimizer)
+    # Under `optax.MultiSteps`, only this counts the updates.
+    begun = SavedState(first).counters
+    may_accumulate = any(
+        name.endswith("gradient_step") and count - begun[name] < _MIN_UPDATES for name, count in state.counters.items()
+    )
     if len(chosen) == 1:
         found.unjudged = "the stage left only one checkpoint, and two are needed"
     elif updates is None and is_same:
@@ -144,8 +152,7 @@ def find_movement(events: list[Optimized | Snapshot], last_step: int | None, ign
     else:
         found.decayed = {name for name, array in weights.items() if _only_decayed(first.arrays[name], array)}
         still |= found.decayed
-    slots = _slots(state)
-    held = _find_trainable(found, weights, state, {*slots}, optimized, last.frozen)
+    held = _find_trainable(found, weights, state, known, optimized, last.frozen)
     _drop_unnamed_copies(found, held, still)
     if not found.trainable:
         found.unjudged = "no array in its checkpoints is known to be trainable"
@@ -174,13 +181,12 @@ def _find_trainable(
     found: Movement,
     weights: dict[str, ArraySummary],
     state: SavedState,
-    with_slots: set[str],
+    known: set[str],
     optimized: list[Optimized],
     frozen_layers: list[str] | None,
 ) -> dict[str, str]:
     """Fills in what should train. Returns the optimizer's name for each weight that it is known to hold or to mask."""
     masked = {_plain(name) for each in optimized if each.frozen for name in each.names}
-    known = with_slots | {_plain(name) for each in optimized for name in each.names}
     held = {name: tail for name in weights if (tail := next((x for x in _tails(name) if x in known), None))}
     # If only a mask is known, the rest may still be in an optimizer of the script's own.
     knows_optimizer, copies = any(tail not in masked for tail in held.values()), set(state.copies)

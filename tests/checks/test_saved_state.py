@@ -54,6 +54,7 @@ HEALTHY = {
     "a target network": copy_as("target_params"),
     "a reference model of any name": copy_as("other.params"),
     "a bias that cancels": lambda step: state(step, held=()) | {"params.score.bias": np.zeros(1, "float32")},
+    "a number that no optimizer holds": lambda step: state(step) | {"best_loss": np.float32(1)},
     "a cleared accumulator": lambda step: state(step) | {f"opt_state.acc_grads.{n}": np.zeros(3) for n in LAYERS},
     "a tuple": lambda step: {
         name.replace("opt_state", "1").replace("params", "0"): x for name, x in state(step).items()
@@ -65,6 +66,24 @@ HEALTHY = {
 def test_arrays_that_need_not_move(case):
     verdict = trained(HEALTHY[case])
     assert (verdict.status, verdict.warnings, report(verdict, "weights").status) == ("passed", [], "passed")
+
+
+@pytest.mark.parametrize("pace", [0, 0.01])
+def test_a_single_number_that_the_optimizer_holds_must_move(pace):
+    def make(step):
+        return state(step) | {"model.temperature": np.float32(1 + pace * step)}
+
+    verdict = trained(make, events=[Optimized(names=["temperature"], frozen=False)])
+    assert [each.observed for each in verdict.findings] == [["model.temperature"]] * (not pace)
+
+
+@pytest.mark.parametrize(("window", "status"), [(2, "failed"), (30, "not run")])
+def test_under_accumulation_the_updates_are_counted_and_not_the_steps(window, status):
+    def make(step):
+        counts = {"opt_state.mini_step": step % window, "opt_state.gradient_step": step // window}
+        return state(step, "body", held=()) | counts
+
+    assert report(trained(make), "weights").status == status
 
 
 @pytest.mark.parametrize("decay", [0, 1e-4])
@@ -182,6 +201,11 @@ def test_other_weights_fail_with_what_the_checkpoints_show():
         return state(step, held=())
 
     assert "holds no optimizer state" in said(resumed(lambda s: moved(s, held=()), off=1.1, original=bare), "resume")
+
+    def momentum(make):
+        return lambda step: {name: each for name, each in make(step).items() if not name.endswith("count")}
+
+    assert "the optimizer's state may be" in said(resumed(momentum(moved), off=1.1, original=momentum(state)), "resume")
     other_key = resumed(lambda step: moved(step) | {"key": np.array([5, 5], "uint32")}, off=1.1)
     assert "the random keys differ too: key" in said(other_key, "resume")
     assert [each.code for each in resumed(moved).warnings] == ["not-exact"]
