@@ -122,8 +122,9 @@ class Inspection:
         source = request.references[0] if request.references else self._stage.source_checkpoint
         original = self._newest(source) if source else None
         if reader and contents.opaque:
-            self._snapshots |= reader.read(each for each in (path, original) if each and each not in self._snapshots)
-            if snapshot := self._snapshots.get(path):
+            parts = saves.parts_of(path)
+            self._snapshots |= reader.read(each for each in (*parts, original) if each and each not in self._snapshots)
+            for snapshot in filter(None, map(self._snapshots.get, parts)):
                 describe(snapshot, event, self._numbers)
             if damaged := next((each for each in self._snapshots.values() if each.damaged), None):
                 return [Checkpoint(path=damaged.path, problem=f"is damaged or cut short ({damaged.damaged})")]

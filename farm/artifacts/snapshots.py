@@ -70,21 +70,27 @@ def worth_reading(series: list[Path], resumed_at: Iterable[int]) -> list[Path]:
 
 
 def describe(snapshot: Snapshot, event: Checkpoint, numbers: list[int]) -> None:
-    """Adds what the arrays show to the event. `numbers` are those of all the checkpoints in its series."""
+    """Adds what the arrays of a checkpoint, or of a file in it, show. `numbers` are those of all in its series."""
+    file = "" if snapshot.path == event.path else Path(snapshot.path).name
+    own = [each for each in event.unchecked if not file or each.startswith(f"{file} (")]
     if snapshot.missing:
-        event.unchecked = [f"{each}, since the job's environment lacks {snapshot.missing}" for each in event.unchecked]
+        since = f", since the job's environment lacks {snapshot.missing}"
+        event.unchecked = [each + since * (each in own) for each in event.unchecked]
     if not snapshot.arrays:
         return
-    state = SavedState(snapshot)
-    event.tensors, event.unchecked = len(snapshot.arrays) - len(state.optimizer), []
-    if not event.tensors:
+    state, prefix = SavedState(snapshot), file and f"{file}:"
+    event.unchecked = [each for each in event.unchecked if each not in own]
+    event.tensors += len(snapshot.arrays) - len(state.optimizer)
+    if not event.tensors and not file:
         event.problem = "holds no weights"
-    event.empty = [name for name, each in state.weights.items() if 0 in each["shape"]]
+    event.empty += [prefix + name for name, each in state.weights.items() if 0 in each["shape"]]
     for name, array in snapshot.arrays.items():
         # A best score so far may be infinite, and a metric's mean may be of nothing.
         if set(array["non_finite"]) - ({"-inf"} if "mask" in name else set()) and (array["shape"] or "params" in name):
-            event.non_finite.append(name)
-    if snapshot.format == "orbax":
+            event.non_finite.append(prefix + name)
+    # A manager with `best_fn` saves each step with its metrics, and removes the last one too unless it is of the best.
+    is_best = max(numbers, default=0) > (snapshot.number or 0) and Path(snapshot.path, "metrics").is_dir()
+    if snapshot.format == "orbax" and not is_best:
         # Numbers that rise by one may count epochs.
         counts_steps = "step" in Path(snapshot.path).name or (len(numbers) > 1 and numbers[-1] - numbers[-2] > 1)
         known = [each for each in (state.step, snapshot.number) if each is not None]

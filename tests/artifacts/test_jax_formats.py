@@ -107,9 +107,60 @@ def test_the_stages_own_numbered_checkpoints_are_compared():
     assert [each.observed for each in verdict.findings] == [["params.body.kernel"]]
 
 
-def test_other_runs_beside_the_checkpoint_are_not_taken_for_its_earlier_steps():
-    verdict, _ = inspected(lambda: [save_flax(f"seed{n}.msgpack", body=1) for n in (1, 9)], checkpoint="seed9.msgpack")
+@pytest.mark.parametrize("name", ["model_{}", "gpt2-params-{}", "weights.{}-0.{}"])
+def test_a_models_numbered_files_are_its_steps(name):
+    def write():
+        for step in (50, 100):
+            save_flax(f"out/{name.format(step, 1000 - step)}.msgpack", body=1, head=step)
+
+    verdict, final = inspected(write, checkpoint="out")
+    assert final.stem == name.format(100, 900)
+    assert [each.observed for each in verdict.findings] == [["params.body.kernel"]]
+
+
+def test_a_file_that_is_called_final_comes_after_the_steps():
+    def write():
+        for number, name in enumerate(("step_50", "step_80", "final", "opt_state")):
+            save_flax(f"out/{name}.msgpack", body=number)
+            os.utime(f"out/{name}.msgpack", (number, number))
+
+    assert inspected(write, checkpoint="out")[1].name == "final.msgpack"
+
+
+@pytest.mark.parametrize("name", ["seed{}", "model_fold_{}", "model-{}-of-9"])
+def test_other_runs_beside_the_checkpoint_are_not_taken_for_its_earlier_steps(write, name):
+    paths = [f"{name.format(n)}.msgpack" for n in (1, 9)]
+    write("saves", "".join(json.dumps({"saved": each}) + "\n" for each in paths))
+    verdict, _ = inspected(lambda: [save_flax(each, body=1) for each in paths], checkpoint=paths[-1])
     assert (verdict.status, report(verdict, "weights").status) == ("passed", "not run")
+
+
+@pytest.mark.parametrize("value", [1, np.nan])
+def test_each_model_in_a_plain_folder_is_read(value):
+    def write():
+        save_flax("out/critic.msgpack", body=value)
+        save_flax("out/policy.msgpack", body=1)
+
+    verdict, final = inspected(write, checkpoint="out")
+    assert final == Path("out") and "not checked" not in report(verdict, "checkpoint").note
+    assert [each.observed for each in verdict.findings] == [["critic.msgpack:params.body.kernel"]] * (value != 1)
+
+
+@pytest.mark.parametrize(
+    ("keeps_best", "last_saved", "codes"), [(True, 100, []), (True, 40, ["stale-step"]), (False, 100, ["stale-step"])]
+)
+def test_a_manager_that_keeps_the_best_steps_may_remove_the_last(write, keeps_best, last_saved, codes):
+    write("saves", "".join(json.dumps({"saved": f"out/{step}"}) + "\n" for step in (20, 40, last_saved)))
+
+    def save():
+        orbax_step("out/40")
+        if keeps_best:
+            os.mkdir("out/40/metrics")
+
+    def read(_):
+        write("answer.json", json.dumps([{"arrays": {"kernel": job_reader.summarise(np.ones(2))}}]))
+
+    assert [each.code for each in inspected(save, read, checkpoint="out")[0].findings] == codes
 
 
 def test_values_are_checked_and_compared_with_their_source():
