@@ -30,7 +30,8 @@ def shared_folders(spec: AttemptSpec, workspace: Workspace, resolve: Callable[[s
     for entry in spec.job.mounts:
         path = _normal(workspace.cwd / os.path.expanduser(entry.removesuffix(":ro")))
         if not path.exists():
-            raise FarmError(f"`mounts` names {path}, which this node does not have")
+            hint = "; a mount has the same path inside, and only `:ro` may follow it" * (":" in str(path))
+            raise FarmError(f"`mounts` names {path}, which this node does not have{hint}")
         folders[path] = entry.endswith(":ro")
     for stage in spec.job.stages:
         for written in filter(None, (stage.info.checkpoint, *stage.info.outputs, *stage.metrics)):

@@ -138,7 +138,7 @@ def test_what_the_image_or_the_node_lacks_is_an_error(podman):
         pull=job("true", container=absent),
         bash=job("true", "train", container="localhost/no-bash"),
         python=job("true", container="localhost/bare", python="3.12"),
-        mount=job("true", mounts="/no/such/data"),
+        mount=job("true", mounts="/no/such/data:/data"),
         setup=job("true", container="localhost/bare", setup="touch /bin/tool"),
     )
     assert found.pop("setup")["status"] == "crashed"
@@ -146,6 +146,7 @@ def test_what_the_image_or_the_node_lacks_is_an_error(podman):
     assert f"could not pull the image {absent}" in found["pull"]["says"] and "refused" in found["pull"]["says"]
     assert "could not start localhost/no-bash" in found["bash"]["says"] and "not found" in found["bash"]["says"]
     assert "no interpreter 'python3.12'" in found["python"]["says"] and "/no/such/data" in found["mount"]["says"]
+    assert "the same path inside" in found["mount"]["says"]
     assert podman.containers() == []
 
 

@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 import farm.jobs as bundled
 from tests.helpers.commands import FARM, farm, folders_of, result_in, start_farm, wait_for
 from tests.helpers.machine import paused
+from tests.helpers.podman import own_podman
 from tests.helpers.slurm import slurm  # noqa: F401
 
 ENDLESS = """
@@ -100,6 +101,19 @@ def test_scancel_in_mid_sweep_leaves_reports_and_nothing_else(cluster, write):
     cluster.wait_until_empty()
     assert len(folders) >= 4
     wait_for(lambda: not any(map(Path.exists, folders)), 20)
+
+
+def test_scancel_ends_the_containers_on_both_nodes(cluster, write):
+    suite = write("suite.yaml", ENDLESS.replace("NODES}", "2}\n        container: localhost/python"))
+    with own_podman() as podman:
+        podman.make_image("localhost/python", python=True)
+        command = start_farm("run", suite, "--slurm", "--out", "out", env=podman.env)
+        wait_for_steps(command, logs=2)
+        assert len(podman.containers()) == 2
+        cluster("scancel", "--me")
+        assert_cancelled(command, "was cancelled")
+        cluster.wait_until_empty()
+        assert podman.containers() == []
 
 
 def test_a_stage_that_the_signal_reaches_before_the_driver_gets_no_verdict(cluster, write):
