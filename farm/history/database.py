@@ -55,6 +55,8 @@ class Database:
         self.name = str(url.database) if self._sqlite else url.set(query={}).render_as_string(hide_password=True)
         self.url = self.name if self._sqlite else url.render_as_string(hide_password=False)
         """Opens this store from another process. Unlike `name`, it may hold a password."""
+        self.refusal = ""
+        """If the store could not be migrated, the reason, with which every write then fails."""
         if self._sqlite and not create and not Path(self.name).exists():
             raise InputError(f"there is no history at {self.name} yet; `farm run` makes it")
         if self._sqlite:
@@ -74,14 +76,15 @@ class Database:
             except FarmError as error:
                 if current is None:
                     raise
-                advice = "an earlier farm wrote it, so it must be migrated: open it once with the right to write"
-                raise FarmError(f"{error}; {advice}") from None
+                self.refusal = str(error)
 
     def close(self) -> None:
         self._engine.dispose()
 
     @contextmanager
     def transaction(self, write: bool) -> Iterator[Connection]:
+        if write and self.refusal:
+            raise FarmError(self.refusal)
         try:
             with self._engine.begin() as connection:
                 if self._sqlite:

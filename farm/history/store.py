@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +16,7 @@ from farm.history.curves import read_curves
 from farm.history.database import Database
 from farm.history.exporting import exported_stages
 from farm.history.importing import Imported, import_stages
+from farm.history.private_copy import private_copy
 from farm.history.records import (
     Acceptance,
     BaselineLookup,
@@ -39,14 +40,20 @@ from farm.util.errors import FarmError, InputError, did_you_mean
 
 class History:
     def __init__(self, where: str | None = None, create: bool = True) -> None:
-        self._database = Database(where, create)
+        self._open = ExitStack()
+        self._database = self._open.enter_context(closing(Database(where, create)))
         self.name, self.url = self._database.name, self._database.url
         self.notices: list[str] = []
         """What was found damaged, and so left out, in reading anything but a baseline."""
+        if self._database.refusal:
+            self._read_from_copy(self._database.refusal)
         # Judging can do without the summaries of old runs, and `summaries` tries again.
         with suppress(FarmError):
             if backfill.is_unfinished(self._database):
                 backfill.summarise_old_stages(self._database)
+
+    def _read_from_copy(self, refusal: str) -> None:
+        self._database = self._open.enter_context(private_copy(self._database, refusal))
 
     @contextmanager
     def _reading(self, write: bool = False) -> Iterator[RowReader]:
@@ -54,7 +61,7 @@ class History:
             yield RowReader(connection, self.notices)
 
     def close(self) -> None:
-        self._database.close()
+        self._open.close()
 
     def start_run(self, result: RunResult) -> None:
         with self._database.transaction(write=True) as connection:
@@ -173,7 +180,10 @@ class History:
         With `verify`, those whose curves are damaged are left out, which takes longer. With `containing`, only jobs
         whose name contains one of those texts are read.
         """
-        backfill.summarise_old_stages(self._database)
+        try:
+            backfill.summarise_old_stages(self._database)
+        except FarmError as error:
+            self._read_from_copy(str(error))
         with self._reading() as reader:
             names = SummaryReader(reader).stage_names(suite, job)
         names = [name for name in names if not containing or any(text in name[0] for text in containing)]

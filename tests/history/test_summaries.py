@@ -14,7 +14,7 @@ from sqlalchemy import create_engine, insert, select, text
 
 from farm import api
 from farm.history import backfill
-from farm.history.database import history_url
+from farm.history.database import Database, history_url
 from farm.history.store import History
 from farm.history.tables import runs, stages
 from farm.history.trends import change_points
@@ -170,7 +170,10 @@ def test_the_command_prints_any_series_as_text_csv_and_json():
         assert refused.returncode == 2 and says in refused.stderr
 
 
-def test_an_old_history_that_cannot_be_written_says_that_it_needs_migrating(released):
+@pytest.mark.parametrize("half_migrated", [False, True])
+def test_an_old_history_is_read_by_a_user_who_may_not_write_it(released, half_migrated):
+    if half_migrated:
+        Database(released, create=False).close()
     if "://" in released:
         read_only = f"{released}{'&' if '?' in released else '?'}options=-c%20default_transaction_read_only%3Don"
     else:
@@ -179,6 +182,21 @@ def test_an_old_history_that_cannot_be_written_says_that_it_needs_migrating(rele
             file.seek(18)
             file.write(b"\x03")
         read_only = released
-    with pytest.raises(FarmError, match="must be migrated: open it once with the right to write"):
-        History(read_only)
-    assert query(released, "SELECT version_num FROM farm_version") == [("0001",)]
+    ((identity,),) = query(released, "SELECT identity FROM farm_stages WHERE job = 'entropy' ORDER BY id LIMIT 1")
+    with closing(History(read_only)) as history:
+        assert len(history.look_up_baseline(type(KEY)(**json.loads(identity))).baseline.recent) >= 3
+        assert next(history.summaries("released", "entropy"))[-1].find("actor/entropy").min == 0.01
+        with pytest.raises(FarmError, match=r"cannot write the history at .*read-?only"):
+            history.distrust("last")
+    assert query(released, "SELECT version_num FROM farm_version") == [("0002" if half_migrated else "0001",)]
+
+
+@pytest.mark.parametrize("where", ["postgres"], indirect=True)
+def test_a_role_that_could_read_an_old_history_can_read_it_once_it_is_migrated(released):
+    with create_engine(history_url(released)).begin() as connection:
+        connection.execute(text('CREATE ROLE "Pull-Requests" LOGIN'))
+        connection.execute(text('GRANT SELECT ON ALL TABLES IN SCHEMA public TO "Pull-Requests"'))
+    reader = released.replace("farm@", "Pull-Requests@")
+    before = api.history("released", history=reader)
+    History(released).close()
+    assert api.history("released", history=reader) == before != []

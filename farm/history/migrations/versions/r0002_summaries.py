@@ -5,6 +5,10 @@ from alembic import op
 
 revision = "0002"
 down_revision = "0001"
+_GRANTS = """
+    SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+    FROM pg_class, aclexplode(relacl) WHERE oid = 'farm_stages'::regclass
+"""
 
 
 def upgrade() -> None:
@@ -31,3 +35,8 @@ def upgrade() -> None:
         *(sa.Column(name, sa.Double, nullable=False) for name in ("first", "last", "min", "max", "mean", "tail")),
         sqlite_with_rowid=False,
     )
+    if (connection := op.get_bind()).dialect.name == "postgresql":
+        # Otherwise every other role that shares the history would be locked out of it.
+        for right, role in connection.execute(sa.text(_GRANTS)).all():
+            grant = f"GRANT {right} ON farm_summaries, farm_series TO {role}"
+            connection.exec_driver_sql(grant, execution_options={"no_parameters": True})
