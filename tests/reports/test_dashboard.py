@@ -112,6 +112,18 @@ def test_a_failure_shows_its_commits_subjects_and_the_changed_code():
     keep_folder(1, StageResult(name="train", status="regressed", causes=[Cause(part="forward", hunk="-q / 8\n+q")]))
     card = cards(build())["gpt"]
     assert "Drop the <scale>" in card and "Tidy up" in card and "Add the model" not in card and "-q / 8" in card
+    assert "Any of these 2 commits may be at fault" in card and "since commit" not in card
+
+
+def test_a_failure_is_explained_by_the_run_in_which_it_began():
+    tell(gpt=".xx")
+    for night, hunk in ((1, "+the fault"), (2, "+the fault\n+later work")):
+        keep_folder(night, StageResult(name="train", status="regressed", causes=[Cause(part="unknown", hunk=hunk)]))
+    sql("UPDATE farm_summaries SET cause_part = 'unknown' WHERE finding IS NOT NULL")
+    card = cards(build())["gpt"]
+    assert "the fault" in card and "later work" not in card and "getting worse" not in card
+    sql("UPDATE farm_summaries SET warning_code = 'drift', warning = 'it began in commits a..b' WHERE stage_id = 2")
+    assert "getting worse before it failed: it began in commits a..b" in cards(build())["gpt"]
 
 
 def test_flaky_jobs_and_their_look_alikes():
