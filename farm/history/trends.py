@@ -26,11 +26,13 @@ class ChangePoint:
     """The signed size, as a share of `before`."""
 
 
-def change_points(rows: Sequence[StageSummary], series: str) -> list[ChangePoint]:
+def change_points(rows: Sequence[StageSummary], series: str, is_cost: bool = False) -> list[ChangePoint]:
     """The changes in one stage's trusted runs, oldest first. `series` is a name, a kind, or one of COSTS.
 
-    An accepted run starts a new level, and so is no change point.
+    An accepted run starts a new level, and so is no change point. A job's own metric may have the name of one of
+    COSTS, and is then the one that is meant, unless `is_cost`.
     """
+    is_cost = is_cost or (series in COSTS and not any(row.find(series) for row in rows))
     points = [
         ChangePoint(
             first=level[each.start][0],
@@ -41,21 +43,21 @@ def change_points(rows: Sequence[StageSummary], series: str) -> list[ChangePoint
             after=each.after,
             share=each.share,
         )
-        for level in _levels(rows, series)
+        for level in _levels(rows, series, is_cost)
         for each in find_changes([value for _, value in level], COSTS.get(series, LEAST_SHARE))
     ]
     return sorted(points, key=lambda each: each.first.started)
 
 
-def _levels(rows: Sequence[StageSummary], series: str) -> Iterator[list[tuple[StageSummary, float]]]:
+def _levels(rows: Sequence[StageSummary], series: str, is_cost: bool) -> Iterator[list[tuple[StageSummary, float]]]:
     """Each group of runs that should have one value, with the values that they have."""
     groups: dict[tuple[str, int], list[tuple[StageSummary, float, object]]] = {}
     accepted: dict[str, int] = {}
     for row in rows:
         if row.accepted:
             accepted[row.baseline] = row.id
-        found = None if series in COSTS else row.find(series)
-        value = getattr(row, series) if series in COSTS else found and found.tail
+        found = None if is_cost else row.find(series)
+        value = getattr(row, series) if is_cost else found and found.tail
         if row.trusted and row.status == "passed" and value is not None:
             group = groups.setdefault((row.baseline, accepted.get(row.baseline, 0)), [])
             group.append((row, value, found and (found.points, found.last_step)))

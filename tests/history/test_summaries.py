@@ -152,6 +152,9 @@ def test_change_points_and_package_changes_but_none_at_an_acceptance():
     assert change.share == pytest.approx(0.01, abs=0.001)
     assert change_points(accepted, "loss") == change_points(stepped, "step_seconds") == []
     assert {row.run: row.changed_packages for row in stepped if row.changed_packages} == {run_of(15): ["numpy 1 -> 2"]}
+    for row in stepped:
+        row.series["gpu_memory"] = row.series["loss"]._replace(tail=2 if row.started >= change.first.started else 1)
+    assert len(change_points(stepped, "gpu_memory")) == 1 and change_points(stepped, "gpu_memory", is_cost=True) == []
 
 
 def test_the_command_prints_any_series_as_text_csv_and_json():

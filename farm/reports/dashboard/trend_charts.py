@@ -112,7 +112,6 @@ def trends(rows: Sequence[StageSummary], names: list[str], axis: TimeAxis) -> li
         of_series.append(trend(name, "", values, change_points(rows, name), found[max(found)].kind in MAIN_KINDS))
     for field, (title, unit, size) in _COSTS.items():
         if values := {at: value / size for at, row in enumerate(rows) if (value := getattr(row, field)) is not None}:
-            of_costs.append(
-                trend(title, f", {unit}", values, change_points(rows, field) if field in COSTS else [], True)
-            )
+            changes = change_points(rows, field, is_cost=True) if field in COSTS else []
+            of_costs.append(trend(title, f", {unit}", values, changes, True))
     return sorted(of_series + of_costs, key=lambda each: not each.is_main)
