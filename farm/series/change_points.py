@@ -21,6 +21,9 @@ _PLAUSIBLE = 8
 # A better level is the one to keep only once it has lasted this many runs, since a few runs may have been lucky.
 _SETTLED = 10
 _MAX_CORRELATION, _MAX_ROUNDS = 0.9, 6
+# Noise that wanders looks like a change, and the fit then hides its correlation. A change of under `_LARGE` times the
+# least one can wait for more runs, so it must stand even if the correlation is `_DOUBT` standard errors higher.
+_DOUBT, _LARGE = 3, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +99,9 @@ def _all_changes(values: Sequence[float], least: float) -> tuple[list[Change], f
         unit, noise = noise, _lasting_noise(signal / noise, ramps) * noise
         if not ramps or noise < 1.1 * unit:
             break
+    if ramps and all(abs(each.after - each.before) * unit < _LARGE * floor for each in ramps):
+        noise = _lasting_noise(signal / unit, ramps, _DOUBT / len(signal) ** 0.5) * unit
+        ramps = ramps if _segment(signal / noise, floor / noise) else []
     changes = [
         Change(
             **{name: places[getattr(ramp, name)] for name in ("start", "earliest", "latest", "end")},
@@ -125,13 +131,13 @@ def _segment(signal: Array, floor: float) -> list[Change]:
     return [ramp for cuts in groups for ramp in _ramps(signal, edges[cuts[0] : cuts[-1] + 3], penalty, floor)]
 
 
-def _lasting_noise(signal: Array, ramps: list[Change]) -> float:
+def _lasting_noise(signal: Array, ramps: list[Change], doubt: float = 0) -> float:
     """What the ramps leave unexplained. It counts for more if neighbours share it, since a mean then keeps it."""
     if not ramps:
         return 1.0
     knots = sorted(knot for each in ramps for knot in ((each.start - 1, each.before), (each.end, each.after)))
     rest = signal - np.interp(np.arange(len(signal)), *np.transpose(knots))
-    shared = float(np.clip(rest[1:] @ rest[:-1] / (rest @ rest or 1), 0, _MAX_CORRELATION))
+    shared = float(np.clip(rest[1:] @ rest[:-1] / (rest @ rest or 1) + doubt, 0, _MAX_CORRELATION))
     return float(np.sqrt(np.mean(rest**2) * (1 + shared) / (1 - shared)))
 
 

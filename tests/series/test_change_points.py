@@ -45,6 +45,15 @@ def test_noise_of_any_kind_is_no_change():
         assert find_changes(values, LEAST) == []
 
 
+def test_noise_that_wanders_is_seldom_taken_for_drift_in_a_young_history():
+    chance, warned = random.Random(0), 0
+    for _ in range(500):
+        level = 0.0
+        values = [1 + (level := 0.8 * level + chance.gauss(0, 0.0008)) for _ in range(20)]
+        warned += find_worsening(values, LEAST, 1) is not None
+    assert warned < 5
+
+
 @pytest.mark.parametrize(
     ("values", "start"),
     [
