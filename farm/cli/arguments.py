@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -54,8 +55,8 @@ def series_names(pairs: list[str] | None) -> dict[str, str]:
     return {kind: name for kind, _, name in (pair.partition("=") for pair in pairs or ())}
 
 
-def seconds(flag: str, text: str | None) -> float | None:
+def seconds(flag: str, text: str | None, parse: Callable[[str], float] = parse_duration) -> float | None:
     try:
-        return None if text is None else parse_duration(text)
+        return None if text is None else parse(text)
     except ValueError as error:
         raise InputError(f"{flag}: {error}") from None

@@ -7,7 +7,7 @@ from typer import Option
 from farm.cli import arguments
 from farm.cli.terminal import print_notes, say
 from farm.util.errors import FarmError
-from farm.util.text import show_bytes
+from farm.util.text import parse_age, show_bytes
 
 _DEFAULT_KEEP = 10
 
@@ -21,7 +21,7 @@ def prune(
     from farm.driver import pruning
     from farm.model.plan import Retention
 
-    age = arguments.seconds("--older-than", older_than)
+    age = arguments.seconds("--older-than", older_than, parse_age)
     retention = Retention(keep=_DEFAULT_KEEP if keep is None and age is None else keep, older_than=age)
     done = pruning.prune(retention, dry_run=dry_run)
     print_notes(done.notes)

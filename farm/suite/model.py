@@ -10,7 +10,7 @@ from farm.checks.base import as_list
 from farm.model.context import Profile, StageKind
 from farm.model.plan import MAX_SEED
 from farm.readers.log import check_pattern
-from farm.util.text import parse_duration
+from farm.util.text import parse_age, parse_duration
 
 _NULLS = (None, "null", "~")
 
@@ -183,7 +183,7 @@ class Wandb(Section):
 class Prune(Section):
     keep: Annotated[int, Field(ge=0)] | None = None
     """How many of the suite's latest runs stay."""
-    older_than: Duration | None = None
+    older_than: Annotated[float, Field(gt=0), BeforeValidator(parse_age, json_schema_input_type=str)] | None = None
     """Only runs that ended at least this long ago go, such as 30d."""
 
     @model_validator(mode="after")

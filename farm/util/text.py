@@ -39,6 +39,13 @@ def parse_duration(written: object) -> float:
     raise ValueError(f"{written!r} is not a duration such as 90s, 30m or 1h30m")
 
 
+def parse_age(written: object) -> float:
+    """A duration that must have its unit, since someone who writes 30 means days and not seconds."""
+    if re.fullmatch(_AMOUNT, text := str(written).strip()) and float(text):
+        raise ValueError(f"{text} needs a unit: write {text}d for days, or {text}h for hours")
+    return parse_duration(written)
+
+
 def show_duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.3g} s"

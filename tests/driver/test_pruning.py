@@ -72,6 +72,8 @@ def test_the_command_says_what_it_frees_and_a_dry_run_changes_nothing():
     assert done.stdout == dry.stdout.replace("would remove", "removed").replace("free", "freed")
     assert 256 <= float(done.stdout.partition("removed 2 runs and freed ")[2].removesuffix(" KiB\n")) < 400
     assert files(".") == {path: data for path, data in before.items() if not {*runs[:2]} & {*path.parts}}
+    bare = farm("prune", "--older-than", "30")
+    assert bare.returncode == 2 and "write 30d for days" in bare.stderr
     wrong = farm("prune", "--older-than", "soon")
     assert (wrong.returncode, left()) == (2, runs[2:]) and "not a duration" in wrong.stderr
 
@@ -181,7 +183,7 @@ def test_the_suites_key_prunes_its_own_runs_after_a_run(run_suite):
     assert said[-1].startswith("prune: removed 1 run and freed")
 
 
-@pytest.mark.parametrize("written", ["{}", "{keep: -1}", "{older_than: soon}", "{kep: 1}", "true"])
+@pytest.mark.parametrize("written", ["{}", "{keep: -1}", "{older_than: soon}", "{older_than: 30}", "{kep: 1}", "true"])
 def test_a_wrong_key_is_refused(written, write):
     with pytest.raises(InputError, match="prune"):
         load_plan(write("s.yaml", f"{{prune: {written}, jobs: [{{name: a, stages: [{{kind: command, run: x}}]}}]}}"))
