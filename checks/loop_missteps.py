@@ -27,6 +27,11 @@ MISSTEPS = {
         "the gradients{of} are not cleared between steps of {optimizer}{at}, so each update adds to those of the "
         "earlier ones; call zero_grad() on that optimizer once for each update",
     ),
+    "model-not-cleared": Rule(
+        "gradients-not-cleared", "backward", "zero_grad",
+        "the model's own gradients{of} are not cleared between steps of {optimizer}{at}, so each update adds to those "
+        "of the earlier ones; the optimizer's zero_grad() reaches only what it holds, so clear the model's too",
+    ),
     "leak": Rule(
         "gradients-leak", "backward", "zero_grad",
         "{optimizer} also applies the gradients of the backward pass{at}, which was for another optimizer; call its "

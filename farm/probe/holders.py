@@ -109,9 +109,10 @@ def is_batch_norm(module: Any) -> bool:
 
 
 def is_readable(tensor: Any) -> bool:
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_complex():
-        return False
     tensor = getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor))
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    # The type comes first, since a lazy parameter or a ShardedTensor may refuse any other question.
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_quantized:
+        return False
+    is_plain = tensor.layout is torch.strided and not tensor.is_complex()
     # FSDP frees the memory of a parameter and keeps its shape.
     return is_plain and not tensor.is_nested and tensor.untyped_storage().size() > 0

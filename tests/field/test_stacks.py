@@ -3,6 +3,7 @@
 Their requirements conflict, so each has an environment of its own, which a variable such as LEROBOT_PYTHON names.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -39,6 +40,17 @@ def expect_passed(stages, *checks):
         assert passed >= {"checkpoint", *wanted}, stage["checks"]
 
 
+def test_megatron():
+    small = "--num-layers 2 --hidden-size 32 --seq-length 32 --lr 3e-3 --num-workers 0 --use-cpu-initialization"
+    small += " --distributed-backend gloo --transformer-impl local --no-persist-layer-norm"
+    small += " --no-gradient-accumulation-fusion --no-masked-softmax-fusion"
+    program = PROGRAMS / "megatron_on_cpu.py"
+    changes = {"torchrun": "python -m torch.distributed.run", "pretrain_gpt.py $ARGS": f"{program} $ARGS {small}"}
+    stages = run("megatron", changes, python_of("megatron"))
+    expect_passed(stages, "weights", "loss_drop", "loop")
+    assert not [each["message"] for stage in stages for each in stage["warnings"]]
+
+
 def test_torchtitan():
     python, program = python_of("torchtitan"), PROGRAMS / "torchtitan_on_cpu.py"
     subprocess.run([python, program, "assets"], check=True)
@@ -64,6 +76,26 @@ def test_lerobot():
     small += " --policy.dim_model=32 --policy.dim_feedforward=64 --policy.chunk_size=4 --policy.n_action_steps=4"
     small += " --policy.optimizer_lr=1e-3"
     expect_passed(run("lerobot", {"--dataset.repo_id=lerobot/pusht": small}, python), "weights", "loss_drop")
+
+
+def test_a_private_ray_says_what_waits_for_a_placement_group_or_inside_one():
+    asks = {
+        "apart": "ray.get(placement_group([{'CPU': 1}] * 2, 'STRICT_SPREAD').ready())",
+        "inside": "place = PlacementGroupSchedulingStrategy(placement_group([{'CPU': 1}]))\n"
+        "Worker = ray.remote(num_cpus=1, scheduling_strategy=place)(type('Worker', (), {}))\n"
+        "workers = [Worker.remote(), Worker.remote()]\n"
+        "ray.get([each.__ray_ready__.remote() for each in workers])",
+    }
+    for name, code in asks.items():
+        imports = "from ray.util import placement_group\nfrom ray.util.scheduling_strategies import *"
+        Path(f"{name}.py").write_text(f"import ray\n{imports}\nray.init()\n{code}")
+    stages = {name: {"kind": "train", "run": f"python {name}.py", "startup": "60s"} for name in asks}
+    jobs = [{"name": name, "resources": {"cpus": 2}, "stages": [each]} for name, each in stages.items()]
+    Path("farm.yaml").write_text(json.dumps({"jobs": jobs}))
+    farm("run", "farm.yaml", "--out", "out", "--num-cpus", 4)
+    apart, inside = (job["stages"][0]["findings"][0] for job in result_in("out")["jobs"])
+    assert apart["code"] == inside["code"] == "cannot-place"
+    assert "nodes: 2" in apart["message"] and "in a placement group that needs {CPU: 1}" in inside["message"]
 
 
 def test_a_deepspeed_pipeline():

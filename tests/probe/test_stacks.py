@@ -67,6 +67,7 @@ def test_gradients_are_followed_to_their_masters(handover, case):
 def test_missteps_on_the_way_to_the_masters(handover, case):
     verdict = handover.judge(case)
     assert [each.code for each in (*verdict.findings, *verdict.warnings)] == [UNSOUND[case]]
+    assert "not_cleared" not in case or "clear the model's too" in verdict.warnings[0].message
 
 
 def test_gradients_that_hooks_hand_over_are_said_not_to_be_followed(handover):

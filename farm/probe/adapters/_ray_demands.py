@@ -10,27 +10,33 @@ from typing import Any
 from ray._private.state import state
 from ray._raylet import ActorID
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
-from ray.core.generated import gcs_pb2
+from ray.core.generated import common_pb2, gcs_pb2
 
 from ..hooks import Hook, send
 
 _HOOK = Hook("Ray's pending work")
 _POLL_SECONDS = 2.0
 _TABLES: Any = gcs_pb2
+_STRICT_SPREAD = vars(common_pb2)["STRICT_SPREAD"]
+
+
+def _plain(name: str) -> str:
+    """Ray renames the resources that a placement group holds."""
+    return name.partition("_group_")[0]
 
 
 def _total(bundles: Iterable[Mapping[str, float]]) -> dict[str, float]:
     total: Counter[str] = Counter()
     for bundle in bundles:
         total.update(dict(bundle))
-    return {name: amount for name, amount in total.items() if amount and name != "bundle"}
+    return {name: amount for name, amount in total.items() if amount and _plain(name) != "bundle"}
 
 
 def _show(amounts: Mapping[str, float], names: Iterable[str]) -> str:
-    return "{" + ", ".join(f"{name}: {amounts.get(name, 0):g}" for name in sorted(names)) + "}"
+    return "{" + ", ".join(f"{_plain(name)}: {amounts.get(name, 0):g}" for name in sorted(names)) + "}"
 
 
-def _demands(cluster: Any) -> Iterator[tuple[str, dict[str, float], dict[str, float]]]:
+def _demands(cluster: Any, total: Mapping[str, float]) -> Iterator[tuple[str, dict[str, float], dict[str, float]]]:
     """Yields what waits, what it needs, and what is held by the actor that waits for it."""
     if cluster.pending_gang_resource_requests:
         accessor = state._connect_and_get_accessor()
@@ -38,19 +44,23 @@ def _demands(cluster: Any) -> Iterator[tuple[str, dict[str, float], dict[str, fl
             if group.state == group.PENDING:
                 creator = group.creator_actor_id and accessor.get_actor_info(ActorID(group.creator_actor_id))
                 held = _TABLES.ActorTableData.FromString(creator).required_resources if creator else {}
-                yield "a placement group", _total(each.unit_resources for each in group.bundles), _total([held])
+                apart = {"nodes": len(group.bundles) * (group.strategy == _STRICT_SPREAD)}
+                yield "a placement group", _total([apart, *(x.unit_resources for x in group.bundles)]), _total([held])
     for each in cluster.pending_resource_requests:
-        # Work for a placement group waits only because its group does.
-        if not any("_group_" in name for name in each.request.resources_bundle):
-            yield "an actor or a task", _total([each.request.resources_bundle]), {}
+        grouped = [name for name in each.request.resources_bundle if name != _plain(name)]
+        # Work for a group that is not placed waits only because its group does.
+        if not grouped or any(name in total for name in grouped):
+            what = "an actor or a task" + " in a placement group" * bool(grouped)
+            yield what, _total([each.request.resources_bundle]), {}
 
 
 def _describe(client: Any) -> tuple[bool, str]:
     cluster = get_cluster_resource_state(client)
-    total = _total(node.total_resources for node in cluster.node_states)
-    free = _total(node.available_resources for node in cluster.node_states)
+    nodes = {"nodes": len(cluster.node_states)}
+    total = _total([nodes, *(node.total_resources for node in cluster.node_states)])
+    free = _total([nodes, *(node.available_resources for node in cluster.node_states)])
     found = [(False, "")]
-    for what, needed, held in _demands(cluster):
+    for what, needed, held in _demands(cluster, total):
         said = f"{what} that needs {_show(needed, needed)}, and has {_show(total, needed)}"
         if any(amount > total.get(name, 0) + 1e-4 for name, amount in needed.items()):
             found.append((True, said))

@@ -259,6 +259,7 @@ class _GradientWatch:
         def judge(ledger: Ledger, *_: Any) -> None:
             treatment = ledger.treatment(record.stepper)
             for kind, fields in ledger.judge_step(record.stepper, line, unscales):
+                kind = "model-not-cleared" if kind == "not-cleared" and update.stepped is not None else kind
                 known = _optimizers.names_by_id()
                 names = [known.get(key, "a parameter of no known model") for key in fields.pop("keys", ())]
                 send("Misstep", kind=kind, names=list(dict.fromkeys(names)), **about, **fields)

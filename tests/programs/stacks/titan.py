@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from parts import MICRO_BATCHES, STEPS, batch, loss_of, network, run
+from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -32,6 +33,10 @@ def warm_up(optimizer):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 3, 1))
 
 
+def shard_at(offset):
+    return Shard.from_tensor_and_offsets(torch.ones(1), [offset], 0)
+
+
 def checkpointed(kind, loads=""):
     model = fully_shard(network(), mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),)))
     model.drop.p = 0.0
@@ -53,6 +58,8 @@ def checkpointed(kind, loads=""):
         start = SAVED_AT
         if loads == "forgetful":
             inner.state.clear()
+    # Megatron's saves and FSDP 1's state dicts leave these about, and one with two shards refuses most questions.
+    _centroids = ShardedTensor._init_from_local_shards([shard_at(0), shard_at(1)], 2)
     for step in range(start + 1, STEPS + 1):
         loss_of(model, batch(step, dist.get_rank())).backward()
         optimizer.step()
