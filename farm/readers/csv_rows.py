@@ -32,6 +32,8 @@ class CsvRows:
         self._lines: list[bytes] = []
         self._start = self._end = 0
         self._partial_line = b""
+        self._open_bytes = 0
+        """The size of a row whose quoted cell is still open. It is not parsed again until another quote arrives."""
 
     @property
     def next_line(self) -> str | None:
@@ -41,6 +43,10 @@ class CsvRows:
     def feed(self, data: bytes) -> None:
         if len(self._partial_line) > MAX_RECORD:
             raise too_long(self.line)
+        if self._open_bytes:
+            self._open_bytes = 0 if b'"' in self._partial_line + data else self._open_bytes + len(data)
+        if self._open_bytes > MAX_RECORD:
+            raise self.unclosed_quote()
         lines = (self._partial_line + data).splitlines(keepends=True)
         self._partial_line = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         self._lines, self._start = self._lines[self._start :] + lines, 0
@@ -56,12 +62,15 @@ class CsvRows:
 
     def take(self, delimiter: str) -> list[str] | None:
         """Returns the next row's cells, or None if it is not complete yet."""
+        if self._open_bytes:
+            return None
         try:
             cells = next(csv.reader(self._source(), delimiter=delimiter, skipinitialspace=True))
             if self._end > self._start + 1:
                 # A stray quote would swallow all rows up to the next one, so such a cell must be well formed.
                 next(csv.reader(self._source(), delimiter=delimiter, skipinitialspace=True, strict=True))
         except _Incomplete:
+            self._open_bytes = sum(map(len, self._lines[self._start :]))
             return None
         except csv.Error:
             raise self.unclosed_quote() from None

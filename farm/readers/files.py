@@ -1,6 +1,8 @@
 """Reads a saved log or metric file, in whichever format it turns out to be."""
 
+import codecs
 import gzip
+import re
 import sys
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -27,6 +29,7 @@ FORMATS: tuple[type[FormatReader], ...] = (EventFileReader, JsonDocumentReader, 
 """The first that recognises a file reads it. A file that none recognises is read as a log."""
 MAX_LOG_LINE = 64_000_000
 """A file with a longer line is no log, and reading the rest of it would only waste time."""
+_SINGLE_BYTE_LINES = re.compile(rb"[ -~]{3}\r?\n[ -~]{3}|loss")
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a workbook; save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
@@ -79,6 +82,7 @@ class FileReader:
         self.needs_whole_file = bool(chosen and chosen.needs_whole_file)
         self._decode = None if chosen and chosen.binary else text_decoder()
         self._line_bytes = 0
+        self._is_utf16 = bool(self._decode) and start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
     def feed(self, data: bytes) -> list[Event]:
         if isinstance(self._reader, LogReader):
@@ -87,6 +91,9 @@ class FileReader:
             if self._line_bytes > MAX_LOG_LINE:
                 line = self._reader.line
                 raise InputError(f"{self._name}: line {line} is longer than the limit of {MAX_LOG_LINE:,} bytes")
+        if self._is_utf16 and _SINGLE_BYTE_LINES.search(data):
+            # Read as UTF-16, those lines would be lost without a trace.
+            raise InputError(f"{self._name}: it begins as UTF-16, but text in another encoding was appended to it")
         if self._decode:
             # NULs are no text. They pad a file after a crash, and the letters of UTF-32 and of unmarked UTF-16.
             data = self._decode(data).replace("\0", "").encode()

@@ -3,8 +3,11 @@
 One grammar covers every trainer. To read a new kind of line, extend `_PAIR` and add the line to the tests' samples.
 """
 
+import json
 import re
 from bisect import bisect
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -35,7 +38,8 @@ _QUALIFIERS = (
 _PAIR = re.compile(
     rb"""
     (?:
-        (?P<quote>['"])(?P<quoted>[a-z_][^'"\n]{0,120})(?P=quote)\ *[:=]
+        (?:(?P<double>")|')(?=[^\s'",:;)\]}a-z_\x80-\xff]{0,30}[a-z_\x80-\xff])
+            (?P<quoted>(?(double)[^"\n]|[^'"\n]){1,250})(?(double)"|')\ *[:=]
       | (?<=\|)\ *(?P<cell>[a-z][\w/.-]{0,60}(?:\ [\w/.()-]{1,30}){1,6}?)\ *[:=]
       | (?<![\w/.@-])(?P<word>(?:(?:%s)\ ){0,2}[a-z_][\w/.@-]{0,120})\ *[:=]
       | (?<![\w/.@-])(?P<spaced>(?:(?:%s)\ ){0,2}(?:\w{1,30}[_/])?
@@ -56,6 +60,7 @@ _PAIR = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _MAY_HOLD_A_PAIR = re.compile(rb"[:= '\"\[][-+.]{0,2}(?:0|[nN][aA][nN]|[iI][nN][fF]|[tT]rue|[fF]alse|TRUE|FALSE)|\(")
+_BRACE = re.compile(rb"""(?:['"]([a-z_]{1,60})['"]: *)?\{|\}""", re.IGNORECASE)
 _SOURCE_FILE = re.compile(r"\.(py|cc|cpp|cu|h|c|go|rs|sh|com|org|net|io)$|^localhost$")
 _EVAL_WORDS = "|".join(sorted(HELD_OUT - {"dev", "test"})).encode()
 _EVAL_PREFIX = re.compile(
@@ -71,6 +76,8 @@ _ANNOUNCEMENT = re.compile(
     rb"(?:from|at|to|the|a|new|best|checkpoint|model|state|pretrained|training)\b"
     rb"|(?<![\w/.])(?:config|args|arguments|hyperparameters|scheduler|namespace)[:(]"
 )
+# A command that `set -x` or a launcher has printed, with overrides such as `loss=1 step=500`.
+_COMMAND = re.compile(rb"\b(?:python[\d.]*|torchrun|accelerate launch) (?:-\S+ (?:[^-\s]\S* )?)*?(?:-m|\S+\.py) ")
 # torchvision's `Epoch: [2]  [ 5/15]` and timm's `Train: 2 [ 5/15 ( 40%)]`, and the evaluations that go with them.
 _EPOCH_BATCH = re.compile(
     rb"(?i)(?:\bepoch\S{0,8} *\[(?=\d+(?:/\d+)?\])|\btrain: (?=\d+ \[))(?P<epoch>\d+)(?:/\d+)?\]? *"
@@ -212,6 +219,8 @@ def _find_layout(line: bytes, step_name: str | None) -> Layout | None:
     if rank := _RANK.search(text, 0, 200):
         layout.rank = slice(*rank.span(rank.lastindex or 0))
         text = text[: rank.start()] + b" " * len(rank[0]) + text[rank.end() :]
+    if command := _COMMAND.search(text, 0, 1000):
+        text = text[: command.start()]
     is_eval = False
     if bar := _find_bar(text):
         description = text[: bar.start()].rstrip(b"0123456789 ").strip()
@@ -237,12 +246,17 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     pairs: dict[str, re.Match[bytes]] = {}
     rest = bytearray(text)
     eval_words = [each.start() for each in _EVAL_WORD.finditer(text)]
+    parent_at = _parent_keys(text)
     for match in _PAIR.finditer(text):
         group = next(group for group in ("quoted", "cell", "word", "spaced") if match[group])
-        name = decode_text(match[group])
+        name, parent = _name_of(match[group]), parent_at(match.start())
         if not (_SOURCE_FILE.search(name) or re.search(r"\d\dT\d\d$", name) or _is_switch(name, match)):
             if name in pairs and bisect(eval_words, pairs[name].end()) < bisect(eval_words, match.start() - 1):
                 name = f"eval/{name}"
+            elif parent.lower() in HELD_OUT and direction(name) != "both":
+                name = eval_name(name)
+            elif parent and name in pairs:
+                name = f"{parent}/{name}"
             if pairs.setdefault(name, match) is match:
                 rest[match.start() : match.end()] = bytes(len(match[0]))
             if re.search(r"\d", name):
@@ -282,6 +296,28 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     if layout.has_result:
         layout.decimal_mark = mark_of(text, layout.measures)
     return bytes(rest)
+
+
+def _name_of(written: bytes) -> str:
+    name = decode_text(written)
+    if "\\" in name:
+        with suppress(ValueError):
+            # JSON spells all but ASCII with escapes, which may even give half a character.
+            return str(json.loads(f'"{name}"')).encode(errors="replace").decode()
+    return name
+
+
+def _parent_keys(text: bytes) -> Callable[[int], str]:
+    """Returns a function that gives the key of the dict around a position: `val` in `{"val": {"loss": 1}}`."""
+    starts, parents, enclosing = [0], [""], []
+    for brace in _BRACE.finditer(text):
+        if brace[0] != b"}":
+            enclosing.append(decode_text(brace[1] or b""))
+        elif enclosing:
+            enclosing.pop()
+        starts.append(brace.end())
+        parents.append(enclosing[-1] if enclosing else "")
+    return lambda position: parents[bisect(starts, position) - 1]
 
 
 def is_measure(name: str) -> bool:

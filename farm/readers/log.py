@@ -11,6 +11,7 @@ from farm.readers.decimal_commas import DecimalCommas
 from farm.readers.layouts import Layout, LayoutCache, is_measure, is_whole_bar
 from farm.readers.numerals import read_number
 from farm.readers.plain_text import CURSOR_UP, plain_lines
+from farm.readers.quoted_source import QuotedSource
 from farm.readers.rank_reader import RankReader, has_metrics, pop_sync_flags
 from farm.readers.records import as_step
 from farm.readers.unread import UnreadLines
@@ -55,6 +56,7 @@ class LogReader:
         self._columns = Columns()
         self._commas = DecimalCommas()
         self._unread = UnreadLines()
+        self._source = QuotedSource()
         self._partial_line = self._as_written = ""
         self._noted_long_line = False
         self._named_step = b""
@@ -118,6 +120,11 @@ class LogReader:
         if not text:
             return []
         line = text.encode("utf-8", "replace")
+        if self._source.holds(text):
+            # Another process may have printed a real line just there, so one that looks real is mentioned.
+            quoted = self._layouts.get(line)
+            looks_real = quoted and quoted.step and quoted.has_result
+            return self._unread.note("what looks like quoted source", text, self.line) if looks_real else []
         table = self._table.read(line, self.line)
         if table is not None and not self._patterns:
             return table

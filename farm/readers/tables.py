@@ -1,5 +1,6 @@
 """Reads CSV and TSV files, whether a program, a tracker or a spreadsheet saved them."""
 
+import math
 import re
 from collections import Counter
 from typing import Any
@@ -28,6 +29,7 @@ _SUFFIXES = (".csv", ".tsv")
 _DECORATION = re.compile(r"```\w*|[-=|:+ ]*(---|===)[-=|:+ ]*")
 # A spreadsheet's errors, such as #NUM!, begin as a comment does.
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum):?", re.IGNORECASE)
 _NUMERIC_CELL = re.compile(r'(^|[,;\t| ])"?-?\d[\d.]*"?([,;\t| ]|$)')
 _LOGGED_VALUE = re.compile(r"(loss|reward)\w*['\"]*[:= ] *['\"]*[-\d]", re.IGNORECASE)
 
@@ -68,6 +70,8 @@ class TableReader(FormatReader):
         self._runs: dict[str, dict[str, str]] = {}
         self._shared_columns: list[str] = []
         self._section = 0
+        self._last_row: dict[str, str] = {}
+        self._total_is_label = False
         self._has_rows = self._has_steps = self._has_short_rows = self._is_unfinished = self._has_means = False
 
     def feed(self, data: bytes) -> list[Event]:
@@ -147,7 +151,7 @@ class TableReader(FormatReader):
         if any(cells[len(names) :]):
             raise InputError(f"line {line} has {len(cells)} cells under {len(names)} names; {ADVICE}")
         self._split_numbers.read(row, line)
-        self._has_rows = True
+        self._has_rows, self._last_row = True, dict(row)
         if self._step_column and not self._has_steps and not is_empty(row.get(self._step_column, "")):
             self._records.mention(line, f"the {self._step_column} is not a number, so the row was counted instead")
         if self._long_form and (metric := row.pop(self._long_form[0], "")):
@@ -174,6 +178,8 @@ class TableReader(FormatReader):
     def _reason_to_skip(self, row: dict[str, str], is_short: bool) -> str:
         if is_short and self._is_unfinished and self._has_rows and not self._has_short_rows:
             return "it is cut short"
+        if self._is_total(row):
+            return "it is a total"
         if self._step_column and number_text(row.get(self._step_column, "")):
             self._has_steps = True
         elif self._step_column and self._has_steps and not is_empty(row.get(self._step_column, "")):
@@ -184,3 +190,14 @@ class TableReader(FormatReader):
             return "it has no step"
         self._has_short_rows |= is_short
         return ""
+
+    def _is_total(self, row: dict[str, str]) -> bool:
+        """A spreadsheet's row of totals sums the steps too, and so would pass for a much later step."""
+        name, first = next(iter(row.items()), ("", ""))
+        if self._total_is_label or self._long_form or name == self._step_column or not _TOTAL.fullmatch(first):
+            return False
+        step, last = (self._numbers.read(each, self._step_column) for each in (row, self._last_row))
+        column = self._step_column or ""
+        # A run or a group of that name begins at a step that the table has already reached.
+        self._total_is_label = name not in last and not step.get(column, 0) > last.get(column, math.inf)
+        return not self._total_is_label

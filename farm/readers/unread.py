@@ -8,9 +8,10 @@ from farm.util.excerpts import printable
 from farm.util.text import decode_text
 
 _WORD = re.compile(rb"loss|norm|reward|acc")
-_NAME = rb"(?i)(?<![\w/.-])([a-z_][\w/]{0,60})"
+_NAME = rb"(?i)(?<![\w/.-])(\d{0,3}[a-z_][\w/]{0,60}(?:[(\[][\w ]{1,20}[)\]](?= ?[:=]))?)"
 _BEFORE_A_NUMBER = re.compile(
-    _NAME + rb"(?=(?: is| was| of)?['\"]?(?:[ :=\x80-\xff]|->)[ :=>~'\"\x80-\xff-]{0,12}[\[(]?[+.]?(?:\d|nan\b|inf\b))"
+    _NAME
+    + rb"(?=(?: is| was| of)?\\?['\"]?(?:[ :=\x80-\xff]|->)[ :=>~'\"\x80-\xff-]{0,12}[\[(]?[+.]?(?:\d|nan\b|inf\b))"
 )
 # A word after the name makes a sentence of the line, unless it stands where a value would.
 _BEFORE_ANYTHING = re.compile(

@@ -1,3 +1,4 @@
+import json
 import math
 import random
 
@@ -288,3 +289,57 @@ def test_evaluations_follow_steps_that_restart():
     epochs = ([loss - 1.25 * epoch for loss in LOSSES] for epoch in range(2))
     text = "".join(log_of("plain", losses) + "step=6 val_acc=0.8\n" for losses in epochs)
     assert judge(read(text)).trace.curves["val_acc"].steps == [6, 12]
+
+
+FRAME = '  File "/a/train.py", line 3, in main\n'
+QUOTED_SOURCE = {
+    "frame": f'Traceback (most recent call last):\n{FRAME}    log({{"loss": 9}})\n    ~~~^^^\nValueError: no\n',
+    "statement": f"{FRAME}    log(\n        loss=9,\n    )\n",
+    "rank": f"[rank0]: {FRAME}[rank0]:     loss = 9 * x\n",
+    "warning": "/a/train.py:3: UserWarning: slow\n  loss = 9 * x\n",
+    "logged warning": "WARNING:py.warnings: /a/train.py:3: UserWarning: slow\n  loss = 9 * x\n",
+    "rich": "╭─── Traceback (most recent call last) ───╮\n│ /a/train.py:3 │\n│ ❱ 3 │ loss = 9 │\n╰───╯\n",
+}
+
+
+@pytest.mark.parametrize("kind", QUOTED_SOURCE)
+def test_quoted_source_gives_no_metrics_and_hides_none_that_follow(kind):
+    assert steps_and_losses(f"step=1 loss=3\n{QUOTED_SOURCE[kind]}    step=2 loss=2\n") == [(1, 3), (2, 2)]
+
+
+def test_a_line_that_may_be_real_is_mentioned_where_source_was_due():
+    warning = "/a/train.py:3: UserWarning: slow\n"
+    (notice,) = read(warning + "  step=2 loss=2\n")
+    assert "line 2 was not read" in notice.message
+    assert steps_and_losses(warning + "step=2 loss=2\n") == [(2, 2)]
+    assert steps_and_losses(warning + "  5%|#  | 1/20 [00:01<00:09, 9.5it/s, loss=2]\n") == [(1, 2)]
+
+
+@pytest.mark.parametrize("escaped", [True, False])
+@pytest.mark.parametrize(
+    "key", ["3d/loss", "Δloss", "损失", "perte_é", "%acc", "it's", "<pad> loss", "a\\b", "x" * 200]
+)
+def test_a_json_key_is_read_as_it_is_reported(key, escaped):
+    (event,) = read("INFO " + json.dumps({"step": 1, key: 2, "7": 3, "note": "a", "lr": 1}, ensure_ascii=escaped))
+    assert event.values == {key: 2, "lr": 1}
+
+
+@pytest.mark.parametrize("name", ["3d_loss", "loss(aux)", "loss[0]"])
+def test_an_odd_name_without_quotes_is_mentioned(name):
+    notices = [each.message for each in read(f"step=1 loss=2 {name}=nan\n") if isinstance(each, Notice)]
+    assert notices == [f"{name!r} on line 1 was not read: step=1 loss=2 {name}=nan"]
+
+
+def test_nested_dicts_keep_their_losses_apart():
+    (event,) = read(str({"step": 1, "val": {"loss": 9}, "train": {"loss": 2}, "aux": {"loss": 3}, "lr": 1}))
+    assert (event.step, event.values) == (1, {"eval/loss": 9, "loss": 2, "aux/loss": 3, "lr": 1})
+
+
+@pytest.mark.parametrize("command", ["+ python3 -u train.py", "Running: SEED=x torchrun --standalone -m train"])
+def test_a_printed_commands_arguments_are_no_metrics(command):
+    assert steps_and_losses(f"{command} loss=9 step=500\npython INFO train.py step=1 loss=2\n") == [(1, 2)]
+
+
+def test_further_records_in_a_line_of_escaped_json_are_mentioned():
+    events = read(json.dumps(json.dumps([{"step": 1, "loss": 2}, {"step": 2, "loss": math.nan}])))
+    assert any(isinstance(each, Notice) and "'loss' on line 1 was not read" in each.message for each in events)

@@ -6,6 +6,7 @@ import pytest
 
 from farm.api import InputError, check
 from farm.readers import json_document
+from farm.readers.csv_rows import CsvRows
 from farm.readers.headers import MAX_COLUMNS
 from farm.readers.records import MAX_RECORD
 from tests.readers.samples import GOOD, STEPS, json_lines, records, save, statuses, table, verdicts
@@ -98,6 +99,8 @@ def test_an_exports_metric_goes_by_its_own_name_and_by_the_one_that_the_user_giv
     ("name", "text", "expected"),
     [
         ("a.csv", PLAIN + "total,30\n,1.5\n", "lines 22, 23: not read (it has no step)"),
+        ("a.csv", table("time,step,loss", "noon,{s},{v}") + "Total,210,30\n", "line 22: not read (it is a total)"),
+        ("a.csv", table("epoch,loss", "{s},{v}") + "Sum,30\n", "line 22: not read (it is a total)"),
         ("a.csv", PLAIN + "# 21,9\n", "line 22: not read (a comment)"),
         ("a.csv", PLAIN + "Saving, at last, the model\n" * 7, "lines 22, 23, 24, 25, 26 and 2 more: not read"),
         ("a.csv", table("step,loss\ncount,loss units", "{s},{v}"), "line 2: not read (it has no numbers)"),
@@ -112,7 +115,7 @@ def test_an_exports_metric_goes_by_its_own_name_and_by_the_one_that_the_user_giv
         ("a.jsonl", json_lines(records()) + '{"step": 21, "lo', "line 21: not read (it is cut short)"),
         ("a.json", json.dumps([*records(), "x", 3]), "2 records: not read (it is no JSON object)"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_what_is_left_out_is_mentioned(name, text, expected):
     (verdict,) = verdicts(name, text)
@@ -187,3 +190,26 @@ def test_a_loss_in_whole_numbers_may_stand_beside_a_count():
     losses = [round(1000 * loss) for loss in GOOD]
     for row in ("{s},{v},{s}00", "{s},{v},512", "{s},{v},0.{v}"):
         assert statuses("a.csv", table("step,loss,tokens", row, losses)) == {"": "passed"}
+
+
+def test_a_run_called_sum_is_no_row_of_totals():
+    text = table("run,step,loss", "mean,{s},{v}") + table("", "sum,{s},{v}", GOOD[::-1])
+    assert statuses("a.csv", text) == {"[run=mean]": "passed", "[run=sum]": "regressed"}
+
+
+def test_an_open_quote_is_not_parsed_again_for_each_chunk(monkeypatch):
+    rows, parsed, source = CsvRows(), [], CsvRows._source
+    monkeypatch.setattr(CsvRows, "_source", lambda self: parsed.append(1) or source(self))
+    for chunk in (b'1,"a\n', *[b"b\n"] * 50, b'c"'):
+        rows.feed(chunk)
+        assert rows.take(",") is None
+    rows.feed(b",2\n")
+    assert rows.take(",") == ["1", "a\n" + "b\n" * 50 + "c", "2"]
+    assert len(parsed) < 6
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.csv", PLAIN), ("a.log", table("", "step {s} loss {v}"))])
+def test_text_that_was_appended_to_utf16_is_not_lost_in_silence(name, text):
+    assert statuses(name, text.encode("utf-16")) == {"": "passed"}
+    with pytest.raises(InputError, match="text in another encoding was appended"):
+        check(save(name, text.encode("utf-16") + text.encode()))
