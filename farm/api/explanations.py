@@ -1,8 +1,9 @@
 """Gathers what `farm explain` prints, from a run's folder or from the history."""
 
+import os
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING
 from farm.api.run_lookup import FoundRun, NoSuchRun
 from farm.driver.code_state import CodeState
 from farm.driver.comparisons import RECORD, summarise
+from farm.driver.options import Options
+from farm.driver.secrets import hide_secrets
 from farm.driver.source_changes import add_changes
 from farm.history import open_history
 from farm.judging.causes.comparison import compare
@@ -19,8 +22,10 @@ from farm.model.context import Trace
 from farm.model.paths import RunFolder
 from farm.model.result import StageResult
 from farm.reports.explanation import Explanation
+from farm.suite.loader import load_plan
 from farm.util.errors import InputError, did_you_mean
 from farm.util.masking import KNOWN
+from farm.util.private_text import likely_secrets
 from farm.util.text import show_names
 
 if TYPE_CHECKING:
@@ -36,7 +41,7 @@ class _SavedRun:
     def __init__(self, name: str, history: Callable[[], "History"]) -> None:
         self._history = history
         self.folder: RunFolder | None = None
-        self.repository = Path.cwd()
+        self.suite = Path("farm.yaml").absolute()
         self.stages: dict[Names, StageResult] = {}
         try:
             found = FoundRun(name)
@@ -47,7 +52,13 @@ class _SavedRun:
         self.id, self.folder = result.run, found.folder
         self.stages = {(job.name, stage.name): stage for job, stage in result.all_stages()}
         if result.suite_path and Path(result.suite_path).is_file():
-            self.repository = Path(result.suite_path).absolute().parent
+            self.suite = Path(result.suite_path).absolute()
+
+    def learn_secrets(self) -> None:
+        """A run masks its secrets in all that it stores, but source that is read from git now may hold them too."""
+        KNOWN.add(likely_secrets(os.environ))
+        with suppress(InputError):
+            hide_secrets(load_plan(self.suite), Options())
 
     def _read_history(self, name: str, missing: NoSuchRun) -> None:
         try:
@@ -149,7 +160,8 @@ def _compared(run: _SavedRun, names: Names, trace: Trace | None, others: list[Tr
     causes += comparison.causes
     if trace and others:
         likeliest = comparison.causes[:1] if comparison.outcome == "different" else []
-        note = add_changes(causes, likeliest, run.repository, CodeState.of(trace), CodeState.of(others[-1]))
+        run.learn_secrets()
+        note = add_changes(causes, likeliest, run.suite.parent, CodeState.of(trace), CodeState.of(others[-1]))
         notes += [note] if note and causes else []
     stage = replace(stage, causes=causes, comparison=summarise(comparison, trace, others) if trace else None)
     return Explanation.of(names[0], stage, comparison, notes)

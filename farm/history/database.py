@@ -13,7 +13,7 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from farm.history.tables import REVISION
 from farm.model.paths import farm_home
-from farm.util.credentials import history_secrets
+from farm.util.credentials import history_secrets, is_url
 from farm.util.disks import full_disk
 from farm.util.errors import FarmError, InputError
 from farm.util.masking import KNOWN
@@ -25,7 +25,7 @@ _IF_DAMAGED = "if the file is damaged, restore a copy, rescue its runs with sqli
 def history_url(where: str | None) -> URL:
     where = where or os.environ.get("FARM_HISTORY") or str(farm_home() / "history.db")
     KNOWN.add(history_secrets(where))
-    if "://" not in where:
+    if not is_url(where):
         return URL.create("sqlite", database=str(Path(where).expanduser().absolute()))
     try:
         url = make_url(where)

@@ -18,7 +18,8 @@ KEY_LENGTH = 16
 def passwords_in(url: str) -> set[str]:
     """The passwords in a URL, as they are written there and decoded."""
     found = set(re.findall(r"[?&](?:ssl)?password=([^&]+)", url))
-    user, password = match.groups() if (match := re.search(r"://([^:/]*):(.+)@", url)) else ("", "")
+    found |= {quoted or bare for quoted, bare in re.findall(r"(?:^|\s)password ?= ?(?:'([^']+)'|(\S+))", url)}
+    user, password = match.groups() if (match := re.search(r"://?([^:/]*):(.+)@", url)) else ("", "")
     # An `@` that was not escaped makes the rest of a password look like the host, which error messages name.
     found |= {password, *password.split("@")}
     found |= set(map(unquote, found))
@@ -30,9 +31,14 @@ def _distinctive(passwords: set[str]) -> set[str]:
     return {each for each in passwords if not re.fullmatch(r"[\d.]{0,12}", each)}
 
 
+def is_url(where: str) -> bool:
+    """True for a mistyped URL and for libpq's `host=a password=b` too, which must not become the name of a file."""
+    return bool(re.search(r"://|^postgres[\w+]*:|(?:^|[\s;])(?:password|dbname) ?=", where))
+
+
 def history_secrets(where: str | None, env: Mapping[str, str] = os.environ) -> set[str]:
     """A database server's URL and its password. The path of a SQLite file is no secret."""
-    if not where or "://" not in where or where.startswith("sqlite"):
+    if not where or not is_url(where) or where.startswith("sqlite"):
         return set()
     return {where, *(passwords_in(where) or _distinctive({env.get(PASSWORD_VARIABLE, "")}))}
 

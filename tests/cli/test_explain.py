@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 from typer.testing import CliRunner
 
@@ -27,7 +29,7 @@ for step in range(1, 31):
     print(f"step={step} loss={loss.item()}")
 """
 SUITE = """
-defaults: {seed: 0, checks: {speed: false}}
+defaults: {secrets: [DATA_PASS], seed: 0, checks: {speed: false}}
 jobs:
   - {name: net, stages: [{kind: train, run: cd app && python train.py}]}
   - {name: plain, stages: [{kind: train, run: python fake.py}]}
@@ -42,14 +44,15 @@ def explain(*words, exit_status=0):
     )
 
 
-def test_from_an_edit_to_its_explanation_with_and_without_the_runs_folder(cluster, fake, tmp_path):
+def test_from_an_edit_to_its_explanation_with_and_without_the_runs_folder(cluster, fake, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA_PASS", "plum-4242")
     repository = Repository(tmp_path)
     repository.commit({".gitignore": "home\n", "app/train.py": MODEL, "suite.yaml": SUITE})
     good = run("suite.yaml", repeat=3)
     assert "bit-identical in the first 3 updates, and every loss is equal up to step 30" in explain("-k", "net")
     assert "has no record of its first updates" in explain("-k", "plain")
 
-    commit = repository.commit({"app/train.py": MODEL.replace("x * x.sigmoid()", "0.1 * x.sigmoid()")})
+    commit = repository.commit({"app/train.py": MODEL.replace("x * x.sigmoid()", "0.1 * x.sigmoid()  # plum-4242")})
     bad = run("suite.yaml")
     [stage] = explain("--json")
     cause = stage["causes"][0]
@@ -57,7 +60,10 @@ def test_from_an_edit_to_its_explanation_with_and_without_the_runs_folder(cluste
     assert cause["change"] == f"Its source, app/train.py:5, changed in {commit[:7]}."
     assert [row["type"] for row in stage["modules"] if row["state"] == "parts"] == ["Gate"]
     assert f"changed in {commit[:7]}." in (text := explain()) and "+        return 0.1 * x.sigmoid()" in text
-    assert explain("-k", "net", "--against", good.run, "--json")[0]["causes"][0] == cause
+    # A new process has not learned the secrets from the run.
+    anew = [sys.executable, "-m", "farm", "explain", "-k", "net", "--against", good.run, "--json"]
+    assert json.loads(subprocess.check_output(anew))["stages"][0]["causes"][0] == cause
+    assert "x.sigmoid()  # ***" in cause["hunk"]
 
     shutil.rmtree(tmp_path / "home/runs")
     assert explain(bad.run, "--json")[0]["causes"][0] == cause

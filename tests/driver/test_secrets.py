@@ -108,6 +108,16 @@ def test_an_error_never_holds_the_historys_password(url, tmp_path):
     assert str(FarmError("the server refused one@half")) == "the server refused ***"
 
 
+@pytest.mark.parametrize(
+    "where", ["postgresql:/me:fig-tree@db/farm", "host=db password=fig-tree", "dbname=farm password='fig-tree'"]
+)
+def test_a_mistyped_history_url_is_not_taken_for_a_file(where):
+    with pytest.raises(FarmError, match="URL is malformed"):
+        History(where)
+    assert {where, "fig-tree"} <= history_secrets(where)
+    assert history_secrets("sweeps/host=a/history.db") == set()
+
+
 def test_a_quoted_secret_is_masked():
     secret = 'it\'s "é" a\\b/c&d'
     quoted = [repr(secret), json.dumps(secret), json.dumps(secret, ensure_ascii=False), shlex.quote(secret)]
