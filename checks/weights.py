@@ -189,7 +189,8 @@ class Weights(RuleCheck[WeightsSettings]):
         idle = everywhere(lambda rank: rank.no_gradient)
         unpicked = {name: expert for rank in ranks for name, expert in rank.unpicked.items()}
         experts = list(dict.fromkeys(unpicked[name] for name in idle if name in unpicked))
-        heads = everywhere(lambda rank: rank.unused_heads)
+        # A head that no optimizer holds, such as a moving average's, was never meant to train.
+        heads = everywhere(lambda rank: [name for name in rank.unused_heads if name in rank.no_gradient])
         if not event.rank:
             self._idle = {"unused_heads": event.unused_heads, "idle_experts": len(experts), "updates": updates}
         # A head that every trusted run trained has been cut off since.

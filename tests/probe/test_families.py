@@ -29,7 +29,7 @@ CUT_OFF = {
     "own-head": "backbone.out.weight",
 }
 OPPOSED = {"gan": True, "gan-frozen": True, "one-loss": False, "unrelated": False}
-CASES = [*WARNED, *CUT_OFF, *OPPOSED]
+CASES = [*WARNED, *CUT_OFF, *OPPOSED, "beside-a-copy"]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,11 @@ def test_what_is_idle_by_design_is_a_warning_and_is_said_to_be_unjudged(recorded
     assert not findings(verdict, "weights") and [each.code for each in verdict.warnings] == [WARNED[case]]
     assert report(verdict, "weights").note.startswith("not judged")
     assert not findings(judge(recorded(case), baseline=Baseline.of([verdict.trace] * 3)), "weights")
+
+
+def test_a_head_that_no_optimizer_holds_is_not_expected_to_train(recorded):
+    verdict = judge(recorded("beside-a-copy"))
+    assert not findings(verdict, "weights") and not verdict.warnings
 
 
 @pytest.mark.parametrize("case", CUT_OFF)

@@ -136,6 +136,12 @@ def step(optimizer, loss):
     optimizer.step()
 
 
+def train_beside_a_copy():
+    model = nn.Sequential(nn.Linear(WIDTH, 3))
+    task = nn.ModuleDict({"model": model, "average": OnBackbone(pretrained=True)})
+    train(task["model"])
+
+
 def train(model, updates=UPDATES):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(updates):
@@ -179,6 +185,7 @@ CASES = {
     "bert-layer-skipped": lambda: train(MeanPooled(-2)),
     "backbone": lambda: train(OnBackbone(pretrained=True)),
     "own-head": lambda: train(OnBackbone(pretrained=False)),
+    "beside-a-copy": train_beside_a_copy,
     "gan": lambda: train_two("gan"),
     "gan-frozen": lambda: train_two("frozen"),
     "one-loss": lambda: train_two("one-loss"),
