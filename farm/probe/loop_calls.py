@@ -14,6 +14,8 @@ CLIP_DONE = Topic()
 """`()`, after that."""
 ZERO_GRAD = Topic()
 """`(owner)`, before an optimizer or a module clears its gradients."""
+FIRST_STEP = Topic()
+"""`(update)`, just before the first `STEP` of each of torch's optimizers."""
 STEP = Topic()
 """`(update)`, before each step of each optimizer, once its gradients exist."""
 STEP_DONE = Topic()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import models, tensors
+from .. import loop_calls, models, tensors
 from ..hooks import STEP_SIGNALS, Hook, lost
 from ..parameters import groups_of
 from ..training import LOSS, MODEL, NORM, Update, tracker
@@ -157,6 +157,8 @@ class _StepObserver:
             update.loss_scale = self._loss_scale if SCALING.on else None
             if getattr(optimizer, "found_inf", None) is not None:
                 update.skipped = optimizer.found_inf
+        if is_new:
+            loop_calls.FIRST_STEP.publish(update)
         tracker.before_step(update)
         return update
 

@@ -150,6 +150,27 @@ def cross_validation():
         learner.score(val_x, val_y)
 
 
+@case(None, "apart")
+@case("evaluation-leak", "leaky")
+def folds_that_take_turns(how):
+    data, learners = dataset(), [Learner() for _ in range(3)]
+    for fold in [0, 1, 2] * 2:
+        kept = [index for index in range(48) if index % 3 != fold or how == "leaky"]
+        fit(learners[fold], Subset(data, kept), epochs=1)
+        val_x, val_y = data[fold::3]
+        learners[fold].score(val_x, val_y)
+
+
+@case("evaluation-leak")
+def ensemble():
+    data, learners = dataset(), [Learner(), Learner()]
+    for x, y in DataLoader(data, 8, shuffle=True):
+        for learner in learners:
+            learner.step(x, y)
+    val_x, val_y = data[:16]
+    learners[0].score(val_x, val_y)
+
+
 @case()
 def evaluates_with_gradients_on():
     learner, (val_x, val_y) = Learner(), points()

@@ -60,13 +60,24 @@ class _Overlap:
         self._iterator: Callable[[], Any] = lambda: None
         self._begun, self._passes = (0, 0), 0
         self._looks, self._reads, self._bytes = _MAX_LOOKS, _MAX_READS, _MAX_BYTES
+        self._first_steps: dict[int, int] = {}
+        """For a hash of the shapes that an optimizer holds, the updates that came before its first step."""
 
     def forget(self) -> None:
         """In cross-validation, one fold's training samples are the next one's held-out samples."""
         self.report()
         reading.take_skimmed()
         self._trained.clear()
+        self._first_steps.clear()
         self._old_batches = 0
+
+    def on_first_step(self, update: Any) -> None:
+        """Folds whose models are all built at the start take turns, so what each has trained on is not known."""
+        shapes = hash(tuple(each.shape for group in update.groups for each in group.parameters))
+        # Twins that learn side by side, as in an ensemble, begin in the same update.
+        if tracker.updates > self._first_steps.setdefault(shapes, tracker.updates) + 1:
+            self.report()
+            passes.EVALUATION.unsubscribe(self.on_evaluation)
 
     def on_training(self, each: passes.Pass) -> None:
         # A pass that asks for the gradient of its input is an attack or an explanation.
@@ -208,6 +219,7 @@ def attach() -> None:
     passes.TRAINING.subscribe(HOOK, overlap.on_training)
     passes.EVALUATION.subscribe(HOOK, overlap.on_evaluation)
     passes.on_fresh_start(HOOK, overlap.forget)
+    loop_calls.FIRST_STEP.subscribe(HOOK, overlap.on_first_step)
     reading.subscribe(module_calls.LEFT, HOOK, overlap.on_return)
     reading.subscribe(loop_calls.STEP_DONE, HOOK, overlap.on_step)
     loader_calls.EPOCH.subscribe(HOOK, overlap.on_epoch)
