@@ -55,6 +55,7 @@ HARMLESS = ["fused", "renamed", "checkpointing", "foreach", "logging", "compiled
 TRUSTED = ["healthy+1", "healthy+2", "healthy+3", "unseeded+1", "unseeded+2", "unseeded+3"]
 OTHERS = ["unseeded+fused", "nan_gradient", "keeps_graphs", "large", "offset", "inner_autocast"]
 OTHERS += ["by_hand", "by_hand+unscaled", "by_hand+lr", "calibrated", "calibrated+lr"]
+OTHERS += ["by_methods", "by_methods+edited_part", "by_methods+edited_attribute"]
 
 
 class Runs:
@@ -111,6 +112,12 @@ def test_a_harmless_change_passes_and_is_no_cause(runs, name):
 def test_a_change_of_the_data_that_the_first_losses_hide_is_still_described(runs):
     first = runs.verdict("offset").comparison.causes[0]
     assert first.part == "data" and "field 0 (the inputs) (mean" in first.message, first
+
+
+@pytest.mark.parametrize(("edit", "function"), [("edited_part", "Attention.forward"), ("edited_attribute", "rescale")])
+def test_an_edit_is_found_in_a_method_of_a_part_and_in_a_function_kept_as_an_attribute(runs, edit, function):
+    first = compare(runs.record(f"by_methods+{edit}"), {"good": runs.record("by_methods")}).causes[0]
+    assert first.where == "blocks.0" and f"the code of {function} has changed" in first.message, first
 
 
 def test_an_autocast_inside_the_model_is_a_change_of_precision(runs):

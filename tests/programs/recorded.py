@@ -61,6 +61,15 @@ def forward_detached(self, x):
     return x + self.mlp(x)
 
 
+def forward_by_methods(self, x):
+    x = x + self.attention.forward(self.norm.forward(x))
+    return x + self.mlp(self.rescale(x))
+
+
+def attend_to_nothing(self, x):
+    return self.out(self.qkv(x)[..., :WIDTH])
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -96,7 +105,11 @@ def batches():
 
 def build():
     Block.forward = pick(Block.forward, no_residual=forward_without_residual, detached=forward_detached)
+    Block.forward = pick(Block.forward, by_methods=forward_by_methods)
+    Attention.forward = pick(Attention.forward, edited_part=attend_to_nothing)
     model = Model()
+    for block in model.blocks:
+        block.rescale = pick(lambda x: x / 2, edited_attribute=lambda x: x * 2) if "by_methods" in CHANGES else None
     model.embed.requires_grad_(pick(True, frozen=False))
     model.blocks[1].train(pick(True, eval_mode=False))
     norms = [each for name, each in model.named_parameters() if "norm" in name]

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..sources import is_users, short_path
 
-_MAX_FUNCTIONS = 16
+_MAX_FUNCTIONS = 48
 
 
 def is_torchs(kind: type) -> bool:
@@ -40,23 +40,36 @@ def functions_of_loader(dataset: Any, collate: Any) -> dict[str, list[Any]]:
     return functions_of(type(owner), "collate_fn", getattr(method, "__func__", method)) | found
 
 
-def functions_of(kind: type, entry: str, first: Any) -> dict[str, list[Any]]:
+def functions_of(kind: type, entry: str, first: Any, instance: Any = None) -> dict[str, list[Any]]:
     """The span and digest of a function, of the helpers that it calls by name, and of its class's `__init__`."""
     found: dict[str, list[Any]] = {}
-    waiting = [(entry, first)]
+    waiting = [(entry, first, kind, instance)]
     while waiting and len(found) < _MAX_FUNCTIONS:
-        called, value = waiting.pop(0)
+        called, value, *owner = waiting.pop(0)
         if called in found or (function := _unwrapped(value)) is None:
             continue
         code = function.__code__
         found[called] = [*span_of(code), _digest(function)]
-        for name in dict.fromkeys(name for each in _with_inner(code) for name in each.co_names):
-            helper = _unwrapped(function.__globals__.get(name)) or _unwrapped(inspect.getattr_static(kind, name, None))
+        for name, helper, *its_owner in _named_in(function, *owner):
             if helper and (helper.__code__.co_filename == code.co_filename or is_users(helper.__code__.co_filename)):
-                waiting.append((name, helper))
+                waiting.append((name, helper, *its_owner))
     if constructor := _unwrapped(inspect.getattr_static(kind, "__init__")):
         found["__init__"] = [*span_of(constructor.__code__), _digest(constructor)]
     return found
+
+
+def _named_in(function: FunctionType, kind: type, instance: Any) -> Iterator[tuple[str, Any, type, Any]]:
+    """Yields each name that a function uses, the function of that name if there is one, and its class and object."""
+    fields = {} if instance is None else vars(instance)
+    names = dict.fromkeys(name for each in _with_inner(function.__code__) for name in each.co_names)
+    for name in names:
+        values = function.__globals__.get(name), fields.get(name), inspect.getattr_static(kind, name, None)
+        yield name, next(filter(None, map(_unwrapped, values)), None), kind, instance
+    # No hook sees a call such as `self.attention.forward(x)` or `self.vae.encode(x)`, so it is this module's own work.
+    for part in (each for name, each in fields.get("_modules", {}).items() if name in names):
+        for name in () if is_torchs(type(part)) else names:
+            method = _unwrapped(inspect.getattr_static(type(part), name, None))
+            yield f"{type(part).__name__}.{name}", method, type(part), part
 
 
 def _unwrapped(value: Any) -> FunctionType | None:

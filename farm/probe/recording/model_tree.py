@@ -115,7 +115,7 @@ class ModelTree:
         kind = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
         if kind.__name__ not in self._kinds and not code.is_torchs(kind):
             self._kinds.add(kind.__name__)
-            self._new_code[kind.__name__] = code.functions_of(kind, "forward", getattr(kind, "forward", None))
+            self._new_code[kind.__name__] = code.functions_of(kind, "forward", getattr(kind, "forward", None), module)
         row = {"name": name, "parent": parent, "type": kind.__name__}
         extras = {"settings": settings, "buffers": buffers, "built": built}
         number = self._add_row(module, row | {key: each for key, each in extras.items() if each}, parameters)
