@@ -1,25 +1,30 @@
-"""Finds a log line's layout: where it holds its step, its rank, its names and their values.
+"""Finds a log line's layout: where it holds its step, its rank, its names and their values."""
 
-One grammar covers every trainer. To read a new kind of line, extend `_PAIR` and add the line to the tests' samples.
-"""
-
-import json
 import re
 from bisect import bisect
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
 
 from farm.events import Metrics
+from farm.readers.batch_counts import EVAL_WORDS, BatchCount, find_batch_count
 from farm.readers.decimal_commas import mark_of
 from farm.readers.loads import MENTIONS_KEYS
-from farm.readers.numerals import FLAGS, NUMBER, SIZES, WHOLE_NUMBER, read_number
+from farm.readers.numerals import SIZES, read_number
+from farm.readers.pairs import (
+    PAIR,
+    RESULT_KINDS,
+    average_span,
+    is_measure,
+    is_switch,
+    name_of,
+    parent_keys,
+    step_among,
+    value_or_broken_average,
+    value_span,
+)
 from farm.readers.plain_text import CURSOR_UP
 from farm.readers.records import as_step, eval_name
 from farm.readers.unread import blank_names, unread_name
-from farm.series.names import HELD_OUT, Kind, classify, direction, step_place
-from farm.util.text import decode_text
+from farm.series.names import HELD_OUT, Kind, classify, direction
 
 _MAX_CACHE_BYTES = 8_000_000
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -30,46 +35,15 @@ _RANK = re.compile(
 )
 # A tqdm bar. The groups are its position, its total, the position of a bar with no total, and its postfix.
 _BAR = re.compile(rb"(?:%\|[^|]{0,800}\| *(\d+)/(\d+)|(?<![\w.])(\d+)it) \[[\d:]+(?:<[\d:?]+)?, *[^,\]]*([^\]]*)\]")
-_QUALIFIERS = (
-    rb"train|training|val|valid|validation|eval|test|total|lm|grad|gradient|learning|loss|avg|average|mean|global|"
-    rb"best|max|min|running|policy|value|aux|current|final|clip|(?:d|g|disc|gen|discriminator|generator)(?=\ loss)"
-)
-# A name and its value, as in `'loss': 1`, `| lm loss: 1`, `loss=1` or `loss 1`, with an optional unit.
-_PAIR = re.compile(
-    rb"""
-    (?:
-        (?:(?P<double>")|')(?=[^\s'",:;)\]}a-z_\x80-\xff]{0,30}[a-z_\x80-\xff])
-            (?P<quoted>(?(double)[^"\n]|[^'"\n]){1,250})(?(double)"|')\ *[:=]
-      | (?<=\|)\ *(?P<cell>[a-z][\w/.-]{0,60}(?:\ [\w/.()-]{1,30}){1,6}?)\ *[:=]
-      | (?<![\w/.@-])(?P<word>(?:(?:%s)\ ){0,2}[a-z_][\w/.@-]{0,120})\ *[:=]
-      | (?<![\w/.@-])(?P<spaced>(?:(?:%s)\ ){0,2}(?:\w{1,30}[_/])?
-            (?:loss|lr|rate|norm|step|iter|iteration|epoch|batch|acc|accuracy|ppl|time|mfu|reward|scale
-              |entropy|epsilon|episode|kl|score|(?<=_)return|(?:rew|reward|return)_mean
-              |err[dg]|loss_?[dg]|(?:d|g|disc|gen|ae)loss))\ (?!\ *[:=])
-    )
-    \ *(?:(?:(?:tensor|array|(?:np|numpy)\.\w+)\(\[?|\[)['"]?\ *|['"]\ *)?
-    (?P<value>%s|true|false)
-    (?:
-        (?P<size>(?-i:[KMB]))(?:\((?P<exact>\d+)\))?
-      | (?P<total>/\ *\d+)
-      | [mun]?s|[kmgt]i?b|x|it/s|sec
-    )?
-    (?![\w]|[-:.]\d)
-    """
-    % (_QUALIFIERS, _QUALIFIERS, NUMBER),
-    re.IGNORECASE | re.VERBOSE,
-)
 _MAY_HOLD_A_PAIR = re.compile(rb"[:= '\"\[][-+.]{0,2}(?:0|[nN][aA][nN]|[iI][nN][fF]|[tT]rue|[fF]alse|TRUE|FALSE)|\(")
-_BRACE = re.compile(rb"""(?:['"]([a-z_]{1,60})['"]: *)?\{|\}""", re.IGNORECASE)
 _SOURCE_FILE = re.compile(r"\.(py|cc|cpp|cu|h|c|go|rs|sh|com|org|net|io)$|^localhost$")
-_EVAL_WORDS = "|".join(sorted(HELD_OUT - {"dev", "test"})).encode()
 _EVAL_PREFIX = re.compile(
     rb"(?:(?<![\w/.-])(?:%s|sanity checking)|\[test\]|^ *test|\btest(?= set| step| epoch| results))(?![\w/.-])(?! *- )"
-    rb"(?:\W+[a-z]+){0,3}\W*$" % _EVAL_WORDS,
+    rb"(?:\W+[a-z]+){0,3}\W*$" % EVAL_WORDS,
     re.IGNORECASE,
 )
-_EVAL_SPLIT = re.compile(rb"\b(?:split|phase|mode|stage)['\"]? *[:=] *['\"]?(?:%s|test)\b" % _EVAL_WORDS, re.IGNORECASE)
-_EVAL_WORD = re.compile(rb"\b(?:%s|test)\b" % _EVAL_WORDS, re.IGNORECASE)
+_EVAL_SPLIT = re.compile(rb"\b(?:split|phase|mode|stage)['\"]? *[:=] *['\"]?(?:%s|test)\b" % EVAL_WORDS, re.IGNORECASE)
+_EVAL_WORD = re.compile(rb"\b(?:%s|test)\b" % EVAL_WORDS, re.IGNORECASE)
 # `Resumed from step 30, loss 1.4` mentions a step, but is not that step's metrics.
 _ANNOUNCEMENT = re.compile(
     rb"(?i)\b(?:load|restor|resum|sav)(?:ed|ing) "
@@ -78,32 +52,9 @@ _ANNOUNCEMENT = re.compile(
 )
 # A command that `set -x` or a launcher has printed, with overrides such as `loss=1 step=500`.
 _COMMAND = re.compile(rb"\b(?:python[\d.]*|torchrun|accelerate launch) (?:-\S+ (?:[^-\s]\S* )?)*?(?:-m|\S+\.py) ")
-# torchvision's `Epoch: [2]  [ 5/15]` and timm's `Train: 2 [ 5/15 ( 40%)]`, and the evaluations that go with them.
-_EPOCH_BATCH = re.compile(
-    rb"(?i)(?:\bepoch\S{0,8} *\[(?=\d+(?:/\d+)?\])|\btrain: (?=\d+ \[))(?P<epoch>\d+)(?:/\d+)?\]? *"
-    rb"\[ *(?P<position>\d+)/ *(?P<total>\d+)(?:\]| \()"
-)
-# `| epoch 2 | 200/ 2983 batches |`, which many language-model scripts have from PyTorch's examples.
-_EPOCH_OF_BATCHES = re.compile(rb"(?i)\bepoch:? *(?P<epoch>\d+)[ |,]+(?P<position>\d+)/ *(?P<total>\d+) batches\b")
 _EVAL_EPOCH = re.compile(f"(?i)(?:{'|'.join(sorted(HELD_OUT))}) epoch")
-_EVAL_BATCH = re.compile(
-    rb"(?i)(?:\b(?:%s|test)(?P<ema>:? \(?ema\)?)?:? *|\bepoch\((?:val|test)\) *)(?:\[\d+\] *)?"
-    rb"\[ *(?P<position>\d+)/ *(?P<total>\d+)\]" % _EVAL_WORDS
-)
-_AVERAGE = re.compile(rb"(?i) +\( *(%s)\)" % NUMBER)
-# Keras 3's bar, Keras 2's, a bar of unknown length, and the line that `verbose=2` prints.
-_KERAS_BAR = re.compile(
-    r"(?<![\w./])(?P<position>\d+)/(?:Unknown +(?:- )?\d+s"
-    r"|(?P<total>\d+) +(?:(?:━)+ |\[[=>.]{10,}\] - |(?P<summary>- \d+s - )))".encode()
-)
 _KERAS_HEADING = re.compile(rb"(?:^| )Epoch \d+/\d+ *$")
-# Lightning's rich bar. Its epochs count from 0, and its values may wrap onto further lines.
-_RICH_BAR = re.compile(
-    r"\bEpoch (?P<epoch>\d+)/-?\d+ (?:━|╸|╺|[- ]){1,400}(?P<position>\d+)/(?P<total>\d+) +\d+:\d\d:\d\d".encode()
-)
 _OVERFLOW = re.compile(rb"(?i)overflow.{0,80}skipping (?:step|update)")
-RESULT_KINDS = frozenset((Kind.LOSS, Kind.EVAL_LOSS, Kind.EVAL, Kind.GRAD_NORM, Kind.REWARD))
-_MEASURES = RESULT_KINDS | {Kind.LR}
 
 
 @dataclass(slots=True)
@@ -116,18 +67,6 @@ class Bar:
     end: int
     is_unmoved: bool
     """True if it shows no rate yet, as in `[00:01<?, ?it/s]`."""
-
-
-@dataclass(slots=True)
-class BatchCount:
-    """A count of the batches within an epoch or an evaluation, other than a tqdm bar's."""
-
-    style: Literal["keras", "keras summary", "rich", "training", "evaluation"]
-    spans: dict[str, slice]
-
-    def read(self, line: bytes, name: str) -> int:
-        """Returns the `position`, `total` or `epoch`, or 0 if the line does not show it."""
-        return int(line[self.spans[name]][:15]) if name in self.spans else 0
 
 
 @dataclass(slots=True)
@@ -246,11 +185,11 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     pairs: dict[str, re.Match[bytes]] = {}
     rest = bytearray(text)
     eval_words = [each.start() for each in _EVAL_WORD.finditer(text)]
-    parent_at = _parent_keys(text)
-    for match in _PAIR.finditer(text):
+    parent_at = parent_keys(text)
+    for match in PAIR.finditer(text):
         group = next(group for group in ("quoted", "cell", "word", "spaced") if match[group])
-        name, parent = _name_of(match[group]), parent_at(match.start())
-        if not (_SOURCE_FILE.search(name) or re.search(r"\d\dT\d\d$", name) or _is_switch(name, match)):
+        name, parent = name_of(match[group]), parent_at(match.start())
+        if not (_SOURCE_FILE.search(name) or re.search(r"\d\dT\d\d$", name) or is_switch(name, match)):
             if name in pairs and bisect(eval_words, pairs[name].end()) < bisect(eval_words, match.start() - 1):
                 name = f"eval/{name}"
             elif parent.lower() in HELD_OUT and direction(name) != "both":
@@ -270,10 +209,10 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     if _EVAL_EPOCH.fullmatch(first := next(iter(pairs))):
         del pairs[first]
         is_eval = True
-    if (step := _step_among(pairs, step_name)) is not None:
+    if (step := step_among(pairs, step_name)) is not None:
         match = pairs.pop(step)
         is_eval = is_eval or not HELD_OUT.isdisjoint(step.lower().split())
-        layout.step, layout.step_name, layout.step_is_global = _value_span(match), step, "global" in step.lower()
+        layout.step, layout.step_name, layout.step_is_global = value_span(match), step, "global" in step.lower()
         layout.rounded_to = int(SIZES[match["size"]]) if match["size"] and not match["exact"] else 0
         if match["total"]:
             layout.step_total = slice(match.start("total") + 1, match.end("total"))
@@ -281,13 +220,13 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
         match = pairs.pop(name)
         if layout.rank is None and name.lower() in ("rank", "global_rank") and match["value"].isdigit():
             layout.rank = slice(*match.span("value"))
-    spans = {name: _value_or_broken_average(text, match) for name, match in pairs.items()}
+    spans = {name: value_or_broken_average(text, match) for name, match in pairs.items()}
     if layout.step is None and step_name is None and not layout.bar:
-        layout.batches = _find_batch_count(text)
+        layout.batches = find_batch_count(text)
     if layout.batches and layout.batches.style == "evaluation":
         # Such lines also time the loader and the model. Only measures of quality are kept, as averages so far.
         suffix, is_eval = " ema" if "ema" in layout.batches.spans else "", True
-        spans = {name + suffix: _average_span(text, pairs[name]) for name in pairs if direction(name) != "both"}
+        spans = {name + suffix: average_span(text, pairs[name]) for name in pairs if direction(name) != "both"}
     layout.fields = {eval_name(name) if is_eval else name: span for name, span in spans.items()}
     layout.kinds = frozenset(classify(name)[0] for name in layout.fields)
     layout.epoch_name = next((name for name in layout.fields if classify(name)[0] is Kind.EPOCH), None)
@@ -296,86 +235,3 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     if layout.has_result:
         layout.decimal_mark = mark_of(text, layout.measures)
     return bytes(rest)
-
-
-def _name_of(written: bytes) -> str:
-    name = decode_text(written)
-    if "\\" in name:
-        with suppress(ValueError):
-            # JSON spells all but ASCII with escapes, which may even give half a character.
-            return str(json.loads(f'"{name}"')).encode(errors="replace").decode()
-    return name
-
-
-def _parent_keys(text: bytes) -> Callable[[int], str]:
-    """Returns a function that gives the key of the dict around a position: `val` in `{"val": {"loss": 1}}`."""
-    starts, parents, enclosing = [0], [""], []
-    for brace in _BRACE.finditer(text):
-        if brace[0] != b"}":
-            enclosing.append(decode_text(brace[1] or b""))
-        elif enclosing:
-            enclosing.pop()
-        starts.append(brace.end())
-        parents.append(enclosing[-1] if enclosing else "")
-    return lambda position: parents[bisect(starts, position) - 1]
-
-
-def is_measure(name: str) -> bool:
-    """False for `val` in `val: 10,000`, which may count the examples."""
-    kind = classify(name)[0]
-    return kind in _MEASURES and (kind is not Kind.EVAL or direction(name) != "both")
-
-
-def _is_switch(name: str, pair: re.Match[bytes]) -> bool:
-    """True for a setting such as `local_loss: False` or `do_eval=True`, whose name would pass for a result's."""
-    return pair["value"].lower() in FLAGS and classify(name)[0] in _MEASURES
-
-
-def _find_batch_count(text: bytes) -> BatchCount | None:
-    def spans(match: re.Match[bytes]) -> dict[str, slice]:
-        return {name: slice(*match.span(name)) for name, found in match.groupdict().items() if found}
-
-    if match := _RICH_BAR.search(text):
-        return BatchCount("rich", spans(match))
-    if match := _KERAS_BAR.search(text):
-        return BatchCount("keras summary" if match["summary"] else "keras", spans(match))
-    if match := _EVAL_BATCH.search(text):
-        return BatchCount("evaluation", spans(match))
-    match = _EPOCH_BATCH.search(text) or _EPOCH_OF_BATCHES.search(text)
-    return BatchCount("training", spans(match)) if match else None
-
-
-def _average_span(text: bytes, pair: re.Match[bytes]) -> slice:
-    """Returns where the 0.6 is in `loss: 0.5 (0.6)`, or the value itself if no average follows it."""
-    average = _AVERAGE.match(text, pair.end())
-    return slice(*average.span(1)) if average else _value_span(pair)
-
-
-def _value_or_broken_average(text: bytes, pair: re.Match[bytes]) -> slice:
-    """In `loss: 0.5 (nan)` the average is taken, since it is all that shows a NaN between two lines."""
-    average = _average_span(text, pair)
-    is_broken = text[average].lstrip(b"+-")[:1].isalpha() and classify(decode_text(pair[0]))[0] is Kind.LOSS
-    return average if is_broken else _value_span(pair)
-
-
-def _step_among(pairs: dict[str, re.Match[bytes]], step_name: str | None) -> str | None:
-    priorities = {}
-    for name, match in pairs.items():
-        is_whole = WHOLE_NUMBER.fullmatch(match["value"])
-        is_rounded = match["size"] and match["value"][:1].isdigit()
-        if not is_whole and not is_rounded:
-            continue
-        if name == step_name:
-            return name
-        priority = step_place(" ".join(word for word in name.split() if word.lower() not in HELD_OUT))
-        if name.lower() in ("batch", "steps") and match["total"]:
-            priority = 100
-        if priority is not None and step_name is None:
-            priorities[name] = priority
-    return min(priorities, key=priorities.__getitem__, default=None)
-
-
-def _value_span(match: re.Match[bytes]) -> slice:
-    if match["exact"]:
-        return slice(*match.span("exact"))
-    return slice(match.start("value"), match.end("size" if match["size"] else "value"))

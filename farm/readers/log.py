@@ -8,8 +8,9 @@ from farm.events import Event, Notice
 from farm.readers.boxed_table import BoxedTable
 from farm.readers.columns import Columns
 from farm.readers.decimal_commas import DecimalCommas
-from farm.readers.layouts import Layout, LayoutCache, is_measure, is_whole_bar
+from farm.readers.layouts import Layout, LayoutCache, is_whole_bar
 from farm.readers.numerals import read_number
+from farm.readers.pairs import is_measure
 from farm.readers.plain_text import CURSOR_UP, plain_lines
 from farm.readers.quoted_source import QuotedSource
 from farm.readers.rank_reader import RankReader, has_metrics, pop_sync_flags

@@ -4,10 +4,12 @@ import math
 
 from farm.events import Event, Metrics, Sync
 from farm.readers.bars import BarValues, TrainerSteps
+from farm.readers.batch_counts import BatchCount
 from farm.readers.batches import EpochBatches
 from farm.readers.keras_bar import KerasBar
-from farm.readers.layouts import RESULT_KINDS, Bar, BatchCount, Layout
+from farm.readers.layouts import Bar, Layout
 from farm.readers.loads import LoadReader
+from farm.readers.pairs import RESULT_KINDS
 from farm.readers.steps import RankDuplicates, StepCounter
 from farm.series.names import Kind, classify
 from farm.util.text import decode_text

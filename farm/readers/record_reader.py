@@ -12,7 +12,7 @@ from farm.readers.cells import is_empty
 from farm.readers.log import LogReader
 from farm.readers.missing_losses import MissingLosses
 from farm.readers.records import MESSAGE_NAMES, as_step, is_split, record_event, step_name_among, unwrapped
-from farm.series.names import Kind, classify, is_whole_loss, words_of
+from farm.series.names import CACHED_NAMES, Kind, classify, is_whole_loss, words_of
 from farm.util.errors import InputError
 from farm.util.masking import shorten
 from farm.util.text import show_names
@@ -33,7 +33,7 @@ def is_run_column(name: str) -> bool:
     return bool(_RUN_COLUMN.fullmatch(" ".join(words_of(name))))
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=CACHED_NAMES)
 def may_name_run(name: str) -> bool:
     """True for a column such as `run`, `seed` or `model`."""
     return is_run_column(name) or bool(_VARIANT_COLUMN.fullmatch(" ".join(words_of(name))))

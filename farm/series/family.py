@@ -8,7 +8,7 @@ from typing import Literal
 from farm.events import Event
 from farm.events.probe import OpposedOptimizers, Parameters, RlTrainer
 from farm.model.context import StageInfo
-from farm.series.names import EPISODE_RETURN, HELD_OUT, Kind, classify, is_whole_loss, words_of
+from farm.series.names import CACHED_NAMES, EPISODE_RETURN, HELD_OUT, Kind, classify, is_whole_loss, words_of
 
 Sign = Literal[
     "reward", "episode return", "rl only", "usually rl", "often rl", "preference", "supervised", "loss", "whole loss",
@@ -39,7 +39,7 @@ _LOSS_SIGNS: dict[Sign, str] = {
 _SIGN_CHANGES = 3
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=CACHED_NAMES)
 def signs_of(name: str) -> frozenset[Sign]:
     """What a metric's name suggests about the run that logs it."""
     words, kind = words_of(name), classify(name)[0]

@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import Literal
 
 Direction = Literal["higher", "lower", "both"]
+CACHED_NAMES = 1 << 17
+"""A cache of names must hold all of a record of 4 MB, or no name would be found in it again."""
 
 
 class Kind(str, Enum):
@@ -87,7 +89,7 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=CACHED_NAMES)
 def step_place(name: str) -> int | None:
     """If the name means the step, returns its priority among such names. The lowest is used."""
     text = " ".join(words_of(name))
@@ -112,7 +114,7 @@ def is_whole_loss(name: str) -> bool:
     return " ".join(words_of(name)) in _WHOLE_LOSS
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=CACHED_NAMES)
 def classify(name: str) -> tuple[Kind, int]:
     """Returns the name's kind, and its priority among names of that kind. The lowest is taken as the main one."""
     ordered = words_of(name)
