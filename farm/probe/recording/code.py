@@ -50,9 +50,9 @@ def functions_of(kind: type, entry: str, first: Any, instance: Any = None) -> di
             continue
         code = function.__code__
         found[called] = [*span_of(code), _digest(function)]
-        for name, helper, *its_owner in _named_in(function, *owner):
+        for name, helper, its_kind, its_instance in _named_in(function, *owner):
             if helper and (helper.__code__.co_filename == code.co_filename or is_users(helper.__code__.co_filename)):
-                waiting.append((name, helper, *its_owner))
+                waiting.append((name, helper, its_kind, its_instance))
     if constructor := _unwrapped(inspect.getattr_static(kind, "__init__")):
         found["__init__"] = [*span_of(constructor.__code__), _digest(constructor)]
     return found
