@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
 from math import exp, inf, isfinite
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from farm.checks.base import Check, Settings
+from farm.checks.baseline_series import LOSSES, WatchList
 from farm.checks.drift import LEAST_SHARE, warn_of_series_drift
 from farm.events import Blank, Metrics
 from farm.model.context import MIN_RUNS, Ending
 from farm.model.curve import Curve
 from farm.model.verdict import Finding
-from farm.series.coverage import Coverage, Expected, Shortfall
-from farm.series.names import Direction, Kind, direction, is_score
+from farm.series.coverage import Coverage, Shortfall
+from farm.series.names import Kind, direction
 from farm.series.outliers import ConstantWatch, SpikeLimit, may_be_thinned, peaks_among
 from farm.series.stream import PROBE_PREFIX, Listener, Series
 from farm.series.trusted import TrustedSeries, facts_of
@@ -26,9 +25,6 @@ from farm.util.text import plural, show_names, show_number
 if TYPE_CHECKING:
     from farm.series.detector import BandDetector, Departure
 
-_LOSSES = (Kind.LOSS, Kind.EVAL_LOSS)
-# The probe gives this at every optimizer update.
-_UPDATES = "probe/lr"
 _MAX_WATCHED = 64
 _MATCHED_BY_ORDER = ". Its values have no steps and are matched by order, so logging more or less often does this too"
 
@@ -69,40 +65,25 @@ class BaselineCheck(Check[BaselineSettings]):
         self._constants: dict[str, ConstantWatch] = {}
         self._past = self.context.baseline
         self._trusted = TrustedSeries(self._past, self.stream)
+        self._list = WatchList(self.settings, self._past, self.stream, self._trusted)
         self._has_baseline = len(self._past.recent) >= MIN_RUNS or self._past.accepted is not None
         self._coverage: Coverage | None = None
         self._blanks: set[str] = set()
 
-    def _kind(self, name: str) -> Kind:
-        return self.stream.kind_of(self._trusted.first_name(name))
-
-    def _good_direction(self, name: str, leads: bool = False) -> Direction | None:
-        """Returns None for a series that is not judged."""
-        kind, named, past_leads = self._kind(name), self.settings.metrics.get(name), self._past.recent[-1].leads
-        if named is not None:
-            return None if named == "off" else named
-        if name.startswith(PROBE_PREFIX) and not past_leads.get(kind.value, PROBE_PREFIX).startswith(PROBE_PREFIX):
-            return None
-        if kind in (Kind.EVAL, Kind.EVAL_LOSS):
-            return direction(self._trusted.first_name(name))
-        if not (leads or name in past_leads.values() or name in self._trusted.former_names):
-            return None
-        if self.stream.family.rl:
-            return "higher" if kind is Kind.REWARD else "both" if kind is Kind.LR else None
-        return "lower" if kind is Kind.LOSS else "both" if kind in (Kind.GRAD_NORM, Kind.LR) else None
-
     def follow(self, series: Series) -> Listener | None:
-        name, kind = series.name, self._kind(series.name)
+        name, kind = series.name, self._list.kind(series.name)
         self._watched.pop(name, None)
         self._loss_listeners.pop(name, None)
-        good = self._good_direction(name, series.leads) if self._past.recent else None
+        if not self._past.recent:
+            return None
+        good = "lower" if self._list.fills_gaps(name) else self._list.good_direction(name, series.leads)
         if good is None or (len(self._watched) >= _MAX_WATCHED and not series.leads):
             return None
-        detectors = self._detectors(name, good) if self.settings.rule == "band" else []
+        detectors = self._list.detectors(name, good) if self.settings.rule == "band" else []
         self._watched[name] = series, detectors
         curves = self._trusted.curves(self._past.recent, name)
         has_baseline = len(curves) >= MIN_RUNS or bool(curves and self._past.accepted)
-        judge_loss = self._loss_listener(series, curves) if has_baseline and kind in _LOSSES else None
+        judge_loss = self._loss_listener(series, curves) if has_baseline and kind in LOSSES else None
         repeats = any(curve.repeats for curve in curves)
 
         def add(step: int, value: float) -> None:
@@ -133,7 +114,7 @@ class BaselineCheck(Check[BaselineSettings]):
     def _finite_judges(self, series: Series) -> bool:
         """True if the `finite` check decides whether the series may be NaN."""
         is_the_reward = series.kind is Kind.REWARD and series.leads and bool(self.stream.family.rl)
-        return is_the_reward or series.kind in (*_LOSSES, Kind.GRAD_NORM)
+        return is_the_reward or series.kind in (*LOSSES, Kind.GRAD_NORM)
 
     def _loss_listener(self, series: Series, curves: list[Curve]) -> Listener:
         """Judges a loss for what a band clips away or is too wide to see."""
@@ -170,48 +151,19 @@ class BaselineCheck(Check[BaselineSettings]):
         )
         self.fail(message, code="constant", step=step, series=name, observed=value)
 
-    def _detectors(self, name: str, good: Direction) -> list[BandDetector]:
-        # Imported here because NumPy and SciPy are slow to load, and only a stage with past runs needs them.
-        from farm.series.band import ToleranceFloor, learn_band
-        from farm.series.detector import BandDetector, Side
-
-        past, tolerance, sigmas = self._past, self.settings.tolerance, self.settings.sigmas
-        kind, curves_in = self._kind(name), partial(self._trusted.curves, name=name)
-        if kind is Kind.GRAD_NORM:
-            floor = ToleranceFloor(0.05, 2e-4, logarithmic=True)
-        elif kind is Kind.LR:
-            floor = ToleranceFloor(0.005, 1e-6, last_digit=False)
-        else:
-            floor = ToleranceFloor(0.0018 if kind in _LOSSES else 0.004, 2e-4)
-        if tolerance is not None:
-            floor = replace(floor, share=tolerance)
-        too_good = Side(slack=1.2, share=0 if tolerance == 0 else 0.02) if kind in _LOSSES else None
-        above, below = None if good == "higher" else Side(), too_good if good == "lower" else Side()
-        recent, anchor = curves_in(past.recent), curves_in(past.anchor)
-        earlier = curves_in(past.earlier)[: max(0, 10 - len(recent))]
-        accepted = curves_in([past.accepted] if past.accepted else [])
-        reach = accepted[0].steps[-1] if accepted else -1
-        learn = partial(learn_band, spreads=[recent, earlier], tolerance_floor=floor, reach=reach)
-        band = learn(recent, sigmas=sigmas)
-        detectors = [BandDetector(band, above, below)] if band else []
-        if detectors and len(recent) > MIN_RUNS:
-            # Creep widens the recent runs' spread as fast as it moves them, so their trend is taken out.
-            creep = learn(anchor, sigmas=sigmas + 0.5, detrend=True)
-            detectors += [BandDetector(creep, above, None if good == "lower" else below)] if creep else []
-        return detectors
-
     def _fail_outside(self, series: Series, detector: BandDetector, found: Departure) -> None:
         creep = detector is not self._watched[series.name][1][0]
         against = "the last accepted level" if creep else f"its baseline of {plural(detector.band.runs, 'run')}"
         side = "above" if found.value > found.expected else "below"
         amount = f"{abs(found.share):.2%} " if 0 < abs(found.share) < 1000 else ""
         over = f" over its last {found.values} values" if found.values > 1 else ""
-        remark = ": implausibly good" if side == "below" and series.kind in _LOSSES else ""
+        remark = ": implausibly good" if side == "below" and series.kind in LOSSES else ""
         doubt = _MATCHED_BY_ORDER if series.counted else ""
+        is_inside = found.bounds[0] <= found.value <= found.bounds[1]
+        limit = ", and only the mean is too far off" if is_inside else f" ± {found.allowed:.2g}"
         self.fail(
             f"{series.name} {'has crept' if creep else 'is'} {amount}{side} {against}{over}{remark}; at step "
-            f"{found.step} it is {show_number(found.value)}, expected {show_number(found.expected)} "
-            f"± {found.allowed:.2g}{doubt}",
+            f"{found.step} it is {show_number(found.value)}, expected {show_number(found.expected)}{limit}{doubt}",
             code="above-band" if side == "above" else "below-band",
             step=found.step,
             series=series.name,
@@ -223,9 +175,9 @@ class BaselineCheck(Check[BaselineSettings]):
             warn_of_series_drift(self, series, 1 if side == "above" else -1, LEAST_SHARE / 5, ended=False)
 
     def _judge_drift(self, series: Series) -> None:
-        good, settings = self._good_direction(series.name, series.leads), self.settings
+        good, settings = self._list.good_direction(series.name, series.leads), self.settings
         if settings.drift and good in ("lower", "higher") and not self.failed and not self.untrusted:
-            usual = LEAST_SHARE if self._kind(series.name) in _LOSSES else 2 * LEAST_SHARE
+            usual = LEAST_SHARE if self._list.kind(series.name) in LOSSES else 2 * LEAST_SHARE
             least = settings.allowance if settings.rule == "envelope" else settings.tolerance or 0
             warn_of_series_drift(self, series, 1 if good == "lower" else -1, max(usual, least))
 
@@ -238,25 +190,7 @@ class BaselineCheck(Check[BaselineSettings]):
                 self._report_shortfall(shortfall)
 
     def _new_coverage(self) -> Coverage:
-        runs, latest = self._past.recent, self._past.recent[-1]
-        kinds = ("reward", "loss") if self.stream.family.rl else ("loss", "eval_loss")
-        main = next((latest.leads[kind] for kind in kinds if kind in latest.leads), None)
-        expected = []
-        for name in sorted(latest.curves, key=lambda name: name != main):
-            sets_length, good = name in (main, _UPDATES), self._good_direction(name)
-            # An older release may have taken a stray number for a metric.
-            is_stray = good == "both" and self._kind(name) is Kind.EVAL and not facts_of(latest)
-            # A score that is logged much less often than the loss comes from an evaluation.
-            is_rare = main in latest.curves and 2 * len(latest.curves[name].steps) < len(latest.curves[main].steps)
-            is_judged = (good and not is_stray) or (is_rare and is_score(name) and facts_of(latest))
-            is_wanted = (sets_length or is_judged) and self.settings.metrics.get(name) != "off"
-            if is_wanted and len(self._trusted.curves(runs[-MIN_RUNS:], name)) == len(runs[-MIN_RUNS:]):
-                curves = self._trusted.curves(runs, name)
-                # An accepted run that all later ones outlast was stopped part-way, and says nothing of the length.
-                if self._past.accepted and curves[0].steps[-1] < min((c.steps[-1] for c in curves[1:]), default=0):
-                    del curves[0]
-                expected.append(Expected(name, curves, sets_length, self.stage.from_step))
-        return Coverage(self.stage, self.stream, expected, self._trusted.current)
+        return Coverage(self.stage, self.stream, self._list.expected(self.stage.from_step), self._trusted.current)
 
     def _judge_coverage(self, ending: Ending) -> None:
         coverage = self._new_coverage()
@@ -273,14 +207,14 @@ class BaselineCheck(Check[BaselineSettings]):
         """Looks among the new series for one that has the values that this name used to have."""
         if name.startswith(PROBE_PREFIX):
             return None
-        trusted, kind = self._trusted, self._kind(name)
+        trusted, kind = self._trusted, self._list.kind(name)
         new = [each for each in self.stream.series.values() if trusted.is_new(each)]
         for series in sorted(new, key=lambda each: each.kind is not kind)[:_MAX_WATCHED]:
             if series.name in trusted.former_names:
                 continue
             # Under a name of the same kind, a metric may also have got better.
             is_alike = series.kind is kind and direction(series.name) == direction(name)
-            detectors = self._detectors(name, (is_alike and self._good_direction(name)) or "both")
+            detectors = self._list.detectors(name, (is_alike and self._list.good_direction(name)) or "both")
             if detectors[0].fits(series.curve) if detectors else is_alike:
                 return series
         return None
@@ -324,7 +258,7 @@ class BaselineCheck(Check[BaselineSettings]):
 
     def _note_lost_series(self) -> list[str]:
         leads = self._past.recent[-1].leads
-        kinds = (*_LOSSES, Kind.EVAL, Kind.GRAD_NORM, Kind.LR)
+        kinds = (*LOSSES, Kind.EVAL, Kind.GRAD_NORM, Kind.LR)
         lost = [leads[kind.value] for kind in kinds if kind.value in leads and not self.stream.lead(kind)]
         gone = [name for name in lost if not self._trusted.current(name)]
         return [f"past runs gave {show_names(gone)}, and this one does not"] * bool(gone)
@@ -341,7 +275,7 @@ class BaselineCheck(Check[BaselineSettings]):
             if departure := detector.add(at, value) or detector.close():
                 self._fail_outside(series, detector, departure)
         finals = [curve.values[-1] for curve in self._trusted.curves(self._past.recent, series.name)]
-        good = self._good_direction(series.name, series.leads)
+        good = self._list.good_direction(series.name, series.leads)
         unnamed = good == "both" and series.name not in self.settings.metrics
         if self.settings.rule != "envelope" or unnamed or len(finals) < (1 if self._past.accepted else MIN_RUNS):
             return
@@ -362,7 +296,7 @@ class BaselineCheck(Check[BaselineSettings]):
 
     def remember(self) -> dict[str, Any]:
         series = self.stream.series
-        losses = [each for each in series.values() if self._kind(each.name) in _LOSSES]
+        losses = [each for each in series.values() if self._list.kind(each.name) in LOSSES]
         peaks = {
             each.name: peaks_among(dropped, each.curve) for each in losses if (dropped := each.recorder.extremes())
         }

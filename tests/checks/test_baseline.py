@@ -167,3 +167,49 @@ def test_a_run_that_falls_behind_and_catches_up_passes_and_one_that_stays_behind
         judge(run([0, 0.1, 0.23, 0.23, 0.23, 0.23, 0.2, 0.15, 0.1, 0.1, 0.1, 0.1]), baseline=history).status == "passed"
     )
     assert findings(judge(run([0, 0.1, *[0.23] * 10]), baseline=history), "baseline")
+
+
+def logged_now_and_then(seed, change=lambda losses: losses, every=50, noise=0.15):
+    """The probe sees the loss of 200 updates, and the script prints a few of them."""
+    losses = change(falling(200, noise, seed))
+    events = steps(source="probe", loss=losses) + steps(every, every, loss=losses[every - 1 :: every])
+    return sorted(events, key=lambda event: event.step)
+
+
+SPARSE = past(*map(logged_now_and_then, (1, 2, 3)))
+
+
+def test_the_probes_loss_is_judged_where_the_script_logs_few_values():
+    worse = logged_now_and_then(4, lambda losses: scaled(losses, 1.6, 60))
+    assert said(judge(worse, baseline=SPARSE), "baseline").startswith("probe/loss is")
+    assert not any(findings(judge(logged_now_and_then(seed), baseline=SPARSE), "baseline") for seed in range(4, 14))
+
+
+def test_a_huge_loss_between_two_log_lines_fails():
+    spiked = logged_now_and_then(4, lambda losses: [*losses[:70], 5000, *losses[71:]])
+    assert [(each.code, each.step) for each in findings(judge(spiked, baseline=SPARSE), "baseline")] == [("spike", 71)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"metrics": {"loss": "off"}}, {"metrics": {"probe/loss": "off"}}, {"tolerance": 0.9}, {"rule": "envelope"}],
+)
+def test_the_settings_for_the_loss_hold_for_the_probes_too(settings):
+    worse = logged_now_and_then(4, lambda losses: [*scaled(losses, 1.6, 60)[:-1], 1.0])
+    assert findings(judge(worse, baseline=SPARSE), "baseline")
+    assert not findings(judge(worse, {"baseline": settings}, baseline=SPARSE), "baseline")
+
+
+def test_single_batches_of_a_seeded_run_may_move_while_its_logged_values_stay():
+    def nudged(losses):
+        return [value * (1 if step % 50 == 0 else 1.03) for step, value in enumerate(losses, 1)]
+
+    history = past(*(logged_now_and_then(1) for _ in range(3)))
+    assert not findings(judge(logged_now_and_then(1, nudged), baseline=history), "baseline")
+
+
+def test_a_message_quotes_no_limit_that_its_value_is_within():
+    history = past(*(noisy(300, seed, 0) for seed in range(1, 11)))
+    finding = findings(judge(noisy(300, 11, 0, factor=1.025), baseline=history), "baseline")[0]
+    low, high = finding.expected
+    assert ("±" in finding.message) == (not low <= finding.observed <= high)
