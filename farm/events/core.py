@@ -26,7 +26,7 @@ class Metrics(Event):
     step: int | None = None
     source: Source = "log"
     recounted: bool = False
-    """True if the step is from a count of batches, which release 8a870a5 numbered in another way."""
+    """True if the step is from a count of batches or has no name, which release 8a870a5 numbered in another way."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -54,6 +54,8 @@ _ANNOUNCEMENT = re.compile(
 _COMMAND = re.compile(rb"\b(?:python[\d.]*|torchrun|accelerate launch) (?:-\S+ (?:[^-\s]\S* )?)*?(?:-m|\S+\.py) ")
 _EVAL_EPOCH = re.compile(f"(?i)(?:{'|'.join(sorted(HELD_OUT))}) epoch")
 _KERAS_HEADING = re.compile(rb"(?:^| )Epoch \d+/\d+ *$")
+# The step of `55 | loss 2.9 | lr 5e-4`, which has no name.
+_LEADING_STEP = re.compile(rb" *(\d{1,15})(?:/\d+)? +\| *")
 _OVERFLOW = re.compile(rb"(?i)overflow.{0,80}skipping (?:step|update)")
 
 
@@ -81,6 +83,7 @@ class Layout:
     step: slice | None = None
     step_name: str = ""
     step_is_global: bool = False
+    step_is_unnamed: bool = False
     step_total: slice | None = None
     """The 100 of `step 5/100`."""
     rounded_to: int = 0
@@ -111,7 +114,7 @@ class Layout:
     def metrics(self, line: bytes, rank: int | None, number: int) -> Metrics:
         values = {name: read_number(line[span]) for name, span in self.fields.items()}
         step = None if self.step is None else as_step(read_number(line[self.step]))
-        return Metrics(values=values, step=step, rank=rank, line=number)
+        return Metrics(values=values, step=step, rank=rank, line=number, recounted=self.step_is_unnamed)
 
 
 class LayoutCache:
@@ -232,6 +235,9 @@ def _find_pairs(layout: Layout, text: bytes, step_name: str | None, is_eval: boo
     layout.epoch_name = next((name for name in layout.fields if classify(name)[0] is Kind.EPOCH), None)
     layout.measures = frozenset(span.start for name, span in layout.fields.items() if is_measure(name))
     layout.has_loss, layout.has_result = Kind.LOSS in layout.kinds, bool(layout.kinds & RESULT_KINDS)
+    if layout.has_loss and not (layout.step or layout.batches or layout.bar or step_name):
+        leading = _LEADING_STEP.fullmatch(text, 0, len(prefix))
+        layout.step, layout.step_is_unnamed = (slice(*leading.span(1)), True) if leading else (None, False)
     if layout.has_result:
         layout.decimal_mark = mark_of(text, layout.measures)
     return bytes(rest)

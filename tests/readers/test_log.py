@@ -20,6 +20,7 @@ SHAPES = {
     "trainer5": ("{{'loss': '{l}', 'grad_norm': '{n}', 'learning_rate': '5e-05', 'epoch': '0.{s:02}'}}", "loss", "grad_norm"),
     "verl": ("\x1b[36m(TaskRunner pid=123)\x1b[0m step:{s} - actor/pg_loss:{l} - actor/grad_norm:{n} - critic/score/mean:0.400", "actor/pg_loss", "actor/grad_norm"),
     "nanogpt": ("iter {s}: loss {l}, time 45.67ms, mfu 12.34%", "loss", None),
+    "llama2.c": ("{s} | loss {l} | lr 5.000000e-04 | 35.20ms | mfu 1.25%", "loss", None),
     "plain": ("step={s} loss={l} grad_norm={n} lr=2.99e-03", "loss", "grad_norm"),
     "upper": ("2026-01-05T02:10:11.1234567Z STEP={s} LOSS={l} GRAD_NORM={n}\r", "LOSS", "GRAD_NORM"),
     "wrapped": ("step {s}, loss = tensor({l}, device='cuda:0', grad_fn=<NllLossBackward0>), gnorm=np.float64({n})", "loss", "gnorm"),
@@ -63,6 +64,13 @@ def test_rounded_steps_are_told_apart():
     shown = ["400", "800", "1K", "2K", "2K", "2K", "3K(2800)"]
     text = "".join(f"step:{step} loss:0.{9 - index}\n" for index, step in enumerate(shown))
     assert [step for step, _ in steps_and_losses(text)] == [400, 800, 1200, 1600, 2000, 2400, 2800]
+
+
+@pytest.mark.parametrize("line", ["{} | loss 1.5 | lr 0.1", "  {}/90 | loss: 1.5"])
+def test_a_leading_number_is_the_step_of_a_line_that_names_none(line):
+    text = "step 0: train loss 4.8, val loss 4.9\n" + "".join(line.format(step) + "\n" for step in (0, 10, 20))
+    assert steps_and_losses(text) == [(0, 1.5), (10, 1.5), (20, 1.5)]
+    assert steps_and_losses("0 | loss 1.5 | step 7\n3 | 200 | loss 1.4\n") == [(7, 1.5), (None, 1.4)]
 
 
 def test_steps_that_restart_each_epoch_go_on():
