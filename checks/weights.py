@@ -11,12 +11,12 @@ from farm.checks.base import Patterns, matches
 from farm.checks.rules import RuleCheck, RuleSettings
 from farm.checks.weights_midway import STOPS, describe_rounding, describe_stop
 from farm.checks.weights_saved import find_movement
+from farm.checks.weights_unstepped import StepEvidence
 from farm.events.artifacts import Snapshot
 from farm.events.loop import RoundedAway, StoppedTraining
 from farm.events.probe import Optimized, Parameters, Unstepped
 from farm.model.causes import Cause
 from farm.model.context import MIN_RUNS, Ending
-from farm.series.names import Kind
 from farm.series.stream import Listener, Series
 from farm.util.text import plural, show_names
 
@@ -58,27 +58,11 @@ class Weights(RuleCheck[WeightsSettings]):
         self._past = [trace.facts[self.name] for trace in self.context.baseline.recent if self.name in trace.facts]
         self._idle: dict[str, Any] = {}
         """What had no gradient at the latest report, for later runs to compare with."""
-        self._most_backwards, self._losses_at_update = 1.0, 0
+        self._steps = StepEvidence(self.stream, self._step(0))
         self._from_jax: list[Optimized | Snapshot] = []
 
     def follow(self, series: Series) -> Listener | None:
-        def note_update(step: int, backwards: float) -> None:
-            self._most_backwards, self._losses_at_update = max(self._most_backwards, backwards), self._losses()
-
-        return note_update if series.name == "probe/backwards" else None
-
-    def _losses(self) -> int:
-        """How many losses the script itself has logged."""
-        loss = self.stream.lead(Kind.LOSS)
-        return 0 if loss is None or loss.probe else loss.count
-
-    def _is_still_training(self, event: Unstepped) -> bool:
-        """Tells training from other backward passes, such as an analysis, during which no loss is logged."""
-        logged = self._losses() - self._losses_at_update
-        if not event.update:
-            return event.cleared >= (3 if logged >= 2 else 20)
-        many = event.backwards >= max(16, 4 * self._most_backwards)
-        return many and (logged >= 3 if self._losses() else event.cleared >= 20)
+        return self._steps.follow(series)
 
     def on_event(self, event: Parameters | Unstepped | StoppedTraining | RoundedAway | Optimized | Snapshot) -> None:
         if isinstance(event, Optimized | Snapshot):
@@ -102,7 +86,7 @@ class Weights(RuleCheck[WeightsSettings]):
             return
         if isinstance(event, Unstepped):
             self._unstepped = event
-            if self._is_still_training(event):
+            if self._steps.is_overdue(event):
                 self._fail_unstepped(event)
             return
         self._latest[event.rank or 0] = event
@@ -282,7 +266,7 @@ class Weights(RuleCheck[WeightsSettings]):
             return
         if self._from_jax and not self.judged:
             self._judge_checkpoints()
-        if self._unstepped and (not self._latest or self._never_stepped_again(self._unstepped)):
+        if self._unstepped and (not self._latest or self._steps.never_stepped_again(self._unstepped)):
             self._fail_unstepped(self._unstepped)
         for event in self._latest.values():
             self._judge(event, at_the_end=True)
@@ -314,11 +298,6 @@ class Weights(RuleCheck[WeightsSettings]):
             message = f"{said} (if that is meant, freeze them or list them under `weights: {{ignore: [...]}}`)"
             cause = Cause(part="backward" if names[0] in found.no_gradient else "optimizer", where=_place_of(names))
             (self.fail if is_certain else self.warn)(message, code=code, step=step, observed=names, cause=cause)
-
-    def _never_stepped_again(self, event: Unstepped) -> bool:
-        """Judges the event again at the end, because the log lines of its steps may have arrived after it."""
-        updates = self.stream.series.get("probe/backwards")
-        return updates is not None and updates.last_step == self._step(event.update) and self._is_still_training(event)
 
     def remember(self) -> Any:
         return self._model and self._model | self._idle

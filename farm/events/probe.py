@@ -65,6 +65,8 @@ class Unstepped(Event):
     backwards: int
     cleared: int = 0
     """How often their gradients were thrown away."""
+    reads_gradients: bool = False
+    """True if the script's source has `.grad` in it, so that it may have used them first."""
     moved: bool = False
     """True if the parameters changed anyway: by hand, or through an optimizer that the probe does not know."""
     unmoved: list[list[int]] | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import linecache
 import os
 import re
 import sys
@@ -50,6 +51,12 @@ def user_line() -> str:
     """The innermost line of the user's own code that led here, as `train.py:31`. Empty if there is none."""
     frame = next(user_frames(), None)
     return f"{short_path(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def mentions(pattern: str) -> bool:
+    """True if the pattern is in one of the user's files that led here."""
+    files = {frame.f_code.co_filename for frame in user_frames()}
+    return any(re.search(pattern, "".join(linecache.getlines(file))) for file in files)
 
 
 def user_variables(outermost_first: bool = False) -> dict[str, Any]:

@@ -11,7 +11,18 @@ from typing import Any
 
 import torch
 
-from . import fingerprints, loop_calls, manual_updates, module_calls, opposed, parameters, replicas, tensors, transfers
+from . import (
+    fingerprints,
+    loop_calls,
+    manual_updates,
+    module_calls,
+    opposed,
+    parameters,
+    replicas,
+    sources,
+    tensors,
+    transfers,
+)
 from .hooks import Hook, failure_listeners, lost, send
 from .masters import Masters, gradient_of
 from .models import Model
@@ -130,8 +141,9 @@ class TrainingTracker:
         moved = manual_updates.HOOK.run(self._manual_updates.seen, self.has_optimizer)
         if "backwards" not in lost:
             losses = LOSS.run(lambda: list(map(float, self._losses))) if moved and not self.updates else None
-            counts = {"update": self.updates, "backwards": self.backwards, "cleared": self._discarded}
-            send("Unstepped", moved=moved, unmoved=self._manual_updates.unmoved, losses=losses, **counts)
+            fields = {"update": self.updates, "backwards": self.backwards, "cleared": self._discarded}
+            fields["reads_gradients"] = sources.mentions(r"\.grad\b")
+            send("Unstepped", moved=moved, unmoved=self._manual_updates.unmoved, losses=losses, **fields)
             self._reported_on_training = True
             self._withdraw_parameters()
 

@@ -74,6 +74,8 @@ class Stream:
         self.family = family
         self.series: dict[str, Series] = {}
         self.clock = Clock(from_step)
+        self.time: float | None = None
+        """When the latest values were reported, or read from a log."""
         self.recounted = False
         """True if the log's steps cannot be matched with those that an older release stored for it."""
         self.lost_signals: set[str] = set()
@@ -138,7 +140,7 @@ class Stream:
     def assign_step(self, event: Metrics) -> SourceKey:
         """Gives the event its final step and names, and advances the clock. Returns the key that `deliver` takes."""
         preference = _SOURCES.index(event.source)
-        self.recounted = self.recounted or event.recounted
+        self.time, self.recounted = event.time, self.recounted or event.recounted
         if event.source == "probe":
             event.values = {PROBE_PREFIX + name: value for name, value in event.values.items()}
             event.step = self._origin + (event.step or 0)

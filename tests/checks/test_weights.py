@@ -76,3 +76,49 @@ def test_an_optimizer_that_stops_stepping_and_backward_passes_that_are_not_train
     assert "has not stepped since step 10" in problems(*trained(), unstepped, *steps(11, loss=falling(30)))
     assert not problems(*trained(), unstepped)
     assert not problems(Unstepped(update=0, backwards=3, cleared=3), *trained())
+
+
+def timed(events, *times):
+    for event, time in zip(events, times, strict=True):
+        event.time = time
+    return events
+
+
+def test_backward_passes_between_updates_pass_however_the_log_and_the_probe_overtake_each_other():
+    def updates(start):
+        return steps(start, backwards=[1] * 4, source="probe")
+
+    def fisher():
+        return Unstepped(update=4, backwards=64, cleared=64, time=5.0)
+
+    ahead, behind = timed(steps(5, loss=falling(4)), 6, 7, 8, 9), timed(steps(loss=falling(4)), 4, 4, 4, 4)
+    assert not problems(state(), *steps(loss=falling(4)), *updates(1), *ahead, fisher(), *updates(5))
+    assert not problems(state(), *updates(1), *behind, fisher(), *updates(5))
+    during = timed(steps(5, loss=falling(4)), 1, 2, 3, 4)
+    assert "has not stepped since step 4" in problems(state(), *updates(1), *during, fisher(), *updates(5))
+
+
+def test_a_script_that_reads_its_gradients_may_clear_thousands_before_an_update():
+    def cleared(count, **facts):
+        return problems(Unstepped(update=0, backwards=count, cleared=count, **facts), state())
+
+    assert not cleared(1024, reads_gradients=True)
+    assert "never steps" in cleared(8192, reads_gradients=True) and "never steps" in cleared(20)
+
+
+def test_passes_at_the_end_are_training_only_if_the_logs_steps_count_them():
+    def ended(logged, log_first):
+        at_once = timed(steps(loss=falling(logged)), *[9.0] * logged)
+        updates, last = steps(backwards=[1] * 10, source="probe"), Unstepped(update=10, backwards=30, time=8.0)
+        return problems(state(), *([*at_once, *updates, last] if log_first else [*updates, last, *at_once]))
+
+    for log_first in (True, False):
+        assert not ended(10, log_first) and "has not stepped since step 10" in ended(40, log_first)
+
+
+def test_an_accumulation_may_grow_but_not_for_ever():
+    def kept(count):
+        before = [state(), *steps(backwards=[1] * 10, source="probe"), *steps(11, loss=falling(30))]
+        return problems(*before, Unstepped(update=10, backwards=count), *steps(11, backwards=[count], source="probe"))
+
+    assert not kept(64) and "has not stepped since step 10" in kept(512)

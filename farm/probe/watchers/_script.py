@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +9,6 @@ from typing import Any
 from .. import sources
 
 _SETTINGS = re.compile(r"args|cfg|conf|opt|hparams|params|settings|flags", re.IGNORECASE)
-
-
-def mentions(pattern: str) -> bool:
-    """True if the pattern is in one of the user's files that led here."""
-    files = {frame.f_code.co_filename for frame in sources.user_frames()}
-    return any(re.search(pattern, "".join(linecache.getlines(file))) for file in files)
 
 
 def settings(pattern: str) -> list[Any]:

@@ -17,7 +17,7 @@ from ..dataflow import Dataflow
 from ..hooks import Hook, send
 from ..topics import Topic
 from ..training import Update, tracker
-from . import _handover, _optimizers, _script
+from . import _handover, _optimizers
 from ._ledger import Clip, Ledger, Pass, Readings, Stepper
 from ._optimizers import is_flat, origin_of, origins, parameters_of, spread
 
@@ -154,7 +154,7 @@ class _GradientWatch:
         stack = _stack()
         if stack not in self._by_stack:
             reaches_input = not all(isinstance(each, torch.nn.Parameter) for each in manual_updates.leaves_of(roots))
-            self._by_stack[stack] = {"useful": reaches_input, "examined": _script.mentions(r"\.grad\b")}
+            self._by_stack[stack] = {"useful": reaches_input, "examined": sources.mentions(r"\.grad\b")}
             self._by_stack[stack]["flow"] = Dataflow(roots) if len(origins) > 1 else None
         is_unscaled = self._scaler is not None and not self._scaled_losses and loss is not None
         scaled = True if self._has_just_scaled else False if is_unscaled else None

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from .. import loop_calls, tensors, transfers
+from .. import loop_calls, sources, tensors, transfers
 from ..hooks import Hook, send
 from ..training import Update, tracker
-from . import _script
 from ._optimizers import names_by_id, origin_of, some_values, spread
 
 _HOOK = Hook("rounded updates", "midway")
@@ -83,7 +82,7 @@ class _Trial:
         followed, was_warming, known = self._followed, self._was_warming, names_by_id()
         fields = {"update": tracker.updates, "updates": _UPDATES, "source": origin_of(update.optimizer).line}
         peaks = [max(_peak_of(each.group), _rate_of(each.group)) for each in followed]
-        knows_peak = any(_peak_of(x.group) for x in followed) or not (was_warming or _script.mentions("(?i)warm"))
+        knows_peak = any(_peak_of(x.group) for x in followed) or not (was_warming or sources.mentions("(?i)warm"))
         is_bounded = knows_peak and "Adam" in type(update.optimizer).__name__
 
         def deliver(numbers: list[float]) -> None:

@@ -15,7 +15,6 @@ import torch
 from .. import loop_calls, sources
 from ..hooks import Hook, send
 from ..training import Update, tracker
-from . import _script
 from ._epochs import epochs
 from ._optimizers import origin_of, parameters_of
 from ._schedule_shapes import parts_of, shape_of
@@ -169,7 +168,7 @@ class _ScheduleWatch:
             # By now a checkpoint has been loaded, which may have changed the shape.
             followed.shape = asdict(shape_of(scheduler))
             names = [re.escape(name) for name, value in sources.user_variables().items() if value is scheduler]
-            followed.has_step_call = not names or _script.mentions(rf"(?i)({'|'.join(names)}|sched\w*)\]?\.step\b")
+            followed.has_step_call = not names or sources.mentions(rf"(?i)({'|'.join(names)}|sched\w*)\]?\.step\b")
         followed.others_updates = 0
         is_news, count, epoch = followed.note_update(scheduler, optimizer), followed.updates, epochs.updates
         if is_news or count <= _EARLY or not count & (count - 1) or (epoch and count == int(epoch) + 3):

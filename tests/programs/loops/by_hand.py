@@ -56,7 +56,7 @@ def per_sample_clipping():
     model, optimizer = setup()
     for _ in steps():
         sums = [torch.zeros_like(each) for each in model.parameters()]
-        for _ in range(3):
+        for _ in range(24):
             model.zero_grad()
             loss_of(model).backward()
             clip(model)
