@@ -39,6 +39,10 @@ STOPS = {
         "not-in-optimizer", "optimizer", "{have} been unfrozen by step {since}, but no optimizer holds them",
         "add them with add_param_group(), or make the optimizer again",
     ),
+    "unregistered": Stop(
+        "not-in-optimizer", "model", "in a plain list or dict of the model {have} gradients, but no optimizer",
+        "use nn.ModuleList, nn.ModuleDict or nn.ParameterList, whose contents are trained and saved",
+    ),
     "zero-lr": Stop(
         "zero-lr", "optimizer", "{have} had a learning rate of 0 since step {since}, while other groups train",
         "give their parameter group a rate above 0, or freeze them",

@@ -78,6 +78,8 @@ WEIGHTS = {
     "midway.replaced": ("not-in-optimizer", FAILS, 16, "replaced in the model"),
     "midway.recalibrated": ("not-in-optimizer", FAILS, 16, "by step 14, but not in the optimizer: norm.weight"),
     "midway.grown": ("not-in-optimizer", WARNS, 16, "added to the model"),
+    "midway.layers_in_a_list": ("not-in-optimizer", WARNS, 2, "extras.1.weight"),
+    "midway.parameter_in_a_dict": ("not-in-optimizer", WARNS, 2, "extras.shift; use nn.ModuleList"),
     "midway.bf16_average": ("updates-rounded-away", WARNS, 7, "the moving average in average"),
     "midway.left_out": ("stopped-training", WARNS, 23, "left out of the optimizer"),
     "midway.group_dropped": ("stopped-training", WARNS, 23, "left out of the optimizer"),
@@ -102,7 +104,7 @@ SOUND = {
     "missteps": "epoch_tail_carried_over",
     "midway": "frozen_and_rebuilt rebuilt gradual_freezing unfrozen_and_added tasks_in_turn layer_drop "
     "bf16_large_steps bf16_warm_up bf16_other_optimizer autocast annealed_and_frozen grown_and_added "
-    "fp32_average bf16_reference bf16_copy heads_in_turn",
+    "fp32_average bf16_reference bf16_copy heads_in_turn teacher_in_a_list list_given_to_the_optimizer",
 }
 LOOK_ALIKES = [f"{module}.{name}" for module, names in SOUND.items() for name in names.split()]
 CASES = [*FAULTS, *WEIGHTS, *LOOK_ALIKES]

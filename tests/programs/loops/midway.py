@@ -159,3 +159,38 @@ def heads_in_turn(used=(0, 1, 0, 1)):
 
 
 head_never_used = partial(heads_in_turn, (0, 0, 0, 0))
+
+
+class _Extended(nn.Module):
+    def __init__(self, extras):
+        super().__init__()
+        self.base, self.extras = network(), extras
+
+    def forward(self, x):
+        for each in self.extras.values() if isinstance(self.extras, dict) else self.extras:
+            x = x + (each(x) if callable(each) else each)
+        return self.base(x)
+
+
+def _train_with(extras, also_trained=()):
+    model = _Extended(extras)
+    optimizer = torch.optim.Adam([*model.parameters(), *also_trained], lr=0.01)
+    for _ in steps():
+        update(model, optimizer)
+
+
+def layers_in_a_list():
+    _train_with([nn.Linear(4, 4), nn.Linear(4, 4)])
+
+
+def parameter_in_a_dict():
+    _train_with({"shift": nn.Parameter(torch.zeros(4))})
+
+
+def teacher_in_a_list():
+    _train_with([nn.Linear(4, 4).eval(), nn.Linear(4, 4).requires_grad_(False)])
+
+
+def list_given_to_the_optimizer():
+    layer = nn.Linear(4, 4)
+    _train_with([layer], layer.parameters())
