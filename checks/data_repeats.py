@@ -41,6 +41,11 @@ _REPEATS = {
         "every step trains on the same batch, the loader's first, as its iterator is built again each time",
         "call `iter(loader)` once, outside the loop",
     ),
+    "stale": (
+        "batch-repeats",
+        "every step gives the model the same batch, although the loader yields new ones",
+        "pass it the loop's own variable, and not one that is left from before the loop",
+    ),
     "random state": (
         "seed-reset",
         "torch's generator returns to the state of an earlier step, so the same random numbers repeat in dropout, "

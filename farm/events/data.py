@@ -64,7 +64,7 @@ class Repeat(Event):
 
     update: int
     earlier: int
-    reason: Literal["set_epoch", "same order", "cycle", "reseeded", "restarted", "random state"]
+    reason: Literal["set_epoch", "same order", "cycle", "reseeded", "restarted", "stale", "random state"]
     what: str = ""
     """The class of the sampler or the dataset that shuffles."""
     source: str = ""

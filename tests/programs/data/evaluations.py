@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.nn.functional as F
+from _farm.channel import report
 from common import Learner, case, dataset, points
 from torch import nn
 from torch.utils.data import DataLoader, Subset, random_split
@@ -249,3 +250,14 @@ def known_users_with_new_items():
     with torch.no_grad():
         val_items = torch.randn(16, 6)
         print(learner.model(users, val_items).sum())
+
+
+@case()
+def full_batch_with_masks():
+    learner, (x, y), known = Learner(), points(), torch.arange(48) < 30
+    for _ in range(70):
+        learner.descend(F.cross_entropy(learner.model(x)[known], y[known]))
+        learner.model.eval()
+        with torch.no_grad():
+            report(0, val_loss=F.cross_entropy(learner.model(x)[~known], y[~known]))
+        learner.model.train()

@@ -346,3 +346,14 @@ def diffusion_noise(how):
         learner.descend(F.mse_loss(learner.model(clean + noise), noise))
         if how == "evaluation" and step % 3 == 2:
             torch.manual_seed(5)
+
+
+@case("batch-repeats", "stale")
+@case(None, "fresh", "graph", "constant_loader")
+def variable_from_before_the_loop(how):
+    learner, data = Learner(), dataset(8 if how == "constant_loader" else 48)
+    loader = DataLoader(data, 8, shuffle=how != "constant_loader")
+    x, y = points(20) if how == "graph" else next(iter(loader))
+    for _ in range(4):
+        for inputs, labels in loader:
+            learner.step(*((inputs, labels) if how == "fresh" else (x, y)))

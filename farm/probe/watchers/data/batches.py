@@ -16,7 +16,7 @@ from . import epochs, hashes, passes, seeding
 from .reading import EARLY_UPDATES, reading
 
 HOOK = Hook("batch hashes", "batches")
-_MAX_SITES, _MAX_PARTS, _NOISE_UPDATES = 8, 16, 3
+_MAX_SITES, _MAX_PARTS, _NOISE_UPDATES, _FETCH_UPDATES = 8, 16, 3, 3
 
 
 class _UpdateDigests:
@@ -117,9 +117,23 @@ class _Repeats:
 
     def __init__(self) -> None:
         self._sites: dict[tuple[int, str], _Site] = {}
+        self._fetched: dict[int, tuple[int | None, set[Any]]] = {}
+        """For the first updates, a checksum of the first batch that a loader gave, and the shapes in it."""
 
     def forget(self) -> None:
         self._sites.clear()
+
+    def on_batch(self, _: Any, batch: Any) -> None:
+        if tracker.updates >= _FETCH_UPDATES:
+            reading.unsubscribe(self.on_batch)
+        elif torch.is_grad_enabled() and tracker.updates + 1 not in self._fetched:
+            shapes = {each.shape for _, each in hashes.tensors_in(batch) if each.ndim > 1}
+            self._fetched[tracker.updates + 1] = hashes.digest(batch), shapes
+
+    def _ignores_the_loader(self, each: passes.Pass, update: int) -> bool:
+        """A graph or a prompt is the same input each time too, but does not have the shape of the loader's batches."""
+        alike = {checksum for checksum, shapes in self._fetched.values() if each.inputs[0].shape in shapes}
+        return len(alike) == update == _FETCH_UPDATES
 
     def on_training(self, each: passes.Pass) -> None:
         key, update = (id(each.module), sources.user_line()), tracker.updates + 1
@@ -134,7 +148,10 @@ class _Repeats:
         # One repeat may be chance. Two in a row, at the same distance, are not.
         if period and period == site.period:
             site.settled = True
-            _explain_repeat(site.update, period)
+            if self._ignores_the_loader(each, update):
+                send("Repeat", update=site.update, earlier=site.update - 1, reason="stale", source=key[1])
+            else:
+                _explain_repeat(site.update, period)
             if all(other.settled for other in self._sites.values()):
                 passes.TRAINING.unsubscribe(self.on_training)
         site.update, site.period = update, period
@@ -200,6 +217,7 @@ class _RandomStates:
 def attach() -> None:
     digests, repeats, states = _UpdateDigests(), _Repeats(), _RandomStates()
     reading.subscribe(loader_calls.BATCH, HOOK, digests.on_batch)
+    reading.subscribe(loader_calls.BATCH, HOOK, repeats.on_batch)
     reading.subscribe(passes.EVALUATION, HOOK, digests.on_evaluation)
     loop_calls.STEP_DONE.subscribe(HOOK, digests.on_step)
     reading.subscribe(loop_calls.STEP, HOOK, states.on_step)

@@ -52,6 +52,8 @@ class _Overlap:
         self._entering: list[int] | None = None
         self._used: list[list[int]] = []
         self._pairs = self._twins = self._old_batches = 0
+        self._is_full_batch = True
+        """True while every batch has held all the samples, as with the nodes of a graph."""
         self._evaluations: dict[Any, _Evaluation] = {}
         self._evaluated_at = 0
         self._due: dict[Any, float] = {}
@@ -69,7 +71,7 @@ class _Overlap:
         reading.take_skimmed()
         self._trained.clear()
         self._first_steps.clear()
-        self._old_batches = 0
+        self._old_batches, self._is_full_batch = 0, True
 
     def on_first_step(self, update: Any) -> None:
         """Folds whose models are all built at the start take turns, so what each has trained on is not known."""
@@ -118,6 +120,7 @@ class _Overlap:
             self._pairs += len(samples) * (len(samples) - 1) // 2 + len(samples) * len(self._trained)
             self._twins += len(samples) - new
         self._trained.update(dict.fromkeys(samples, update))
+        self._is_full_batch &= len(set(samples)) == len(self._trained)
 
     def on_epoch(self, loader: Any) -> None:
         self._loader = weakref.ref(loader)
@@ -200,7 +203,7 @@ class _Overlap:
             "eval_mode": evaluation.eval_mode,
             "samples": len(samples),
             "shared": len(updates),
-            "just_trained": sum(each >= self._evaluated_at for each in updates),
+            "just_trained": sum(self._is_full_batch or each >= self._evaluated_at for each in updates),
             "mixed": any(0 < share < 0.75 for share in shares),
             "chance": chance,
         }
