@@ -96,7 +96,7 @@ class Data(RuleCheck[DataSettings]):
         place = f" ({problem.source})" if problem.source else ""
         when = f"from step {step} on" if problem.lasts else f"at step {step}"
         message = f"{when}, {problem.fault}{place}; {problem.fix}"
-        cause = Cause(part=problem.part, where=problem.where, source=problem.source, step=step, message=message)
+        cause = Cause(part=problem.part, where=problem.where, source=problem.source, step=step)
         report = self.fail if problem.certain else self.warn
         if not problem.certain:
             message += f" ({self.how_to_allow(problem.code)})"

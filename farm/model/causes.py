@@ -66,3 +66,9 @@ class Comparison:
     """In the order in which they were called."""
     notes: list[str] = field(default_factory=list)
     """What could not be recorded or compared, such as the inside of a compiled model."""
+
+
+def other_differences(comparison: Comparison, causes: list[Cause]) -> list[Cause]:
+    """All that differs and is not among these causes, whose words may go on from the comparison's."""
+    found = comparison.causes + comparison.differences
+    return [each for each in found if not any(f"{cause.message};".startswith(f"{each.message};") for cause in causes)]

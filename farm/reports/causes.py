@@ -28,14 +28,9 @@ def describe_cause(cause: Cause, label: str = "cause") -> str:
     return f"{label} ({about}): {text}" if label else f"{about}: {text}"
 
 
-def _says(finding: Finding, cause: Cause) -> bool:
-    """True if the finding has the cause's words. A warning may go on to say how it is turned off."""
-    return cause.message in (finding.message, finding.message.partition(" (if that is meant")[0])
-
-
 def _own_cause(stage: StageResult, finding: Finding) -> Cause | None:
     """The cause that the check named in the finding's own words."""
-    return next((cause for cause in stage.causes if _says(finding, cause)), None)
+    return next((cause for cause in stage.causes if cause.message == finding.message), None)
 
 
 def _leading_cause(stage: StageResult) -> Cause | None:
@@ -43,7 +38,7 @@ def _leading_cause(stage: StageResult) -> Cause | None:
     if not stage.findings or not stage.causes or stage.findings[0].check == "farm":
         return None
     first = stage.causes[0]
-    return None if first.part == "unknown" or _says(stage.findings[0], first) else first
+    return None if first.part == "unknown" or first.message == stage.findings[0].message else first
 
 
 def cause_of(stage: StageResult, finding: Finding) -> Cause | None:
@@ -71,8 +66,8 @@ def failure_line(stage: StageResult) -> str:
 
 def other_causes(stage: StageResult) -> list[Cause]:
     """The causes that are on no finding's or warning's line."""
-    leading, said = _leading_cause(stage), stage.findings + stage.warnings
-    others = [cause for cause in stage.causes if cause is not leading and not any(_says(each, cause) for each in said)]
+    leading, said = _leading_cause(stage), {each.message for each in stage.findings + stage.warnings}
+    others = [cause for cause in stage.causes if cause is not leading and cause.message not in said]
     # That nothing is known is worth a line for a regression, but a crash or a warning speaks for itself.
     return [cause for cause in others if cause.part != "unknown" or cause.change or stage.status == "regressed"]
 

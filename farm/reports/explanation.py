@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from farm.model.causes import Cause, Comparison, ModuleRow
+from farm.model.causes import Cause, Comparison, ModuleRow, other_differences
 from farm.model.result import StageResult
 from farm.model.verdict import Finding, Status
 from farm.reports.causes import describe_cause, hunk_lines, without_cause
@@ -38,7 +38,6 @@ class Explanation:
         whole = comparison or Comparison()
         overall = stage.comparison or whole
         causes = stage.causes or whole.causes
-        said = {cause.message for cause in causes}
         return cls(
             job=job,
             stage=stage.name,
@@ -50,7 +49,7 @@ class Explanation:
             summary=overall.summary,
             against=overall.against,
             updates=overall.updates,
-            differences=[each for each in whole.causes + whole.differences if each.message not in said],
+            differences=other_differences(whole, causes),
             modules=whole.modules,
             changes=stage.changes,
             notes=whole.notes + notes,

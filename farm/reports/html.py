@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farm.judging.waivers import why_unacceptable
+from farm.model.causes import other_differences
 from farm.model.paths import RunFolder, write_atomically
 from farm.model.result import JobResult, RunResult, StageResult
 from farm.reports import causes, drawing, modules
@@ -87,8 +88,7 @@ def _compared(folder: RunFolder, job: JobResult, stage: StageResult, index: int)
     found = folder.stage(job.name, stage.name).read_comparison() if index < _CHARTED_FAILURES else None
     if found is None or not found.against:
         return None
-    said = {cause.message for cause in stage.causes}
-    differences = [each for each in found.causes + found.differences if each.message not in said]
+    differences = other_differences(found, stage.causes)
     return {
         "map": modules.lay_out(found.modules, with_folded_rows=index < _FULLY_LISTED),
         "differences": differences[:_LISTED_DIFFERENCES],

@@ -82,6 +82,11 @@ def test_the_cause_gives_the_step_the_line_and_the_fix(cases, name, step, part, 
     assert advice in finding.message and finding.cause.source in finding.message
 
 
+def test_a_warning_and_its_cause_have_the_same_words_so_that_reports_say_it_once(cases):
+    verdict = judge(cases["shifted-twice"][1], {"loss_drop": False})
+    assert verdict.causes[0].message == verdict.warnings[0].message
+
+
 def test_a_resumed_stage_counts_from_its_own_first_step(cases):
     assert [each.step for each in said(cases["shifted-twice"][1], kind="resume", from_step=20)] == [21]
 

@@ -64,12 +64,6 @@ def test_a_cause_in_the_findings_own_words_adds_only_its_source(tmp_path):
     assert f"baseline: {SYMPTOM} (train.py:31)\n" in texts["terminal"]
 
 
-def test_a_cause_is_not_repeated_after_a_message_that_says_how_to_allow_it(tmp_path):
-    result = failed(Cause(part="data", message=SYMPTOM))
-    result.jobs[0].stages[0].findings[0].message += " (if that is meant, set `data: {allow: [evaluation-leak]}`)"
-    assert all(text.count(SYMPTOM) == 1 for text in reports(result, tmp_path).values())
-
-
 def test_an_unknown_cause_stays_off_the_failures_line(tmp_path):
     texts = reports(failed(Cause(part="unknown", message="nothing differs")), tmp_path)
     assert (

@@ -1,5 +1,6 @@
 """Puts the causes that checks saw and those that a comparison found in one order."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,8 @@ from farm.model.verdict import Finding
 _MAX_CAUSES = 10
 # A check may need a few updates to be sure of a fault that was there from the first.
 _WARNING_DELAY = 3
+# A batch that differs in nothing else. Field 1 of a pair is its targets.
+_LABELS_OR_MASKS = re.compile(r"batch: (?:(?:\w*(?:label|target|mask)\w*|1|y)(?:, |$))+")
 
 
 def name_of(warning: Finding) -> str:
@@ -38,13 +41,24 @@ def rank_causes(
     new = [each for each in warnings if name_of(each) not in usual_warnings]
     early = [each for each in new if since is None or (each.step or 0) <= since + _WARNING_DELAY]
     own, shared = ([each for each in compared if (each.part == "environment") == flag] for flag in (False, True))
-    causes = [*_stated(certain), *_stated(early), *own, *symptoms, *_stated([*findings, *new]), *shared]
+    leading = []
+    if own and (explained := _explained_by(own[0], [*certain, *early])):
+        batch = own.pop(0)
+        leading = [replace(batch, message=f"{batch.message}; that would explain `{explained.code}`")]
+    causes = [*leading, *_stated(certain), *_stated(early), *own, *symptoms, *_stated([*findings, *new]), *shared]
     causes.sort(key=lambda each: each.part == "unknown")
     if findings and not causes:
         causes.append(_unknown(comparison))
     causes += _stated(warnings)
     unique = {(each.part, each.where, each.message): each for each in causes}
     return list(unique.values())[:_MAX_CAUSES] or [_unknown(None, "the warning does not show what is behind it")]
+
+
+def _explained_by(first: Cause, seen: Sequence[Finding]) -> Finding | None:
+    """A check sees wrong labels or a wrong mask where they are used, and the comparison where they come from."""
+    located = next((each for each in seen if each.cause), None)
+    is_downstream = located and located.cause and located.cause.part in ("forward", "loss")
+    return located if is_downstream and _LABELS_OR_MASKS.fullmatch(first.where) else None
 
 
 def _stated(findings: Sequence[Finding]) -> list[Cause]:
