@@ -53,8 +53,9 @@ def lost_pieces(then: Fingerprint, now: Fingerprint, others: list[Fingerprint], 
             lost += [Lost(name, kind, only_explains=True)] * (kind in ("average", "optimizer"))
             continue
         digests = dict(piece["digests"])
-        # What was loaded may be overwritten before training. Only state that another batch moves is judged as loaded.
-        if same_batch or kind not in ("buffer", "statistic"):
+        # What was loaded may be overwritten before training. State is judged as loaded only if it was next seen
+        # after another batch had moved it.
+        if same_batch or "call" in digests or kind not in ("buffer", "statistic"):
             digests.pop("load", None)
         if kind in ("buffer", "statistic") and not same_batch and {"step"} in (set(digests), set(was["digests"])):
             continue  # It was seen only after another batch had moved it.

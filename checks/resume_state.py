@@ -134,10 +134,15 @@ class Checkpoints:
         state.is_placed = state.weights_equal or _same_optimizer(then, now)
         if state.is_placed or then.labels is not None:
             state.held = lost_pieces(then, now, [each for each in self._all if each is not then], ignore)
-        if not state.weights_equal:
+        if _unlike(then.trainable, now.trainable) and then.lr is not None:
+            state.lost["trainable"] = f"which parameters are frozen ({now.trainable} train, and {then.trainable} did)"
+        # Sums over other parameters show nothing, as after a layer was unfrozen on schedule.
+        if not state.weights_equal and (fresh or not _unlike(then.summed, now.summed)):
             state.lost["weights"] = f"the weights{_which(state.held, then, 'weights')}"
-            # One model came back as it was, so the checkpoint's precision cannot explain another that did not.
-            state.is_broken |= any(each.kind == "weights" for each in state.held) and has_restored_model(then, now)
+        # One model came back as it was, so the checkpoint's precision cannot explain another that did not. That may be
+        # a parameter of no module, which the sum leaves out.
+        if any(each.kind == "weights" for each in state.held) and has_restored_model(then, now):
+            state.lost["weights"], state.is_broken = f"the weights{_which(state.held, then, 'weights')}", True
         if then.world == now.world and (unequal := _unequal(then.optimizer, now.optimizer, _STATE_TOLERANCE)):
             how = "its state is empty" if is_empty else f"{unequal} differ"
             which = _which(state.held, then, "optimizer") if not is_empty else ""
@@ -169,6 +174,8 @@ def are_other_weights(then: Fingerprint, now: Fingerprint) -> bool:
     """True if the weights differ by more than rounding."""
     if then.magnitude is None or now.magnitude is None or then.weights == now.weights:
         return False
+    if _unlike(then.summed, now.summed):
+        return _unlike(then.trainable, now.trainable)
     return not isclose(then.magnitude, now.magnitude, rel_tol=_MAGNITUDE_TOLERANCE)
 
 
@@ -186,6 +193,11 @@ def was_exact(baseline: Baseline, first_run: Trace) -> bool:
             if then and original and len(set(then.steps) & set(original.steps)) > 1:
                 return True
     return False
+
+
+def _unlike(then: int | None, now: int | None) -> bool:
+    """False if either is unknown, as in what an older release stored."""
+    return None not in (then, now) and then != now
 
 
 def _same_optimizer(then: Fingerprint, now: Fingerprint) -> bool:

@@ -119,6 +119,10 @@ class Fingerprint(Event):
     """None where the run ended at `step`."""
     magnitude: float | None = None
     """The sum of the weights' magnitudes, which rounding them hardly changes."""
+    summed: int | None = None
+    """How many tensors went into `weights` and `magnitude`: those that were trainable at the process's first update."""
+    trainable: int | None = None
+    """How many are trainable now."""
     adaptive_lr: bool = False
     """True if the learning rate depends on a metric, as with ReduceLROnPlateau."""
     backwards: int = 0

@@ -138,6 +138,8 @@ class Fingerprints:
             world=world_size(),
             weights=sum(int(tensors.checksum(each)) for each in model.trainable.values()),
             magnitude=sum(map(_magnitude, model.trainable.values())),
+            summed=len(model.trainable),
+            trainable=sum(each.requires_grad for each in model.named.values()),
             optimizer=state,
             rng={} if lr is None else _generator_states(),
             inputs=None if inputs is None or lr is None else int(inputs),

@@ -123,6 +123,8 @@ class _Pieces:
                 self._add(name, "statistic", torch.tensor(value.ravel()[:_SAMPLE].tolist(), device="cpu"))
         elif not holders.is_readable(value) or value.grad_fn is not None:
             return
+        elif id(value) in self._trained:
+            self._add(name, "weights", value)
         elif is_average and value.numel() > 1 and value.numel() in self._sizes:
             self._add(name, "average", value)
         elif is_learned and value.dim():

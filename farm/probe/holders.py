@@ -67,7 +67,8 @@ def find() -> list[tuple[str, Any, Any]]:
         name, value, owner, depth = pending.popleft()
         if is_a(value, _CLOSED) or (id(value) in seen and type(value) is not int):
             continue
-        if is_scratch(name.rpartition(".")[2]) and not (is_a(value, torch.nn.Module) and "loss" in words_of(name)):
+        is_learned = type(value) is torch.nn.Parameter or (is_a(value, torch.nn.Module) and "loss" in words_of(name))
+        if is_scratch(name.rpartition(".")[2]) and not is_learned:
             continue
         if is_a(value, torch.nn.Module) and "_reductions" in fields_of(value):
             continue  # It is one of torchmetrics' meters.

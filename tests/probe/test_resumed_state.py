@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from farm.checks.resume_state import Checkpoints, are_other_weights
 from farm.events.probe import Fingerprint
 from tests.helpers.judging import findings, judge
 from tests.probe.test_hook_failures import failures, probed
@@ -27,6 +28,9 @@ RESUMES = {
     "buffer": ("ema", "state-differs", False, "model.0.centre"),
     "buffer-and-rng": ("ema", "state-differs", False, "model.0.centre"),
     "batch-norm": ("ema", "state-differs", False, "the batch norm statistics of model"),
+    "reset": ("ema", "state-differs", False, "the batch norm statistics of model"),
+    "frozen": ("ema", "differs-from-original", True, "which parameters are frozen"),
+    "temp": ("ema", "state-not-restored", True, "the weights of temp"),
     "target": ("ema", "state-differs", False, "target"),
     "quantised": ("ema", "state-differs", False, "quantised"),
     "scaler": ("ema", "state-differs", False, "scaler"),
@@ -95,3 +99,13 @@ def test_fingerprints_that_were_stored_without_held_state_still_load(runs):
         del each["held"]
     assert any(event.held for event in runs[1]["ema"] if isinstance(event, Fingerprint))
     assert not reported(judge(runs[1]["ema"], original=trace, kind="resume", from_step=6))
+
+
+def test_a_layer_that_was_unfrozen_on_schedule_is_not_taken_for_lost_weights(runs):
+    trace = judge(runs[0]["list"]).trace
+    then, now = (
+        Fingerprint(**trace.facts["fingerprints"][2]),
+        next(e for e in runs[1]["whole-list"] if type(e) is Fingerprint),
+    )
+    assert then.step == now.step and then.weights != now.weights
+    assert not Checkpoints([then], 6).compare(then, now, 0.002, []).lost and not are_other_weights(then, now)

@@ -46,13 +46,18 @@ def integers(name):
     return nn.ParameterDict({name: nn.Parameter(torch.zeros(2, dtype=torch.int8), requires_grad=False)})
 
 
-def save(path, **parts):
-    torch.save({"rng": torch.get_rng_state()} | {name: each.state_dict() for name, each in parts.items()}, path)
+def save(path, temp, **parts):
+    torch.save(
+        {"rng": torch.get_rng_state(), "temp": temp.detach()}
+        | {name: each.state_dict() for name, each in parts.items()},
+        path,
+    )
 
 
 def train(forgets=None, kind="ema", half=False, steps=STEPS):
     model = nn.Sequential(Normaliser(), nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
-    critic = nn.Linear(1, 1)
+    critic, temp = nn.Linear(1, 1), nn.Parameter(torch.ones(()))
+    temp_optimizer = torch.optim.SGD([temp], lr=0.01)
     optimizer, critic_optimizer = (torch.optim.Adam(each.parameters(), lr=0.05) for each in (model, critic))
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(critic_optimizer, patience=99)
@@ -74,13 +79,19 @@ def train(forgets=None, kind="ema", half=False, steps=STEPS):
             saved["average"] = {key: value.half() for key, value in saved["average"].items()}
         for name in parts.keys() - set(forgets):
             parts[name].load_state_dict(saved[name])
+        temp.data = temp.data if "temp" in forgets else saved["temp"]
+        model[1].requires_grad_("unfrozen" not in forgets)
+        if "statistics" in forgets:
+            model[2].reset_running_stats()
         if "rng" not in forgets:
             torch.set_rng_state(saved["rng"])
     for step in range(1 if forgets is None else SAVED_AT + 1, steps + 1):
         x = torch.randn(16, 4) + 1
-        loss = (critic(model(x)) - x[:, :1]).square().mean()
+        if kind == "list":
+            model[3].requires_grad_(step > 3)
+        loss = (temp * critic(model(x)) - x[:, :1]).square().mean()
         scaler.scale(loss).backward()
-        for each in (optimizer, critic_optimizer):
+        for each in (optimizer, critic_optimizer, temp_optimizer):
             scaler.step(each)
             each.zero_grad()
         scaler.update()
@@ -96,7 +107,7 @@ def train(forgets=None, kind="ema", half=False, steps=STEPS):
         best_model = copy.deepcopy(critic)
         farm.report(step=step, loss=loss.item())
         if step == SAVED_AT:
-            save(f"{kind}.pt", **parts)
+            save(f"{kind}.pt", temp, **parts)
     return best_model, ema_of_nothing, unusual
 
 
@@ -120,6 +131,9 @@ RESUMES = {
     "buffer": lambda: train(["model/0.centre"]),
     "buffer-and-rng": lambda: train(["model/0.centre", "rng"]),
     "batch-norm": lambda: train(["model/2.running_mean"]),
+    "reset": lambda: train(["statistics", "rng"]),
+    "frozen": lambda: train(["unfrozen"]),
+    "temp": lambda: train(["temp"]),
     "target": lambda: train(["target"]),
     "quantised": lambda: train(["quantised"]),
     "scaler": lambda: train(["scaler"]),
