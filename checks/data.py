@@ -18,7 +18,7 @@ class DataSettings(RuleSettings):
     codes = (
         "epochs-repeat", "batch-repeats", "seed-reset", "ranks-share-batches", "workers-share-batches",
         "augmentations-repeat", "targets-misaligned", "padding-in-loss", "no-targets", "loss-broadcasts",
-        "labels-change", "evaluation-leak", "ranks-share-noise",
+        "labels-change", "evaluation-leak", "ranks-share-noise", "shards-overlap",
     )  # fmt: skip
 
 
@@ -71,7 +71,7 @@ class Data(RuleCheck[DataSettings]):
             case seen.EpochBegan():
                 key = event.rank, event.loader
                 self._epochs[key] = self._epochs.get(key, 0) + 1
-                return [*self._workers.on_epoch(event), self._overlap.on_epoch(event)]
+                return [*self._workers.on_epoch(event), self._overlap.on_epoch(event), self._ranks.on_epoch(event)]
             case seen.WorkerBatches():
                 return self._workers.on_worker(event)
             case seen.Repeat():

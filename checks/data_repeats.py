@@ -74,9 +74,28 @@ class RankRule:
         self._first_in_group: dict[str, int] = {}
         self._early: dict[int, list[BatchDigest]] = {}
         self._first_with_noise: dict[tuple[str, tuple[int, ...]], int] = {}
+        self._first_epoch: dict[tuple[str, int], EpochBegan] = {}
+
+    def on_epoch(self, epoch: EpochBegan) -> Problem | None:
+        if epoch.shuffle_seed is None:
+            return None
+        first = self._first_epoch.setdefault((epoch.source, epoch.update), epoch)
+        if first.rank == epoch.rank or first.shuffle_seed == epoch.shuffle_seed:
+            return None
+        low, high = sorted((first.rank or 0, epoch.rank or 0))
+        return Problem(
+            code="shards-overlap",
+            update=epoch.update,
+            fault=f"the DistributedSamplers of ranks {low} and {high} shuffle with different seeds, so an epoch has "
+            "some samples twice and misses others",
+            fix="give the sampler the same `seed` and epoch on every rank",
+            source=epoch.source,
+            where="DistributedSampler",
+            observed=[low, high],
+        )
 
     def on_replica(self, replica: Replica) -> None:
-        if replica.update == 0:
+        if replica.update == 0 and not replica.is_unwrapped:
             self._initial_weights[replica.rank or 0] = hash(tuple(replica.checksums.items()))
 
     def on_digest(self, batch: BatchDigest) -> Problem | None:

@@ -2,7 +2,7 @@
 
 from farm.checks.base import Patterns, matches
 from farm.checks.rules import RuleCheck, RuleSettings
-from farm.events.probe import Parameters, Replica, ReplicaBuffers
+from farm.events.probe import FirstGradients, Parameters, Replica, ReplicaBuffers
 from farm.model.causes import Cause
 from farm.model.context import Ending
 from farm.util.text import plural, show_names
@@ -12,7 +12,7 @@ _NO_REPLICAS = "no two ranks hold the same parameters: each has a shard or a sta
 
 
 class RankSyncSettings(RuleSettings):
-    codes = ("replicas-differ", "buffers-differ")
+    codes = ("replicas-differ", "buffers-differ", "not-wrapped")
 
     ignore: Patterns = []
     """Parameters and buffers that each rank trains for itself, with `*` for any text."""
@@ -23,7 +23,7 @@ class RankSync(RuleCheck[RankSyncSettings]):
     settings_model = RankSyncSettings
     default_kinds = ("train", "resume")
     needs = ("replicas", "replica_buffers")
-    events = (Replica, ReplicaBuffers, Parameters)
+    events = (Replica, ReplicaBuffers, FirstGradients, Parameters)
     order = 32
     looks_for = "the parameters of two replicas"
 
@@ -32,15 +32,20 @@ class RankSync(RuleCheck[RankSyncSettings]):
         self._alike_at_start: set[int | None] = set()
         self._sharded, self._unseen = False, ""
         self._averager = self._local_steps = ""
+        self._initial: dict[int | None, Replica] = {}
+        self._first_gradients: dict[int, FirstGradients] = {}
+        self._unwrapped: dict[tuple[str, int], dict[int | None, Replica]] = {}
         self._first_buffers: dict[tuple[str, int], ReplicaBuffers] = {}
         self._apart: dict[int | None, tuple[ReplicaBuffers, list[str]]] = {}
         """For each rank, its latest buffers that were compared, and those of them that differed."""
 
-    def on_event(self, event: Replica | ReplicaBuffers | Parameters) -> None:
+    def on_event(self, event: Replica | ReplicaBuffers | FirstGradients | Parameters) -> None:
         if isinstance(event, Parameters):
             self._unseen = (event.unseen or _NO_REPLICAS) if event.world > 1 else ""
+        elif isinstance(event, FirstGradients):
+            self._judge_start(event)
         elif isinstance(event, Replica):
-            self._judge_weights(event)
+            (self._judge_unwrapped if event.is_unwrapped else self._judge_weights)(event)
         else:
             self._judge_buffers(event)
 
@@ -58,6 +63,8 @@ class RankSync(RuleCheck[RankSyncSettings]):
         if self._averager:
             self.note = f"the ranks' weights may differ, since {self._averager} averages them only now and then"
             return
+        if not replica.update:
+            self._initial[replica.rank] = replica
         first = self._first.setdefault((replica.group, replica.update), replica)
         if len(self._first) > _MAX_OPEN:
             del self._first[next(iter(self._first))]
@@ -77,7 +84,7 @@ class RankSync(RuleCheck[RankSyncSettings]):
         if differing:
             step = (self.stage.from_step or 0) + replica.update
             low, high = sorted((first.rank or 0, replica.rank or 0))
-            report, advice = self.fail, "does the forward pass bypass the DDP wrapper?"
+            report, advice = self.fail, _likely_reason(first, replica)
             if self._local_steps and not replica.group:
                 report = self.warn
                 advice = f"`{self._local_steps}` suggests local SGD; {self.how_to_allow('replicas-differ')}"
@@ -85,6 +92,45 @@ class RankSync(RuleCheck[RankSyncSettings]):
                 f"ranks {low} and {high} hold different weights after step {step}, in {show_names(differing)}; "
                 f"expected replicas to be equal ({advice})",
                 code="replicas-differ",
+                step=step,
+                observed=differing,
+                cause=Cause(part="ranks", where=show_names(differing, 3), step=step),
+            )
+
+    def _judge_start(self, gradients: FirstGradients) -> None:
+        """Shards and ensembles have other weights than each other too, but only replicas share their gradients."""
+        first = self._first_gradients.setdefault(gradients.checksum, gradients)
+        one, other = self._initial.get(first.rank), self._initial.get(gradients.rank)
+        if one and other and (differing := self._differing(one, other)):
+            step, (low, high) = (self.stage.from_step or 0) + 1, sorted((one.rank or 0, other.rank or 0))
+            self.judged, self.note = self.judged + 1, ""
+            self.fail(
+                f"ranks {low} and {high} share their gradients at step {step}, but began with different weights, in "
+                f"{show_names(differing)}; broadcast rank 0's weights before training",
+                code="replicas-differ",
+                step=step,
+                observed=differing,
+                cause=Cause(part="ranks", where=show_names(differing, 3), step=step),
+            )
+
+    def _judge_unwrapped(self, replica: Replica) -> None:
+        """A rank's own shard of a head begins with its own values, so only what began equal is compared."""
+        ranks = self._unwrapped.setdefault((replica.group, replica.update), {})
+        first, initial = next(iter(ranks.values()), replica), self._unwrapped.get((replica.group, 0), {})
+        ranks[replica.rank] = replica
+        if first.rank not in initial or replica.rank not in initial:
+            return
+        own = self._differing(initial[first.rank], initial[replica.rank])
+        if differing := [name for name in self._differing(first, replica) if name not in own]:
+            step, (low, high) = (
+                (self.stage.from_step or 0) + replica.update,
+                sorted((first.rank or 0, replica.rank or 0)),
+            )
+            self.warn(
+                f"ranks {low} and {high} hold different weights after step {step}, in {show_names(differing)}, "
+                "which no DDP wrapper holds; wrap them too, or all-reduce their gradients "
+                f"({self.how_to_allow('not-wrapped')})",
+                code="not-wrapped",
                 step=step,
                 observed=differing,
                 cause=Cause(part="ranks", where=show_names(differing, 3), step=step),
@@ -119,3 +165,12 @@ class RankSync(RuleCheck[RankSyncSettings]):
         before, differed = self._apart.get(buffers.rank, (buffers, []))
         changed = set(self._differing(before, buffers)) & set(differed)
         return [name for name in differing if name in changed]
+
+
+def _likely_reason(one: Replica, other: Replica) -> str:
+    if one.lr is not None and other.lr is not None and one.lr != other.lr:
+        rates = " and ".join(f"{each.lr:.6g}" for each in sorted((one, other), key=lambda each: each.rank or 0))
+        return f"their learning rates are {rates}, so set and schedule it alike on every rank"
+    if not one.group:
+        return "is every gradient all-reduced before the step?"
+    return "does the forward pass bypass the DDP wrapper, or the last backward pass run under no_sync()?"

@@ -41,6 +41,8 @@ class EpochBegan(Event):
     workers: int = 0
     subset: int | None = None
     """In its first epoch, a checksum of the indices of a `Subset` that the sampler deals out to several ranks."""
+    shuffle_seed: int | None = None
+    """In its first epoch, the seed by which a DistributedSampler shuffles the dataset before it takes its share."""
     source: str = ""
 
 

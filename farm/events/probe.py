@@ -93,6 +93,16 @@ class Replica(Event):
     """The class of an object in the script that averages the ranks' weights now and then."""
     local_steps: str = ""
     """The name of a variable that suggests the same."""
+    lr: float | None = None
+    is_unwrapped: bool = False
+    """True if these parameters are trained beside a DDP wrapper, and not inside it."""
+
+
+@dataclass(slots=True, kw_only=True)
+class FirstGradients(Event):
+    """A checksum of the gradients at the first step of a rank that has no wrapper."""
+
+    checksum: int
 
 
 @dataclass(slots=True, kw_only=True)

@@ -31,6 +31,8 @@ class Model:
     """Weak references to the outermost modules."""
     masters: Masters | None = None
     """How to reach the master weights and the gradients, if a torch optimizer steps on those of a managed model."""
+    outside: dict[str, Any] = field(default_factory=dict)
+    """Under torch's DDP, the trainable parameters that no wrapper holds."""
 
     def __post_init__(self) -> None:
         self.trainable = {name: each for name, each in self.named.items() if each.requires_grad}
@@ -86,6 +88,9 @@ def find_model(optimizer: Any, optimizers: list[Any], reached: set[int]) -> Mode
     flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
     sharded = flat or any(hasattr(each, "_local_tensor") or hasattr(each, "ds_tensor") for each in named.values())
     model = Model(named, sharded, *_replica_group(modules), roots=list(map(weakref.ref, roots)))
+    if wrappers := [each for each in modules if isinstance(each, torch.nn.parallel.DistributedDataParallel)]:
+        wrapped = {id(each) for wrapper in wrappers for each in wrapper.parameters()}
+        model.outside = {name: each for name, each in model.trainable.items() if id(each) not in wrapped}
     if not model.replica_group:
         # Each rank of a pipeline may build the whole model, and then run only its own stage.
         with_gradients = {id(each) for each in model.trainable.values() if gradient_of(each) is not None}

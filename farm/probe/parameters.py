@@ -74,11 +74,6 @@ class _Watched:
             is_behind = (tensors.sample(master, _SAMPLE).to(own.device, own.dtype, non_blocking=True) != own).any()
         return gradient, self.first_checksum, checksum, self.norm, is_behind
 
-    @property
-    def cancels(self) -> bool:
-        """A score's bias drops out of a difference of scores, as in a Wasserstein critic or a reward model."""
-        return self.was_reached and self.name.endswith("bias") and self.parameter.numel() == 1
-
 
 class ParameterWatch:
     def __init__(self, model: Model) -> None:
@@ -162,6 +157,14 @@ class ParameterWatch:
         elif values.element_size() < 4 and not self._model.managed:
             watched.rounded_away = True
 
+    def _cancels(self, watched: _Watched) -> bool:
+        """A bias drops out of a difference of scores, as in a reward model, and of a batch norm that follows it."""
+        if not (watched.was_reached and watched.name.endswith("bias")):
+            return False
+        weight = self._model.trainable.get(watched.name.removesuffix("bias") + "weight")
+        waiting = self._watched.get(id(weight))
+        return watched.parameter.numel() == 1 or (weight is not None and (waiting is None or waiting.has_gradient))
+
     def send_report(self, update: int, optimizers: list[Any], held: set[int]) -> None:
         if self.reported_at > update:
             return
@@ -174,7 +177,7 @@ class ParameterWatch:
                 stuck[each.name] = "their group's learning rate is 0"
             elif each.rounded_away:
                 stuck[each.name] = f"their updates are too small for {each.parameter.dtype}"
-        idle = {key: each for key, each in self._watched.items() if not each.has_gradient and not each.cancels}
+        idle = {key: each for key, each in self._watched.items() if not each.has_gradient and not self._cancels(each)}
         unpicked, unused_heads = self.idle_parts.explain(
             idle=set(idle),
             unreached={key for key, each in idle.items() if not each.was_reached},

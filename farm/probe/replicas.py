@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -17,14 +18,33 @@ _AVERAGER = re.compile(r"(ModelAverager|LocalSGD|DiLoCo)(Optimizer)?$", re.IGNOR
 _LOCAL_STEPS = re.compile(r"(local|inner)_(sgd_)?steps|(sync|average|avg)_(every|period|interval)|outer_opt\w*", re.I)
 
 
-def after_update(model: Model, update: int) -> None:
-    """Update 0 gives the initial weights."""
-    if (update > _FIRST_UPDATES and update % _INTERVAL) or world_size() == 1 or model.sharded:
+def after_update(model: Model, update: int, lr: float | None = None) -> None:
+    """Update 0 gives the initial weights, just before the first step."""
+    if world_size() == 1 or model.sharded or (update > _FIRST_UPDATES and (update % _INTERVAL or _is_uneven(model))):
         return
     kept = {name: p for name, p in model.trainable.items() if not model.replicated or id(p) in model.replicated}
+    fields = {"update": update, "group": model.replica_group, "world": world_size(), "lr": lr}
     if kept:
         signs = _signs_of_local_sgd() if update <= 1 else {}
-        send_checksums(HOOK, "Replica", kept, update=update, group=model.replica_group, world=world_size(), **signs)
+        send_checksums(HOOK, "Replica", kept, **fields, **signs)
+    if model.outside and update <= _FIRST_UPDATES:
+        send_checksums(HOOK, "Replica", model.outside, is_unwrapped=True, **fields)
+    if not update and not model.replica_group:
+        _send_gradients([each.grad for each in kept.values() if holders.is_readable(each.grad)])
+
+
+def _is_uneven(model: Model) -> bool:
+    """Under DDP's `join`, a rank may run out of batches early, and its updates then have other numbers."""
+    return any(getattr(holders.fields_of(root()).get("_join_config"), "enable", False) for root in model.roots)
+
+
+def _send_gradients(gradients: list[Any]) -> None:
+    def send_if_sound(numbers: list[float]) -> None:
+        # Gradients that overflowed or are all zero look the same in any model.
+        if 0 < numbers[1] < math.inf:
+            send("FirstGradients", checksum=int(numbers[0]))
+
+    transfers.send_later(HOOK, [sum(map(tensors.checksum, gradients)), tensors.norm(gradients)], send_if_sound)
 
 
 def _signs_of_local_sgd() -> dict[str, str]:

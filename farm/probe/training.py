@@ -164,7 +164,7 @@ class TrainingTracker:
         if update.leads:
             # Master weights reach the model some time after the step, and at the latest for the next forward pass.
             if update.stepped is not None and self.updates:
-                replicas.HOOK.run(replicas.after_update, self.model, self.updates)
+                replicas.HOOK.run(replicas.after_update, self.model, self.updates, update.lr)
             fingerprints.HOOK.run(
                 self.fingerprints.before_update, self.updates, self.model, update.optimizers, update.lr
             )
@@ -182,7 +182,7 @@ class TrainingTracker:
         opposed.HOOK.run(self._opposed.after_step, update.groups, len(update.optimizers), self.backwards)
         if update.leads:
             if update.stepped is None:
-                replicas.HOOK.run(replicas.after_update, self.model, self.updates)
+                replicas.HOOK.run(replicas.after_update, self.model, self.updates, update.lr)
             fingerprints.HOOK.run(self.fingerprints.after_update, self.updates, self.backwards)
         # Most faults show in the early updates, and a job that is killed would take their readings with it.
         transfers.flush(wait=self.updates <= _EARLY_UPDATES)

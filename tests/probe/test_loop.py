@@ -104,7 +104,8 @@ SOUND = {
     "missteps": "epoch_tail_carried_over",
     "midway": "frozen_and_rebuilt rebuilt gradual_freezing unfrozen_and_added tasks_in_turn layer_drop "
     "bf16_large_steps bf16_warm_up bf16_other_optimizer autocast annealed_and_frozen grown_and_added "
-    "fp32_average bf16_reference bf16_copy heads_in_turn teacher_in_a_list list_given_to_the_optimizer",
+    "fp32_average bf16_reference bf16_copy heads_in_turn teacher_in_a_list list_given_to_the_optimizer "
+    "bias_that_cancels",
 }
 LOOK_ALIKES = [f"{module}.{name}" for module, names in SOUND.items() for name in names.split()]
 CASES = [*FAULTS, *WEIGHTS, *LOOK_ALIKES]

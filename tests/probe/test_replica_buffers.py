@@ -1,4 +1,4 @@
-"""`rank_sync` compares the buffers that are learned state, on two real ranks."""
+"""`rank_sync` compares the weights, and the buffers that are learned state, on two real ranks."""
 
 import dataclasses
 from pathlib import Path
@@ -12,15 +12,21 @@ from tests.probe.test_hook_failures import failures, probed
 PROGRAM = Path(__file__).parents[1] / "programs" / "replica_buffers.py"
 CASES = {"unsynced": True, "outside": True, "reduced": False, "broadcast": False, "after-the-step": False}
 APART = {"averager": ("not run", 0), "by-hand": ("passed", 1), "never": ("failed", 0)}
+# For each case, the code and some words of what is reported.
+WEIGHTS = {
+    "not-broadcast": ("replicas-differ", "began with different weights"),
+    "own-rate": ("replicas-differ", "their learning rates are 0.1 and 0.2"),
+    "head": ("not-wrapped", "in head.weight, head.bias, which no DDP wrapper holds"),
+} | dict.fromkeys(("ensemble", "reduced-head", "sharded-head", "uneven"))
 
 
 @pytest.fixture(scope="module")
 def events(tmp_path_factory):
-    _, events = probed(tmp_path_factory.mktemp("buffers"), PROGRAM, ",".join(CASES | APART))
+    _, events = probed(tmp_path_factory.mktemp("buffers"), PROGRAM, ",".join(CASES | APART | WEIGHTS))
     assert not failures(events)
     return {
         case: [dataclasses.replace(e, rank=e.rank % 2) for e in events if e.rank // 2 == number]
-        for number, case in enumerate(CASES | APART)
+        for number, case in enumerate(CASES | APART | WEIGHTS)
     }
 
 
@@ -45,6 +51,14 @@ def test_buffers_may_be_meant_to_differ(events, settings):
 def test_ranks_may_drift_apart_only_under_local_sgd(events, case):
     verdict = judge(events[case])
     assert (report(verdict, "rank_sync").status, len(warnings(verdict))) == APART[case]
+
+
+@pytest.mark.parametrize("case", WEIGHTS)
+def test_weights_that_are_meant_to_be_equal_are_told_from_those_that_are_not(events, case):
+    verdict = judge(events[case])
+    seen = findings(verdict, "rank_sync") + warnings(verdict)
+    code, words = WEIGHTS[case] or (None, "")
+    assert [each.code for each in seen] == [code] * bool(code) and all(words in each.message for each in seen)
 
 
 def test_the_buffers_of_shards_are_not_compared():

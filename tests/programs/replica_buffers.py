@@ -1,4 +1,4 @@
-"""Two ranks train models whose buffers move with each rank's batch. Each case's events carry its number."""
+"""Two ranks train models whose buffers or weights may drift apart. Each case's events carry its number."""
 
 import atexit
 import importlib
@@ -48,6 +48,46 @@ def train_apart(case, rank):
     dist.barrier()
 
 
+def train_by_hand(case, rank):
+    """No wrapper. The ranks begin with their own weights, unless their learning rates differ."""
+    torch.manual_seed(0 if case == "own-rate" else rank)
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 * (1 + rank * (case == "own-rate")))
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4) + rank).square().mean().backward()
+        for each in model.parameters() if case != "ensemble" else ():
+            dist.all_reduce(each.grad)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    dist.barrier()
+
+
+def train_with_a_head(case, rank):
+    torch.manual_seed(rank * (case == "sharded-head"))
+    model, head = nn.parallel.DistributedDataParallel(nn.Linear(4, 4)), nn.ModuleDict({"head": nn.Linear(4, 2)})
+    optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        head["head"](model(torch.randn(8, 4) + rank)).square().mean().backward()
+        for each in head.parameters() if case == "reduced-head" else ():
+            dist.all_reduce(each.grad)
+        optimizer.step()
+    dist.barrier()
+
+
+def train_unevenly(case, rank):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        with model.join():
+            for x in torch.randn(8 - 2 * rank, 8, 4) + rank:
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+    dist.barrier()
+
+
 def train(case, rank):
     torch.manual_seed(rank)
     quantiser = Quantiser(reduces=case == "reduced")
@@ -65,6 +105,10 @@ def train(case, rank):
     dist.barrier()
 
 
+LOOPS = dict.fromkeys(("averager", "by-hand", "never"), train_apart) | {"uneven": train_unevenly}
+LOOPS |= dict.fromkeys(("not-broadcast", "ensemble", "own-rate"), train_by_hand)
+LOOPS |= dict.fromkeys(("head", "reduced-head", "sharded-head"), train_with_a_head)
+
 if __name__ == "__main__":
     importlib.import_module("torch._dynamo")
     for number, case in enumerate(sys.argv[1].split(",")):
@@ -72,7 +116,7 @@ if __name__ == "__main__":
             if not os.fork():
                 os.environ |= {"RANK": str(2 * number + rank), "GLOO_SOCKET_IFNAME": "lo"}
                 dist.init_process_group("gloo", f"file://{os.getcwd()}/{case}", rank=rank, world_size=2)
-                (train_apart if case in ("averager", "by-hand", "never") else train)(case, rank)
+                LOOPS.get(case, train)(case, rank)
                 atexit._run_exitfuncs()
                 os._exit(0)
         assert os.wait()[1] == os.wait()[1] == 0, case

@@ -357,3 +357,12 @@ def variable_from_before_the_loop(how):
     for _ in range(4):
         for inputs, labels in loader:
             learner.step(*((inputs, labels) if how == "fresh" else (x, y)))
+
+
+@case("shards-overlap", "seed_by_rank", ranks=2)
+@case(None, "one_seed", "unshuffled", ranks=2)
+def sampler_on_two_ranks(how):
+    data, learner = dataset(), Learner(DistributedDataParallel(nn.Linear(6, 3)))
+    sampler = DistributedSampler(data, shuffle=how != "unshuffled", seed=dist.get_rank() * (how != "one_seed"))
+    for x, y in DataLoader(data, 8, sampler=sampler):
+        learner.step(x, y)

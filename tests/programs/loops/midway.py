@@ -194,3 +194,10 @@ def teacher_in_a_list():
 def list_given_to_the_optimizer():
     layer = nn.Linear(4, 4)
     _train_with([layer], layer.parameters())
+
+
+def bias_that_cancels():
+    """Its gradient is rounding noise, which half precision turns into zeros."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model[0].bias.register_hook(lambda gradient: (gradient / 100).half().float())
+    train(lambda *_: None, model=model, optimizer=torch.optim.Adam(model.parameters(), lr=0.01))

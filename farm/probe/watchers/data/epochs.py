@@ -147,6 +147,7 @@ class _Epochs:
         if epoch.key[1] not in self.trained_splits:
             split = self.trained_splits[epoch.key[1]] = splits.split_of(iterator)
             fields["subset"] = split.checksum() if split and splits.is_sharded_by_rank(iterator) else None
+            fields["shuffle_seed"] = splits.shuffle_seed(iterator)
         send("EpochBegan", update=epoch.update, dataset=type(iterator._dataset).__name__, source=epoch.key[0], **fields)
 
     def _note_restart(self, iterator: Any, epoch: _Epoch) -> None:

@@ -66,3 +66,10 @@ def is_sharded_by_rank(iterator: Any) -> bool:
     """True if the sampler deals one dataset out to several ranks, and so takes it to be the same in all of them."""
     attributes = (getattr(each, "__dict__", {}) for each in samplers_of(iterator))
     return any(each.get("num_replicas", each.get("num_processes")) not in (None, 1) for each in attributes)
+
+
+def shuffle_seed(iterator: Any) -> int | None:
+    """A subclass may shuffle in another way, so only torch's own sampler is read."""
+    sampler = samplers_of(iterator)[-1]
+    is_shared = type(sampler) is _data.DistributedSampler and sampler.shuffle and sampler.num_replicas > 1
+    return int(sampler.seed + sampler.epoch) if is_shared else None
