@@ -102,7 +102,8 @@ class RankSync(RuleCheck[RankSyncSettings]):
         first = self._first_gradients.setdefault(gradients.checksum, gradients)
         one, other = self._initial.get(first.rank), self._initial.get(gradients.rank)
         if one and other and (differing := self._differing(one, other)):
-            step, (low, high) = (self.stage.from_step or 0) + 1, sorted((one.rank or 0, other.rank or 0))
+            step = (self.stage.from_step or 0) + 1
+            low, high = sorted((one.rank or 0, other.rank or 0))
             self.judged, self.note = self.judged + 1, ""
             self.fail(
                 f"ranks {low} and {high} share their gradients at step {step}, but began with different weights, in "
@@ -122,10 +123,8 @@ class RankSync(RuleCheck[RankSyncSettings]):
             return
         own = self._differing(initial[first.rank], initial[replica.rank])
         if differing := [name for name in self._differing(first, replica) if name not in own]:
-            step, (low, high) = (
-                (self.stage.from_step or 0) + replica.update,
-                sorted((first.rank or 0, replica.rank or 0)),
-            )
+            step = (self.stage.from_step or 0) + replica.update
+            low, high = sorted((first.rank or 0, replica.rank or 0))
             self.warn(
                 f"ranks {low} and {high} hold different weights after step {step}, in {show_names(differing)}, "
                 "which no DDP wrapper holds; wrap them too, or all-reduce their gradients "

@@ -137,12 +137,13 @@ class Checkpoints:
         if _unlike(then.trainable, now.trainable) and then.lr is not None:
             state.lost["trainable"] = f"which parameters are frozen ({now.trainable} train, and {then.trainable} did)"
         # Sums over other parameters show nothing, as after a layer was unfrozen on schedule.
-        if not state.weights_equal and (fresh or not _unlike(then.summed, now.summed)):
+        sums_differ = not state.weights_equal and (fresh or not _unlike(then.summed, now.summed))
+        # A parameter of no module may be in neither sum.
+        has_lost_a_part = any(each.kind == "weights" for each in state.held)
+        if sums_differ or has_lost_a_part:
             state.lost["weights"] = f"the weights{_which(state.held, then, 'weights')}"
-        # One model came back as it was, so the checkpoint's precision cannot explain another that did not. That may be
-        # a parameter of no module, which the sum leaves out.
-        if any(each.kind == "weights" for each in state.held) and has_restored_model(then, now):
-            state.lost["weights"], state.is_broken = f"the weights{_which(state.held, then, 'weights')}", True
+            # One model came back as it was, so the checkpoint's precision cannot explain another that did not.
+            state.is_broken |= has_lost_a_part and has_restored_model(then, now)
         if then.world == now.world and (unequal := _unequal(then.optimizer, now.optimizer, _STATE_TOLERANCE)):
             how = "its state is empty" if is_empty else f"{unequal} differ"
             which = _which(state.held, then, "optimizer") if not is_empty else ""
