@@ -1,6 +1,7 @@
 """The rule of the `data` check for evaluation samples that are also trained on."""
 
 from farm.checks.data_problems import Problem
+from farm.checks.data_repeats import SameOnEachRank
 from farm.events.data import EpochBegan, Evaluated, EvaluatedSet
 
 _MIN_SHARED, _MIN_SHARE, _ABOVE_CHANCE = 4, 0.02, 4
@@ -11,15 +12,12 @@ class OverlapRule:
     def __init__(self) -> None:
         self.compared = False
         self._has_held_out_set = False
-        self._first_subset: dict[tuple[str, int], EpochBegan] = {}
+        self._subsets = SameOnEachRank()
 
     def on_epoch(self, epoch: EpochBegan) -> Problem | None:
-        if epoch.subset is None:
+        if not (ranks := self._subsets.ranks_that_differ(epoch, epoch.subset)):
             return None
-        first = self._first_subset.setdefault((epoch.source, epoch.update), epoch)
-        if first.rank == epoch.rank or first.subset == epoch.subset:
-            return None
-        low, high = sorted((first.rank or 0, epoch.rank or 0))
+        low, high = ranks
         return Problem(
             code="evaluation-leak",
             update=epoch.update,

@@ -63,6 +63,20 @@ def explain_repeat(repeat: Repeat) -> Problem:
     return Problem(code=code, update=repeat.update, fault=fault, fix=fix, source=repeat.source, where=repeat.what)
 
 
+class SameOnEachRank:
+    """Compares across ranks one thing that is known of the epochs that begin on the same line at the same update."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, int], tuple[int | None, int]] = {}
+
+    def ranks_that_differ(self, epoch: EpochBegan, value: int | None) -> list[int]:
+        """Returns two ranks, the lower first, or none."""
+        if value is None:
+            return []
+        rank, first = self._first.setdefault((epoch.source, epoch.update), (epoch.rank, value))
+        return [] if rank == epoch.rank or first == value else sorted((rank or 0, epoch.rank or 0))
+
+
 class RankRule:
     """Data-parallel ranks each train on their own batches."""
 
@@ -74,15 +88,12 @@ class RankRule:
         self._first_in_group: dict[str, int] = {}
         self._early: dict[int, list[BatchDigest]] = {}
         self._first_with_noise: dict[tuple[str, tuple[int, ...]], int] = {}
-        self._first_epoch: dict[tuple[str, int], EpochBegan] = {}
+        self._shuffle_seeds = SameOnEachRank()
 
     def on_epoch(self, epoch: EpochBegan) -> Problem | None:
-        if epoch.shuffle_seed is None:
+        if not (ranks := self._shuffle_seeds.ranks_that_differ(epoch, epoch.shuffle_seed)):
             return None
-        first = self._first_epoch.setdefault((epoch.source, epoch.update), epoch)
-        if first.rank == epoch.rank or first.shuffle_seed == epoch.shuffle_seed:
-            return None
-        low, high = sorted((first.rank or 0, epoch.rank or 0))
+        low, high = ranks
         return Problem(
             code="shards-overlap",
             update=epoch.update,

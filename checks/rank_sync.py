@@ -1,7 +1,8 @@
 """Data-parallel replicas hold the same weights, and the same buffers where those are learned."""
 
-from farm.checks.base import Patterns, matches
+from farm.checks.base import FindingFields, Patterns, matches
 from farm.checks.rules import RuleCheck, RuleSettings
+from farm.events import Event
 from farm.events.probe import FirstGradients, Parameters, Replica, ReplicaBuffers
 from farm.model.causes import Cause
 from farm.model.context import Ending
@@ -53,6 +54,9 @@ class RankSync(RuleCheck[RankSyncSettings]):
         if not self.judged and ending.complete:
             self.note = self.note or self._unseen
 
+    def _step(self, update: int) -> int:
+        return (self.stage.from_step or 0) + update
+
     def _differing(self, one: Replica | ReplicaBuffers, other: Replica | ReplicaBuffers) -> list[str]:
         unequal = (name for name, checksum in other.checksums.items() if one.checksums.get(name, checksum) != checksum)
         return [name for name in unequal if not matches(name, self.settings.ignore)]
@@ -82,19 +86,15 @@ class RankSync(RuleCheck[RankSyncSettings]):
                 return
         self.judged += 1
         if differing:
-            step = (self.stage.from_step or 0) + replica.update
-            low, high = sorted((first.rank or 0, replica.rank or 0))
-            report, advice = self.fail, _likely_reason(first, replica)
-            if self._local_steps and not replica.group:
-                report = self.warn
+            step, is_local = self._step(replica.update), bool(self._local_steps) and not replica.group
+            advice = _likely_reason(first, replica)
+            if is_local:
                 advice = f"`{self._local_steps}` suggests local SGD; {self.how_to_allow('replicas-differ')}"
-            report(
-                f"ranks {low} and {high} hold different weights after step {step}, in {show_names(differing)}; "
+            (self.warn if is_local else self.fail)(
+                f"{_ranks(first, replica)} hold different weights after step {step}, in {show_names(differing)}; "
                 f"expected replicas to be equal ({advice})",
                 code="replicas-differ",
-                step=step,
-                observed=differing,
-                cause=Cause(part="ranks", where=show_names(differing, 3), step=step),
+                **_about(differing, step),
             )
 
     def _judge_start(self, gradients: FirstGradients) -> None:
@@ -102,16 +102,13 @@ class RankSync(RuleCheck[RankSyncSettings]):
         first = self._first_gradients.setdefault(gradients.checksum, gradients)
         one, other = self._initial.get(first.rank), self._initial.get(gradients.rank)
         if one and other and (differing := self._differing(one, other)):
-            step = (self.stage.from_step or 0) + 1
-            low, high = sorted((one.rank or 0, other.rank or 0))
+            step = self._step(1)
             self.judged, self.note = self.judged + 1, ""
             self.fail(
-                f"ranks {low} and {high} share their gradients at step {step}, but began with different weights, in "
+                f"{_ranks(one, other)} share their gradients at step {step}, but began with different weights, in "
                 f"{show_names(differing)}; broadcast rank 0's weights before training",
                 code="replicas-differ",
-                step=step,
-                observed=differing,
-                cause=Cause(part="ranks", where=show_names(differing, 3), step=step),
+                **_about(differing, step),
             )
 
     def _judge_unwrapped(self, replica: Replica) -> None:
@@ -123,16 +120,13 @@ class RankSync(RuleCheck[RankSyncSettings]):
             return
         own = self._differing(initial[first.rank], initial[replica.rank])
         if differing := [name for name in self._differing(first, replica) if name not in own]:
-            step = (self.stage.from_step or 0) + replica.update
-            low, high = sorted((first.rank or 0, replica.rank or 0))
+            step = self._step(replica.update)
             self.warn(
-                f"ranks {low} and {high} hold different weights after step {step}, in {show_names(differing)}, "
+                f"{_ranks(first, replica)} hold different weights after step {step}, in {show_names(differing)}, "
                 "which no DDP wrapper holds; wrap them too, or all-reduce their gradients "
                 f"({self.how_to_allow('not-wrapped')})",
                 code="not-wrapped",
-                step=step,
-                observed=differing,
-                cause=Cause(part="ranks", where=show_names(differing, 3), step=step),
+                **_about(differing, step),
             )
 
     def _judge_buffers(self, buffers: ReplicaBuffers) -> None:
@@ -146,16 +140,13 @@ class RankSync(RuleCheck[RankSyncSettings]):
         self.note = f"it compared the weights and {plural(len(buffers.checksums), 'buffer')}"
         differing = self._differing(first, buffers)
         if drifting := self._drifting(buffers, differing):
-            step = (self.stage.from_step or 0) + self._apart[buffers.rank][0].update
-            low, high = sorted((first.rank or 0, buffers.rank or 0))
+            step = self._step(self._apart[buffers.rank][0].update)
             self.warn(
-                f"ranks {low} and {high} hold different buffers from step {step} on, in {show_names(drifting)}, so "
-                "each learns them from its own batches alone; all-reduce their updates, or let DDP broadcast them "
+                f"{_ranks(first, buffers)} hold different buffers from step {step} on, in {show_names(drifting)}, "
+                "so each learns them from its own batches alone; all-reduce their updates, or let DDP broadcast them "
                 f"({self.how_to_allow('buffers-differ')})",
                 code="buffers-differ",
-                step=step,
-                observed=drifting,
-                cause=Cause(part="ranks", where=show_names(drifting, 3), step=step),
+                **_about(drifting, step),
             )
         # Either rank's event may come first the next time.
         self._apart |= {first.rank: (first, differing), buffers.rank: (buffers, differing)}
@@ -164,6 +155,15 @@ class RankSync(RuleCheck[RankSyncSettings]):
         before, differed = self._apart.get(buffers.rank, (buffers, []))
         changed = set(self._differing(before, buffers)) & set(differed)
         return [name for name in differing if name in changed]
+
+
+def _ranks(one: Event, other: Event) -> str:
+    low, high = sorted((one.rank or 0, other.rank or 0))
+    return f"ranks {low} and {high}"
+
+
+def _about(names: list[str], step: int) -> FindingFields:
+    return {"step": step, "observed": names, "cause": Cause(part="ranks", where=show_names(names, 3), step=step)}
 
 
 def _likely_reason(one: Replica, other: Replica) -> str:

@@ -17,7 +17,7 @@ _CLOSED = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, bool, float, type(None)),
     *(torch.utils.data.Dataset, torch.utils.data.DataLoader),
 )
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 def words_of(name: str) -> set[str]:
@@ -89,7 +89,7 @@ def _inside(name: str, value: Any, seen: set[int]) -> list[tuple[str, Any, Any]]
             (joined(name, path, key), each, module)
             for path, module in modules
             for key, each in fields_of(module).items()
-            if key not in _MODULE_FIELDS and (not path or is_a(each, (torch.Tensor, list, dict)))
+            if key not in MODULE_FIELDS and (not path or is_a(each, (torch.Tensor, list, dict)))
         ]
     if items := items_of(value):
         is_plain = len(items) <= _MAX_ITEMS and not is_a(items[0][1], torch.Tensor)

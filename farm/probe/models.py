@@ -87,8 +87,10 @@ def find_model(optimizer: Any, optimizers: list[Any], reached: set[int]) -> Mode
     modules = [module for root in roots for module in root.modules()]
     flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
     sharded = flat or any(hasattr(each, "_local_tensor") or hasattr(each, "ds_tensor") for each in named.values())
-    model = Model(named, sharded, *_replica_group(modules), roots=list(map(weakref.ref, roots)))
-    if wrappers := [each for each in modules if isinstance(each, torch.nn.parallel.DistributedDataParallel)]:
+    wrappers = [module for module in modules if isinstance(module, torch.nn.parallel.DistributedDataParallel)]
+    replicas = _replica_group(wrappers) if wrappers else _megatron_replica_group(modules)
+    model = Model(named, sharded, *replicas, roots=list(map(weakref.ref, roots)))
+    if wrappers:
         wrapped = {id(each) for wrapper in wrappers for each in wrapper.parameters()}
         model.outside = {name: each for name, each in model.trainable.items() if id(each) not in wrapped}
     if not model.replica_group:
@@ -110,10 +112,7 @@ def _roots_among(modules: list[Any], optimizers: list[Any], reached: set[int]) -
     return roots, masters
 
 
-def _replica_group(modules: list[Any]) -> tuple[str, set[int]]:
-    wrappers = [module for module in modules if isinstance(module, torch.nn.parallel.DistributedDataParallel)]
-    if not wrappers:
-        return _megatron_replica_group(modules)
+def _replica_group(wrappers: list[Any]) -> tuple[str, set[int]]:
     kept = {
         id(parameter)
         for wrapper in wrappers

@@ -9,31 +9,30 @@ from typing import Any
 import torch
 
 from .. import loop_calls
+from ..holders import MODULE_FIELDS, is_a
 from ..hooks import Hook, send
 from ..training import Update, tracker
 
 _HOOK = Hook("unregistered layers", "midway")
 # By then every optimizer exists.
 _UPDATE, _MAX_ITEMS, _MAX_DEPTH = 2, 256, 2
-_OWN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 
 def _parameters_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    kind = type(value)
-    if issubclass(kind, torch.nn.Parameter):
+    if is_a(value, torch.nn.Parameter):
         yield name, value
-    elif issubclass(kind, torch.nn.Module):
+    elif is_a(value, torch.nn.Module):
         # A teacher is hidden in a list on purpose, and is in eval mode.
         yield from torch.nn.Module.named_parameters(value, name) if value.training else ()
-    elif kind in (list, tuple, dict) and depth < _MAX_DEPTH:
-        for key, each in islice(value.items() if kind is dict else enumerate(value), _MAX_ITEMS):
+    elif type(value) in (list, tuple, dict) and depth < _MAX_DEPTH:
+        for key, each in islice(value.items() if type(value) is dict else enumerate(value), _MAX_ITEMS):
             yield from _parameters_in(f"{name}.{key}", each, depth + 1) if type(key) in (int, str) else ()
 
 
 def _held_in_containers(root: Any) -> Iterator[tuple[str, Any]]:
     for prefix, module in root.named_modules():
         for name, value in vars(module).items():
-            if name not in _OWN_ATTRIBUTES and type(value) in (list, tuple, dict):
+            if name not in MODULE_FIELDS and type(value) in (list, tuple, dict):
                 yield from _parameters_in(f"{prefix}.{name}".removeprefix(".").removeprefix("module."), value)
 
 
