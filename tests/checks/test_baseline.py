@@ -208,8 +208,9 @@ def test_single_batches_of_a_seeded_run_may_move_while_its_logged_values_stay():
     assert not findings(judge(logged_now_and_then(1, nudged), baseline=history), "baseline")
 
 
-def test_a_message_quotes_no_limit_that_its_value_is_within():
-    history = past(*(noisy(300, seed, 0) for seed in range(1, 11)))
-    finding = findings(judge(noisy(300, 11, 0, factor=1.025), baseline=history), "baseline")[0]
+@pytest.mark.parametrize(("seed", "is_within"), [(11, False), (13, True)])
+def test_a_message_quotes_no_limit_that_its_value_is_within(seed, is_within):
+    history = past(*(noisy(300, each, 0) for each in range(1, 11)))
+    finding = findings(judge(noisy(300, seed, 0, factor=1.025), baseline=history), "baseline")[0]
     low, high = finding.expected
-    assert ("±" in finding.message) == (not low <= finding.observed <= high)
+    assert ("±" in finding.message) == (not low <= finding.observed <= high) == (not is_within)

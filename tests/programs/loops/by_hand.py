@@ -57,7 +57,7 @@ def per_sample_clipping():
     for _ in steps():
         sums = [torch.zeros_like(each) for each in model.parameters()]
         for _ in range(24):
-            model.zero_grad()
+            optimizer.zero_grad()
             loss_of(model).backward()
             clip(model)
             for total, each in zip(sums, model.parameters(), strict=True):
